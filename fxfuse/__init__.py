@@ -1,0 +1,1 @@
+"""Fused linear layers for torch.compile."""

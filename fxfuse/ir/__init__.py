@@ -1,0 +1,1 @@
+"""The Program: what a fused region computes. This package knows neither FX nor CUDA."""

@@ -1,0 +1,115 @@
+"""The Program, and its text form: what a user reads, what the op carries and what the caches hash.
+
+    program split
+      v0 = input 0 : float32[M,K]
+      v1 = input 1 : float32[K,N]
+      v2 = dot v0 v1 : float32[M,N]
+      v3 = max v2 : float32[M,1]
+      return v3
+
+A call passes a list of 2-D tensors and a list of sizes that starts with M and N, and gets one new 2-D tensor for
+each output.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass
+
+import torch
+
+from fxfuse.ir.extent import LEFT, RIGHT, WHOLE, Extent, ProgramError
+from fxfuse.ir.ops import POINTWISE, REDUCTIONS
+from fxfuse.ir.value import Value, ancestry, intern
+
+# How float32 operands reach the tensor cores. Half-precision products are always "native".
+PRECISIONS = ("native", "tf32", "split")
+ROW_PADDING = 64  # elements
+
+_OPS = {"input", "size", "constant", "dot", "dot_sum", "cast", "round", "expand", *POINTWISE, *REDUCTIONS}
+_LINE = re.compile(r"(v\d+) = (\w+) (.+) : (\w+)(\[\S+\])")
+
+
+@dataclass(frozen=True)
+class Output:
+    value: Value
+    padded: bool = False  # rows are a multiple of ROW_PADDING apart, so that an odd width stays aligned
+
+    def row_stride(self, columns: int) -> int:
+        return -(-columns // ROW_PADDING) * ROW_PADDING if self.padded else columns
+
+
+@dataclass(frozen=True)
+class Program:
+    """Up to two products that share their left operand, then pointwise ops and reductions."""
+
+    outputs: tuple[Output, ...]
+    precision: str = "native"
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise ProgramError(f"unknown precision {self.precision!r}")
+        if len(self.products) > 2 or len({product.args[0] for product in self.products}) > 1:
+            raise ProgramError("a region holds one matmul, or two that share their left operand")
+        if len(set(self.results)) != len(self.outputs):
+            raise ProgramError("a value is returned twice")
+
+    @functools.cached_property
+    def results(self) -> tuple[Value, ...]:
+        return tuple(output.value for output in self.outputs)
+
+    @functools.cached_property
+    def values(self) -> tuple[Value, ...]:
+        return tuple(ancestry(self.results))
+
+    @functools.cached_property
+    def products(self) -> tuple[Value, ...]:
+        return tuple(value for value in self.values if value.op == "dot")
+
+    @functools.cached_property
+    def names(self) -> dict[Value, str]:
+        return {value: f"v{i}" for i, value in enumerate(self.values)}
+
+    def __str__(self) -> str:
+        lines = [f"program {self.precision}"]
+        for value, name in self.names.items():
+            operands = " ".join(self.names[arg] for arg in value.args) or repr(value.literal)
+            dtype = str(value.dtype).removeprefix("torch.")
+            lines.append(f"  {name} = {value.op} {operands} : {dtype}{value.extent}")
+        returned = (self.names[output.value] + " padded" * output.padded for output in self.outputs)
+        return "\n".join([*lines, f"  return {', '.join(returned)}"])
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(text: str) -> Program:
+    """The inverse of `str(program)`."""
+    try:
+        head, *body, tail = (line.strip() for line in text.strip().splitlines())
+        values: dict[str, Value] = {}
+        for line in body:
+            match = _LINE.fullmatch(line)
+            if not match or match[2] not in _OPS:
+                raise ValueError(line)
+            name, op, operands, dtype, extent = match.groups()
+            leaf = op in ("input", "size", "constant")
+            args = () if leaf else tuple(values[arg] for arg in operands.split())
+            values[name] = intern(op, args, _extent(extent), getattr(torch, dtype), _number(operands) if leaf else None)
+        returned = (item.split() for item in tail.removeprefix("return").split(","))
+        outputs = tuple(Output(values[name], flags == ["padded"]) for name, *flags in returned)
+        return Program(outputs, head.removeprefix("program "))
+    except (ValueError, KeyError, AttributeError) as error:
+        raise ProgramError(f"not a Program: {error}") from error
+
+
+def _number(text: str) -> float:
+    if text in ("True", "False"):
+        return text == "True"
+    return int(text) if text.lstrip("-").isdigit() else float(text)
+
+
+def _extent(text: str) -> Extent:
+    if "K" in text:
+        return {"[M,K]": LEFT, "[K,N]": RIGHT}[text]
+    rows, columns = text[1:-1].split(",")
+    return Extent(rows == "M", WHOLE if columns == "1" else 1 if columns == "N" else int(columns.removeprefix("N/")))

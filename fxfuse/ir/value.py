@@ -1,0 +1,169 @@
+"""Values: the nodes of a Program, and the checked constructors that make them.
+
+Floats are computed in float32 whatever their `dtype`, which is the dtype that the graph gave them. A value is
+rounded to it only by `rounded`, or where it is stored; its consumers then read the rounded value.
+
+Equal expressions are the same object, so `is` compares them and common subexpressions are shared.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass
+
+import torch
+
+from fxfuse.ir.extent import (
+    COLUMN,
+    DEPTH,
+    LEFT,
+    RIGHT,
+    ROW,
+    SCALAR,
+    TILE,
+    Extent,
+    ProgramError,
+    broadcast,
+)
+from fxfuse.ir.ops import BOOLEAN, FLOAT, INTEGER, POINTWISE, REDUCTIONS
+
+KINDS = {
+    torch.float32: FLOAT,
+    torch.bfloat16: FLOAT,
+    torch.float16: FLOAT,
+    torch.int64: INTEGER,
+    torch.bool: BOOLEAN,
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    op: str
+    args: tuple[Value, ...]
+    extent: Extent
+    dtype: torch.dtype
+    literal: float | None = None  # a constant's value, or the position of an input or a size
+
+    @property
+    def kind(self) -> str:
+        return KINDS[self.dtype]
+
+    @property
+    def position(self) -> int:
+        """Where an `input` stands among the call's tensors, or a `size` among its sizes."""
+        assert isinstance(self.literal, int)
+        return self.literal
+
+    def with_args(self, args: Iterable[Value]) -> Value:
+        """The same op on other operands of the same extents."""
+        return intern(self.op, tuple(args), self.extent, self.dtype, self.literal)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}{self.extent}>"
+
+
+_interned: weakref.WeakValueDictionary[tuple[object, ...], Value] = weakref.WeakValueDictionary()
+
+
+def intern(op: str, args: tuple[Value, ...], extent: Extent, dtype: torch.dtype, literal: float | None = None) -> Value:
+    """The one Value with these fields. It checks only the dtype: prefer the constructors below."""
+    if dtype not in KINDS:
+        raise ProgramError(f"{dtype} is not supported")
+    key = (op, tuple(map(id, args)), extent, dtype, repr(literal))  # repr tells -0.0 from 0.0, and equates NaNs
+    return _interned.setdefault(key, Value(op, args, extent, dtype, literal))
+
+
+def tensor(position: int, extent: Extent, dtype: torch.dtype) -> Value:
+    """An input: a 2-D tensor of the extent's shape, with any strides."""
+    return intern("input", (), extent, dtype, position)
+
+
+def size(position: int) -> Value:
+    """A run-time integer. Positions 0 and 1 are M and N."""
+    return intern("size", (), SCALAR, torch.int64, position)
+
+
+def constant(number: float) -> Value:
+    """A bool, an int64 or a float32, by the Python type of `number`."""
+    dtype = torch.bool if isinstance(number, bool) else torch.int64 if isinstance(number, int) else torch.float32
+    return intern("constant", (), SCALAR, dtype, number)
+
+
+def dot(left: Value, right: Value) -> Value:
+    """The product as it stands in the accumulators: float32, not yet rounded."""
+    if (left.extent, right.extent) != (LEFT, RIGHT) or left.dtype != right.dtype or left.kind != FLOAT:
+        raise ProgramError("a product needs an [M,K] and a [K,N] input of one floating-point dtype")
+    return intern("dot", (left, right), TILE, torch.float32)
+
+
+def dot_sum(product: Value, weights: Value, to: Extent) -> Value:
+    """sum(product * weights) to a row or a column, with the weights applied to an operand first: no matmul."""
+    if not {ROW: COLUMN, COLUMN: ROW}[to].covers(weights.extent):
+        raise ProgramError("the weights of a sum may vary only along the summed axis")
+    return intern("dot_sum", (*product.args, weights), to, torch.float32)
+
+
+def cast(value: Value, dtype: torch.dtype) -> Value:
+    """Converts between kinds. Between two floats it changes only the dtype that the value would be stored in."""
+    return value if value.dtype == dtype else intern("cast", (value,), value.extent, dtype)
+
+
+def rounded(value: Value, dtype: torch.dtype) -> Value:
+    """A float rounded to `dtype`, stored or not."""
+    return cast(value, dtype) if dtype == torch.float32 else intern("round", (value,), value.extent, dtype)
+
+
+def expand(value: Value, to: Extent) -> Value:
+    """Repeats a value. Pointwise ops broadcast by themselves; this is for outputs and for reductions."""
+    if not to.covers(value.extent):
+        raise ProgramError(f"{value.extent} does not broadcast to {to}")
+    return value if value.extent == to else intern("expand", (value,), to, value.dtype)
+
+
+def pointwise(name: str, *args: Value, dtype: torch.dtype = torch.float32) -> Value:
+    """Applies a row of the table. `dtype` counts only where the result is a float."""
+    op = POINTWISE[name]
+    operands = args[1:] if name == "where" else args
+    kind = operands[0].kind
+    if len(args) != op.arity or (name == "where" and args[0].kind != BOOLEAN):
+        raise ProgramError(f"{name} has the wrong operands")
+    if kind not in op.kinds or any(operand.kind != kind for operand in operands):
+        raise ProgramError(f"{name} is not supported on {' and '.join(str(arg.dtype) for arg in operands)}")
+    dtype = torch.bool if op.predicate else dtype if kind == FLOAT else operands[0].dtype
+    return intern(name, args, broadcast(arg.extent for arg in args), dtype)
+
+
+def reduce(name: str, value: Value, to: Extent, *index: Value, dtype: torch.dtype = torch.float32) -> Value:
+    """Reduces along one axis: all of M, all of N, or groups of columns. Only `pick` takes an `index`."""
+    op, source = REDUCTIONS[name], value.extent
+    if source.span == DEPTH or not source.covers(to) or (source.rows != to.rows) == (source.span != to.span):
+        raise ProgramError(f"{name} from {source} to {to} is not a reduction along one axis")
+    if value.kind not in op.kinds:
+        raise ProgramError(f"{name} is not supported on {value.dtype}")
+    if len(index) != (name == "pick") or any(i.kind != INTEGER or not to.covers(i.extent) for i in index):
+        raise ProgramError(f"{name} has the wrong index")
+    return intern(name, (value, *index), to, torch.int64 if op.index or value.kind == INTEGER else dtype)
+
+
+def ancestry(roots: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
+    """The roots and all that they need, operands first. Values in `stop` are listed but not entered."""
+    done: dict[Value, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        value = stack[-1]
+        waiting = [] if value in stop else [arg for arg in value.args if arg not in done]
+        if waiting:
+            stack.extend(reversed(waiting))
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+def transform(roots: Iterable[Value], change: Callable[[Value], Value]) -> list[Value]:
+    """Rebuilds the roots bottom-up. `change` sees each value with its operands already changed."""
+    roots = list(roots)
+    changed: dict[Value, Value] = {}
+    for value in ancestry(roots):
+        changed[value] = change(value.with_args(changed[arg] for arg in value.args))
+    return [changed[root] for root in roots]

@@ -1,0 +1,1 @@
+"""Program + layouts + GPU -> Plan. Pure functions, which need no GPU."""

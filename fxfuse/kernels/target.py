@@ -1,0 +1,60 @@
+"""What a Plan is made for: the GPU, and the layout of each tensor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+VECTOR_BYTES = 16  # the alignment that TMA and vector loads need
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_memory: int  # bytes that one CTA may ask for
+
+    @property
+    def architecture(self) -> str:
+        return "sm_{}{}".format(*self.capability) + "a" * (self.capability == (9, 0))
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the kernels cannot run on this GPU, if they cannot."""
+        if self.capability == (9, 0):
+            return None
+        return f"{self.name} is {self.architecture}, and the kernels need a Hopper GPU (sm_90)"
+
+
+H100 = Gpu("NVIDIA H100", (9, 0), 132, 232448)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A 2-D tensor without its data. Strides count elements."""
+
+    shape: tuple[int, int]
+    strides: tuple[int, int]
+    dtype: torch.dtype
+    aligned: bool = True  # whether the first element lies on a 16-byte boundary
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Layout:
+        (rows, columns), (row_stride, column_stride) = tensor.shape, tensor.stride()
+        return Layout((rows, columns), (row_stride, column_stride), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES == 0)
+
+    @property
+    def transposed(self) -> Layout:
+        return Layout(self.shape[::-1], self.strides[::-1], self.dtype, self.aligned)
+
+    @property
+    def vectorizable(self) -> bool:
+        """Whether every row is contiguous and starts on a 16-byte boundary."""
+        pitch = self.strides[0] * self.dtype.itemsize
+        return self.aligned and self.strides[1] == 1 and (self.shape[0] == 1 or pitch % VECTOR_BYTES == 0)
+
+    @property
+    def bytes(self) -> int:
+        return self.shape[0] * self.shape[1] * self.dtype.itemsize

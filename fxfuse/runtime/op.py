@@ -1,0 +1,41 @@
+"""The operators that stand in a graph for a fused region.
+
+Each takes the Program as text, which survives Inductor's disk cache into a new process.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fxfuse.ir import reference
+from fxfuse.ir.program import parse
+
+_SCHEMA = "(Tensor[] inputs, SymInt[] sizes, str program) -> Tensor[]"
+_library = torch.library.Library("fxfuse", "DEF")
+
+
+def _launch(inputs: Sequence[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:
+    from fxfuse.runtime.executor import execute
+
+    return execute(inputs, sizes, program)
+
+
+def _interpret(inputs: Sequence[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:
+    return reference.run(parse(program), inputs, sizes)
+
+
+def _allocate(inputs: Sequence[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:
+    return reference.allocate(parse(program), sizes, inputs[0].device)
+
+
+for _name, _function in (("fused", _launch), ("reference", _interpret)):
+    # The Plan is made for the strides that arrive, so Inductor need not copy an input into any given layout.
+    _library.define(_name + _SCHEMA, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
+    _library.impl(_name, _function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fxfuse::{_name}", _allocate, lib=_library)
+
+fused = torch.ops.fxfuse.fused.default  # runs the CUDA kernels
+interpreted = torch.ops.fxfuse.reference.default  # runs the reference interpreter, on any device
