@@ -1,0 +1,1 @@
+"""Tools for people: what was fused, how accurate it is, and how fast."""
