@@ -1,0 +1,100 @@
+// The matmul kernel: persistent CTAs of two consumer warpgroups and a producer.
+//
+// For each of its tiles a consumer calls `epilogue(tile, scratch, multiply)`. The epilogue asks for its inputs, calls
+// `multiply()`, and, if that returns true, finishes the tile. `scratch` is the warpgroup's own shared memory.
+#pragma once
+#include "mainloop.cuh"
+#include "patches.cuh"
+#include "reductions.cuh"
+#include "vectors.cuh"
+
+namespace fxfuse {
+
+constexpr int GEMM_THREADS = 3 * GROUP_THREADS;
+
+template <class G, class Scratch> struct SharedMemory {
+  char stages[G::STAGES * G::STAGE_BYTES + 8 * WARP_PATCH_BYTES<G>];  // then the patches; both need 1024-byte alignment
+  Scratch scratch[2];
+  alignas(16) char barriers[Ring<G>::BARRIER_BYTES];
+};
+
+// Adds the cluster's accumulators into those of its first CTA, in order of rank. The stages, now drained, carry them.
+template <class G> DEVICE void gather_splits(typename G::Accumulators& acc, char* stages) {
+  constexpr int QUADS = G::SLABS * G::WIDTH / 8, THREADS = 2 * GROUP_THREADS;
+  static_assert(QUADS * THREADS * sizeof(float4) <= G::STAGES * G::STAGE_BYTES);
+  float4* const mine = reinterpret_cast<float4*>(stages) + threadIdx.x;
+  const auto quad = [&](int q) { return acc[q / (G::WIDTH / 8)] + q % (G::WIDTH / 8) * 4; };
+  barrier_sync<THREADS>(CONSUMERS_BARRIER);
+  if (cluster_rank() > 0) {
+    UNROLL for (int q = 0; q < QUADS; ++q) mine[q * THREADS] = {quad(q)[0], quad(q)[1], quad(q)[2], quad(q)[3]};
+  }
+  cluster_sync();
+  for (int rank = 1; cluster_rank() == 0 && rank < cluster_size(); ++rank) {
+    UNROLL for (int q = 0; q < QUADS; ++q) {
+      const float4 v = load_from_cluster(address_in(rank, shared_address(mine)) + q * THREADS * sizeof(float4));
+      quad(q)[0] += v.x, quad(q)[1] += v.y, quad(q)[2] += v.z, quad(q)[3] += v.w;
+    }
+  }
+  cluster_sync();
+}
+
+template <class G, class Scratch, class Epilogue>
+DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilogue) {
+  extern __shared__ __align__(1024) char memory[];
+  auto& shared = *reinterpret_cast<SharedMemory<G, Scratch>*>(memory);
+  Ring<G> ring{shared_address(shared.stages), shared_address(shared.barriers)};
+  const Schedule<G> schedule{problem};
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;  // the shuffle shows that it is uniform
+
+  // With SPLIT_K the grid has a cluster for every tile, and no more splits than blocks of K.
+  const int splits = G::SPLIT_K ? cluster_size() : 1, split = G::SPLIT_K ? cluster_rank() : 0;
+  const int rank = blockIdx.x % G::MULTICAST, depth = (problem.k + G::BLOCK_K - 1) / G::BLOCK_K;
+  const int first_block = depth * split / splits, last_block = depth * (split + 1) / splits;
+  const u32 first_tile = blockIdx.x / (G::MULTICAST * splits), stride = gridDim.x / (G::MULTICAST * splits);
+
+  if (threadIdx.x == 0) ring.initialize();
+  if (threadIdx.x == 2 * GROUP_THREADS) tma_prefetch(maps.a[0]), tma_prefetch(maps.b[0]);
+  if constexpr (G::MULTICAST > 1) cluster_sync();
+  else __syncthreads();
+  follow_previous_kernel();
+
+  if (group == 2) {
+    release_registers<24>();
+    if (threadIdx.x == 2 * GROUP_THREADS) {
+      for (u32 index = first_tile; index < schedule.tiles(); index += stride) {
+        load_tile(ring, maps, schedule.corner(index, rank), first_block, last_block, rank);
+      }
+      // A neighbour may still arrive on this CTA's barriers, which must outlive that.
+      for (int s = 0; G::MULTICAST > 1 && s < G::STAGES; ++s, ring.advance()) ring.await_empty();
+    }
+    if constexpr (G::SPLIT_K) __syncwarp(), cluster_sync(), cluster_sync();  // those of gather_splits
+  } else {
+    claim_registers<240>();
+    const u32 patches = ring.stages + G::STAGES * G::STAGE_BYTES + warp * WARP_PATCH_BYTES<G>;
+    u32 stores = 0;
+    // In ping-pong the warpgroups take turns at the tensor cores, so one's epilogue hides under the other's products.
+    for (u32 turn = G::PINGPONG ? group : 0; first_tile + turn * stride < schedule.tiles(); turn += G::PINGPONG ? 2 : 1) {
+      const u32 index = first_tile + turn * stride;
+      Corner corner = schedule.corner(index, rank);
+      if constexpr (!G::PINGPONG) corner.i += group * G::I;
+      Tile<G> tile(problem, corner, warp, patches, stores);
+      const auto pass_turn = [&] {
+        if (G::PINGPONG && index + stride < schedule.tiles()) barrier_arrive<2 * GROUP_THREADS>(TURN_BARRIER + 1 - group);
+      };
+      epilogue(tile, shared.scratch[group], [&] {
+        if constexpr (G::PINGPONG) {
+          ring.seek(turn * depth);
+          if (turn > 0) barrier_sync<2 * GROUP_THREADS>(TURN_BARRIER + group);
+        }
+        if constexpr (G::SPLIT) multiply_split(tile.acc, ring, group, last_block - first_block, pass_turn);
+        else multiply_shared(tile.acc, ring, group, last_block - first_block, pass_turn);
+        if constexpr (G::SPLIT_K) gather_splits<G>(tile.acc, shared.stages);
+        return split == 0;
+      });
+    }
+    if constexpr (G::STREAMS > 0) await_copies<0>();
+    if constexpr (G::STORE_PATCHES > 0) await_tma_stores<0>();
+  }
+}
+
+}  // namespace fxfuse

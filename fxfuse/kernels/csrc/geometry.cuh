@@ -1,0 +1,64 @@
+// How the product is cut into tiles, and the order in which CTAs take them.
+//
+// Tensor cores compute A * Bᵀ. The accumulator's axis I runs along A, and J along B. Normally A is the left operand,
+// so I is the product's rows; when SWAPPED, A is the right operand and I is the product's columns.
+#pragma once
+#include "types.cuh"
+
+namespace fxfuse {
+
+// The two ways to multiply float32 operands. See split.cuh for the second.
+struct tf32 { u32 bits; };
+struct split_f32 { u32 bits; };
+
+// A Tiling is generated, with these members:
+//     Operand                 bf16, f16, tf32 or split_f32
+//     SLABS, WIDTH            a warpgroup accumulates SLABS blocks of 64 x WIDTH
+//     PRODUCTS                1, or 2 that share the left operand and halve the tile's columns
+//     SWAPPED                 see above
+//     PINGPONG                whether the two warpgroups take alternate tiles, or halves of one
+//     MULTICAST               CTAs that are neighbours along I and share their loads of B
+//     SPLIT_K                 whether the CTAs of a cluster share one tile, and divide K
+//     A_K_MAJOR, B_K_MAJOR    whether an operand is contiguous along K
+//     STAGES                  blocks of K in flight
+//     STORE_PATCHES, STREAMS, STREAM_DEPTH    see patches.cuh
+template <class Tiling> struct Geometry : Tiling {
+  using T = Tiling;
+  static constexpr bool SPLIT = same<typename T::Operand, split_f32>;
+  static constexpr int BLOCK_K = 128 / sizeof(typename T::Operand);
+  static constexpr int A_PRODUCTS = T::SWAPPED ? T::PRODUCTS : 1, B_PRODUCTS = T::PRODUCTS / A_PRODUCTS;
+  static constexpr int GROUPS = T::PINGPONG ? 1 : 2;  // warpgroups on one tile
+  static constexpr int I = 64 * T::SLABS / A_PRODUCTS, J = T::WIDTH / B_PRODUCTS;  // what one warpgroup finishes
+  static constexpr int CTA_I = GROUPS * I, CLUSTER_I = T::MULTICAST * CTA_I;
+  static constexpr int A_BYTES = GROUPS * T::SLABS * 64 * 128, B_BYTES = T::WIDTH * 128;
+  static constexpr int STAGE_BYTES = A_BYTES + B_BYTES * (SPLIT ? 2 : 1);
+
+  using Accumulators = float[T::SLABS][T::WIDTH / 2];
+
+  // Where A's slabs lie in a stage: the first of a warpgroup, and the distance to its next.
+  DEVICE static int first_slab(int group) { return T::PINGPONG ? 0 : group * I * 128; }
+  static constexpr int SLAB_STRIDE = (A_PRODUCTS == 2 ? CTA_I : 64) * 128;
+};
+
+struct Problem { int m, n, k, band; };
+struct Corner { int i, j; };
+
+// Numbers the clusters' tiles down a band of rows before going across, so that a wave shares its operands in L2.
+template <class G> struct Schedule {
+  static constexpr int TILE_ROWS = G::SWAPPED ? G::J : G::CLUSTER_I, TILE_COLUMNS = G::SWAPPED ? G::CLUSTER_I : G::J;
+  const Problem& problem;
+
+  DEVICE u32 down() const { return u32(problem.m + TILE_ROWS - 1) / TILE_ROWS; }
+  DEVICE u32 across() const { return u32(problem.n + TILE_COLUMNS - 1) / TILE_COLUMNS; }
+  DEVICE u32 tiles() const { return down() * across(); }
+
+  // The corner of the part that the CTA of this multicast rank computes.
+  DEVICE Corner corner(u32 tile, int rank) const {
+    const u32 top = tile / (problem.band * across()) * problem.band, rest = tile - top * across();
+    const u32 height = min(u32(problem.band), down() - top);
+    const int row = (top + rest % height) * TILE_ROWS, column = rest / height * TILE_COLUMNS;
+    return {(G::SWAPPED ? column : row) + rank * G::CTA_I, G::SWAPPED ? row : column};
+  }
+};
+
+}  // namespace fxfuse

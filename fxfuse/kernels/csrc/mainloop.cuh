@@ -1,0 +1,109 @@
+// The main loops: one warpgroup multiplies `blocks` >= 1 stages of the ring into its accumulators, and calls
+// `issued` once the tensor cores have the last of them.
+//
+// They are do-while loops because a path around the loop makes ptxas serialise every wgmma.
+#pragma once
+#include "pipeline.cuh"
+#include "split.cuh"
+#include "wgmma.cuh"
+
+namespace fxfuse {
+
+constexpr int STEPS = 4;  // wgmma instructions along K in one stage
+
+// Both operands come from shared memory. One stage's products run while the next one's are issued.
+template <class G, class Issued>
+DEVICE void multiply_shared(typename G::Accumulators& acc, Ring<G>& ring, int group, int blocks, Issued issued) {
+  u32 previous = 0;
+  int block = 0;
+  do {
+    const Descriptor<G::A_K_MAJOR> a(ring.tile() + G::first_slab(group));
+    const Descriptor<G::B_K_MAJOR> b(ring.tile() + G::A_BYTES);
+    ring.await_full();
+    wgmma_fence();
+    UNROLL for (int step = 0; step < STEPS; ++step) {
+      UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
+        wgmma<typename G::Operand, G::A_K_MAJOR, G::B_K_MAJOR>(acc[slab], a.at(step, slab * G::SLAB_STRIDE), b.at(step),
+                                                               block > 0 || step > 0);
+      }
+    }
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (block > 0) ring.release(previous);
+    previous = ring.stage;
+    ring.advance();
+  } while (++block < blocks);
+  issued();
+  wgmma_wait<0>();
+  ring.release(previous);
+  UNROLL for (auto& slab : acc) {
+    UNROLL for (float& x : slab) pin(x);
+  }
+}
+
+// A warp's 16 x 8 float32 elements of A for one step: register r holds position lane / 4 + 8 (r % 2), at depth
+// lane % 4 + 4 (r / 2).
+template <bool K_MAJOR> DEVICE void load_a(u32 (&r)[4], u32 slab, int step) {
+  const int lane = threadIdx.x % 32, first = threadIdx.x / 32 % 4 * 16;
+  if constexpr (K_MAJOR) {
+    load_matrices(r, slab + swizzled(first + lane % 16, 2 * step + lane / 16));  // a pair of halves is a float
+  } else {
+    UNROLL for (int e = 0; e < 4; ++e) {
+      const int position = first + lane / 4 + e % 2 * 8, depth = lane % 4 + e / 2 * 4;
+      r[e] = load_shared(slab + position / 32 * 4096 + step * 1024 + swizzled(depth, position % 32 / 4) + position % 4 * 4);
+    }
+  }
+}
+
+// A is split in registers, so it is never copied; B arrives split. While one warpgroup splits, the other has the
+// tensor cores. These truncate as they accumulate, so every few stages their sum moves to `acc` by a rounding add.
+template <class G, class Issued>
+DEVICE void multiply_split(typename G::Accumulators& acc, Ring<G>& ring, int group, int blocks, Issued issued) {
+  constexpr int PROMOTE_EVERY = 4;
+  typename G::Accumulators recent;
+  UNROLL for (auto& slab : acc) {
+    UNROLL for (float& x : slab) x = 0.f;
+  }
+  do {
+    int block = 0;
+    do {
+      u32 high[G::SLABS][STEPS][4], corrections[G::SLABS][STEPS][4];
+      ring.await_full();
+      UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
+        UNROLL for (int step = 0; step < STEPS; ++step) {
+          u32 words[4];
+          load_a<G::A_K_MAJOR>(words, ring.tile() + G::first_slab(group) + slab * G::SLAB_STRIDE, step);
+          UNROLL for (int e = 0; e < 4; ++e) {
+            const Halves halves = split<true>(__uint_as_float(words[e]));
+            pin(high[slab][step][e] = halves.high);
+            pin(corrections[slab][step][e] = halves.corrections);
+          }
+        }
+      }
+      const Descriptor<true> b(ring.tile() + G::A_BYTES);
+      wgmma_fence();
+      UNROLL for (int step = 0; step < STEPS; ++step) {
+        UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
+          wgmma<bf16>(recent[slab], corrections[slab][step], b.at(step, G::B_BYTES), block > 0 || step > 0);
+        }
+      }
+      wgmma_fence();  // needed between instructions of different shapes
+      UNROLL for (int step = 0; step < STEPS; ++step) {
+        UNROLL for (int slab = 0; slab < G::SLABS; ++slab) wgmma<tf32>(recent[slab], high[slab][step], b.at(step), true);
+      }
+      wgmma_commit();
+      wgmma_wait<0>();
+      ring.release(ring.stage);
+      ring.advance();
+    } while (++block < min(blocks, PROMOTE_EVERY));
+    UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
+      UNROLL for (int e = 0; e < G::WIDTH / 2; ++e) {
+        pin(recent[slab][e]);
+        acc[slab][e] += recent[slab][e];
+      }
+    }
+  } while ((blocks -= PROMOTE_EVERY) > 0);
+  issued();
+}
+
+}  // namespace fxfuse

@@ -1,0 +1,45 @@
+// Copies an operand of any strides to aligned K-major rows, and splits it if the main loop needs that.
+#pragma once
+#include "ptx.cuh"
+#include "split.cuh"
+
+namespace fxfuse {
+
+constexpr int PACK_SIDE = 64, PACK_THREADS = 256;
+
+// `from` is [length, depth]. A CTA moves one square; TRANSPOSE reads it along `length`, and turns it in shared memory.
+// A split row holds 32 high parts, then their 32 corrections, and so on, with zeros to fill the last block.
+template <bool SPLIT, bool TRANSPOSE, class T, bool ALIGNED, class Packed>
+DEVICE void pack_operand(const Tensor<T, ALIGNED>& from, const Tensor<Packed, true>& to, int length, int depth) {
+  constexpr int STEP = PACK_THREADS / PACK_SIDE, COUNT = PACK_SIDE / STEP;
+  const u32 across = (depth + PACK_SIDE - 1) / PACK_SIDE;
+  const int top = blockIdx.x / across * PACK_SIDE, left = blockIdx.x % across * PACK_SIDE;
+  const int fast = threadIdx.x % PACK_SIDE, slow = threadIdx.x / PACK_SIDE;
+  follow_previous_kernel();
+
+  T elements[COUNT];
+  UNROLL for (int e = 0; e < COUNT; ++e) {
+    const int row = top + (TRANSPOSE ? fast : slow + e * STEP), k = left + (TRANSPOSE ? slow + e * STEP : fast);
+    elements[e] = row < length && k < depth ? from.at(row, k) : T{};
+  }
+  if constexpr (TRANSPOSE) {
+    __shared__ T square[PACK_SIDE][PACK_SIDE + 4 / sizeof(T)];
+    UNROLL for (int e = 0; e < COUNT; ++e) square[fast][slow + e * STEP] = elements[e];
+    __syncthreads();
+    UNROLL for (int e = 0; e < COUNT; ++e) elements[e] = square[slow + e * STEP][fast];
+  }
+  const int k = left + fast;
+  UNROLL for (int e = 0; e < COUNT; ++e) {
+    const int row = top + slow + e * STEP;
+    if (row >= length || (SPLIT ? k / 32 * 32 : k) >= depth) continue;
+    if constexpr (SPLIT) {
+      const Halves halves = split<false>(elements[e]);
+      to.at(row, k + k / 32 * 32) = __uint_as_float(halves.high);
+      to.at(row, k + k / 32 * 32 + 32) = __uint_as_float(halves.corrections);
+    } else {
+      to.at(row, k) = elements[e];
+    }
+  }
+}
+
+}  // namespace fxfuse

@@ -1,0 +1,74 @@
+// A ring of stages in shared memory. One thread fills them through TMA, and the consumer warps drain them.
+#pragma once
+#include "geometry.cuh"
+#include "ptx.cuh"
+
+namespace fxfuse {
+
+// One map for each product of that side; a side with one product names its map twice.
+struct OperandMaps { const TensorMap *a[2], *b[2]; };
+
+template <class G> struct Ring {
+  static constexpr int BARRIER_BYTES = 16 * G::STAGES;
+  u32 stages, barriers;
+  u32 stage = 0, phase = 0;
+
+  DEVICE u32 tile() const { return stages + stage * G::STAGE_BYTES; }
+  DEVICE u32 full(u32 s) const { return barriers + 16 * s; }
+  DEVICE u32 empty(u32 s) const { return barriers + 16 * s + 8; }
+
+  DEVICE void initialize() const {
+    for (int s = 0; s < G::STAGES; ++s) {
+      mbarrier_init(full(s), 1);
+      mbarrier_init(empty(s), 4 * G::GROUPS * G::MULTICAST);  // each warp that reads what this CTA loads
+    }
+    publish_mbarriers();
+  }
+  DEVICE void advance() {
+    if (++stage == G::STAGES) stage = 0, phase ^= 1;
+  }
+  DEVICE void seek(u32 blocks) { stage = blocks % G::STAGES, phase = blocks / G::STAGES & 1; }
+
+  DEVICE void await_full() const { mbarrier_wait(full(stage), phase); }
+  DEVICE void await_empty() const { mbarrier_wait(empty(stage), phase ^ 1); }
+  DEVICE void release(u32 s) const {
+    const int lane = threadIdx.x % 32;
+    if (lane >= G::MULTICAST) return;
+    if constexpr (G::MULTICAST == 1) mbarrier_arrive(empty(s));
+    else mbarrier_arrive_in(lane, empty(s));
+  }
+};
+
+// Loads LENGTH positions of one block of K. CTAS CTAs call this alike, and each loads its share for them all.
+template <class G, bool K_MAJOR, int LENGTH, int CTAS>
+DEVICE void load_block(u32 to, const TensorMap* map, u32 barrier, int position, int k, int rank) {
+  constexpr int SHARE = (K_MAJOR ? LENGTH : G::BLOCK_K) / CTAS;  // rows of 128 bytes
+  to += rank * SHARE * 128;
+  if constexpr (K_MAJOR) {
+    tma_load<CTAS>(to, map, barrier, k, position + rank * SHARE);
+  } else {
+    UNROLL for (int p = 0; p < LENGTH; p += G::BLOCK_K) tma_load<CTAS>(to + p * 128, map, barrier, position + p, k + rank * SHARE);
+  }
+}
+
+template <class G> DEVICE void load_tile(Ring<G>& ring, const OperandMaps& maps, Corner corner, int first, int last, int rank) {
+  for (int k = first * G::BLOCK_K; k < last * G::BLOCK_K; k += G::BLOCK_K) {
+    const u32 a = ring.tile(), b = a + G::A_BYTES, barrier = ring.full(ring.stage);
+    ring.await_empty();
+    mbarrier_expect(barrier, G::STAGE_BYTES);
+    UNROLL for (int p = 0; p < G::A_PRODUCTS; ++p) {
+      load_block<G, G::A_K_MAJOR, G::CTA_I, 1>(a + p * G::CTA_I * 128, maps.a[p], barrier, corner.i, k, 0);
+    }
+    // A split B holds each block's high parts, then its corrections.
+    constexpr int PARTS = G::SPLIT ? 2 : 1;
+    UNROLL for (int part = 0; part < PARTS; ++part) {
+      UNROLL for (int p = 0; p < G::B_PRODUCTS; ++p) {
+        load_block<G, G::B_K_MAJOR, G::J, G::MULTICAST>(b + part * G::B_BYTES + p * G::J * 128, maps.b[p], barrier,
+                                                        corner.j, k * PARTS + part * G::BLOCK_K, rank);
+      }
+    }
+    ring.advance();
+  }
+}
+
+}  // namespace fxfuse

@@ -1,0 +1,130 @@
+// One wrapper for each PTX instruction that C++ cannot spell. Shared memory is addressed by 32-bit offsets.
+#pragma once
+#include "types.cuh"
+
+namespace fxfuse {
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Pins a register at this point of the program: the compiler can move neither its uses up nor its definition down.
+DEVICE void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
+DEVICE void pin(u32& x) { asm volatile("" : "+r"(x) :: "memory"); }
+
+// A kernel may start before the one ahead of it ends. It touches no global memory until this returns.
+DEVICE void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+template <int THREADS> DEVICE void barrier_sync(int id) {
+  asm volatile("bar.sync %0, %1;" :: "r"(id), "n"(THREADS) : "memory");
+}
+template <int THREADS> DEVICE void barrier_arrive(int id) {
+  asm volatile("bar.arrive %0, %1;" :: "r"(id), "n"(THREADS) : "memory");
+}
+
+DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" :: "l"(pointer)); }
+
+// Copies `bytes` and fills the rest of the 16 with zeros.
+DEVICE void copy_async(u32 to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+
+// Four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+DEVICE void load_matrices(u32* r, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
+}
+DEVICE void store_matrices(u32 address, const u32* r) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(address), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+}
+DEVICE u32 load_shared(u32 address) {
+  u32 word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
+// The 128-byte swizzle: rows are 128 bytes, and the 16-byte units of a row are permuted by its number modulo 8.
+DEVICE u32 swizzled(int row, int unit) { return row * 128 + (unit ^ row % 8) * 16; }
+
+// Clusters.
+
+DEVICE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+DEVICE int cluster_size() {
+  int size;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+  return size;
+}
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+DEVICE u32 address_in(int rank, u32 address) {
+  u32 mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+DEVICE float4 load_from_cluster(u32 address) {
+  float4 v;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(address) : "memory");
+  return v;
+}
+
+// Barriers in shared memory, which count arrivals and bytes.
+
+DEVICE void mbarrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
+}
+DEVICE void publish_mbarriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
+  asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
+               :: "r"(barrier), "r"(parity) : "memory");
+}
+DEVICE void mbarrier_expect(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
+}
+DEVICE void mbarrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
+}
+DEVICE void mbarrier_arrive_in(int rank, u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(address_in(rank, barrier)) : "memory");
+}
+
+// TMA. A box that overhangs the tensor is filled with zeros on a load, and clipped on a store.
+
+DEVICE void tma_prefetch(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }
+
+// The box lands at the same offset in each of the cluster's first CTAS members, and counts on each one's barrier.
+template <int CTAS> DEVICE void tma_load(u32 to, const TensorMap* map, u32 barrier, int inner, int outer) {
+  if constexpr (CTAS == 1) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
+                 :: "r"(to), "l"(map), "r"(barrier), "r"(inner), "r"(outer) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%3, %4}], [%2], %5;"
+                 :: "r"(to), "l"(map), "r"(barrier), "r"(inner), "r"(outer), "h"(u16((1 << CTAS) - 1)) : "memory");
+  }
+}
+DEVICE void fence_before_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void tma_store(const TensorMap* map, u32 from, int inner, int outer) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1]; cp.async.bulk.commit_group;"
+               :: "l"(map), "r"(from), "r"(inner), "r"(outer) : "memory");
+}
+DEVICE void skip_tma_store() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+// Waits until all but the last PENDING stores have read their shared memory.
+template <int PENDING> DEVICE void await_tma_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory");
+}
+
+template <int COUNT> DEVICE void release_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+template <int COUNT> DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+
+}  // namespace fxfuse

@@ -1,0 +1,139 @@
+// Reduces a tile in registers, along either axis and in either orientation. The order of merges is fixed, so the
+// same call gives the same bits.
+#pragma once
+#include "states.cuh"
+#include "tile.cuh"
+
+namespace fxfuse {
+
+// A thread's elements along one axis of a chunk. Where SPAN columns share a value, only the first of them counts.
+template <class D, int SPAN> struct ChunkLine {
+  int first, room;  // the position of the warp's chunk, and how far it is from the edge
+
+  DEVICE bool whole() const { return SPAN == 1 && room >= D::EXTENT; }
+  DEVICE bool valid(int t) const {
+    return D::offset(t) % SPAN == 0 && D::lane_offset() % SPAN == 0 && D::offset(t) < room - D::lane_offset();
+  }
+  DEVICE int index(int t) const { return u32(first + D::lane_offset()) / SPAN + D::offset(t) / SPAN; }
+};
+
+// Reduces the axis OVER of a value that SPAN columns share, to partial states in global memory.
+//
+// Each result of the tile is held by four parties: the lanes of a quad when J is reduced, the warps when I is. They
+// leave their states in shared memory for one thread to merge.
+//
+// Tiles that are `slots` apart along OVER share a slot. The planner picks `slots` so that one warpgroup computes them
+// all, in rising order; so the thread that merges also carries the slot's state from each of them to the next.
+template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
+  static constexpr Axis KEPT = OVER == ROWS ? COLUMNS : ROWS;
+  using Over = Direction<G, OVER>;
+  using Kept = Direction<G, KEPT>;
+  static constexpr int KEPT_SPAN = KEPT == COLUMNS ? SPAN : 1;
+  struct alignas(16) Shared { State states[Kept::LENGTH][4]; };
+
+  const Tile<G>& tile;
+  const Partials<State>& partials;
+  Shared& shared;
+  State carried[Kept::PER_THREAD], lines[Kept::COUNT];
+
+  DEVICE TileReduction(const Tile<G>& tile, const Partials<State>& partials, Shared& shared)
+      : tile(tile), partials(partials), shared(shared) {
+    if constexpr (OVER == COLUMNS) {
+      UNROLL for (int e = 0; e < Kept::PER_THREAD; ++e) {
+        if (part() >= u32(partials.slots) && owns(e)) carried[e] = slot(e);
+      }
+    }
+  }
+
+  template <class T, int SIZE, class... Operands> DEVICE void add(int chunk, const T (&values)[SIZE], const Operands&... operands) {
+    const ChunkLine<Over, OVER == COLUMNS ? SPAN : 1> line{tile.template origin<OVER>() + tile.template start<OVER>(chunk),
+                                                           tile.template room<OVER>(chunk)};
+    const int along = chunk % Tile<G>::CHUNKS_ALONG_J;
+    UNROLL for (int k = 0; k < Kept::COUNT; ++k) {
+      T v[Over::COUNT];
+      UNROLL for (int t = 0; t < Over::COUNT; ++t) v[t] = values[Over::element(t, k)];
+      if (!Over::IS_J || along == 0) lines[k] = State{};
+      accumulate(lines[k], v, line, operands[Over::element(0, k)]...);
+    }
+    if constexpr (!Over::IS_J) {
+      merge_lanes<Kept::COUNT, 16>(chunk, 0);
+    } else if (along == Tile<G>::CHUNKS_ALONG_J - 1) {
+      UNROLL for (int k = 0; k < Kept::COUNT; ++k) {
+        shared.states[tile.template local<KEPT>(chunk, Over::element(0, k))][threadIdx.x % 4] = lines[k];
+      }
+    }
+  }
+
+  // Call after the last chunk and a sync of the tile.
+  DEVICE void finish() {
+    UNROLL for (int e = 0; e < Kept::PER_THREAD; ++e) {
+      if (!owns(e)) continue;
+      State state = shared.states[place(e)][0];
+      UNROLL for (int party = 1; party < 4; ++party) state.merge(shared.states[place(e)][party]);
+      if constexpr (OVER == COLUMNS) state.merge(carried[e]);
+      slot(e) = state;
+    }
+  }
+
+ private:
+  DEVICE u32 part() const { return u32(tile.template origin<OVER>()) / Over::LENGTH; }
+  DEVICE int place(int e) const { return e * GROUP_THREADS + threadIdx.x % GROUP_THREADS; }
+  DEVICE bool owns(int e) const {
+    return place(e) < min(Kept::LENGTH, tile.template limit<KEPT>() - tile.template origin<KEPT>()) &&
+           place(e) % KEPT_SPAN == 0 && tile.template origin<OVER>() < tile.template limit<OVER>();
+  }
+  DEVICE State& slot(int e) const {
+    return partials.at(part() % u32(partials.slots), u32(tile.template origin<KEPT>() + place(e)) / KEPT_SPAN);
+  }
+
+  // Eight lanes each hold COUNT states. At every step a lane gives half of them away and merges the other half, which
+  // takes a third of the shuffles that merging each state across all the lanes would.
+  template <int COUNT, int BIT> DEVICE void merge_lanes(int chunk, int first) {
+    if constexpr (BIT >= 4) {
+      const bool upper = threadIdx.x & BIT;
+      constexpr int HALF = COUNT / 2;
+      UNROLL for (int k = 0; k < (HALF ? HALF : 1); ++k) {
+        const State given = upper ? lines[k] : lines[k + HALF];
+        lines[k] = upper ? lines[k + HALF] : lines[k];
+        lines[k].merge(exchange(given, BIT));
+      }
+      if (HALF || !upper) merge_lanes<HALF ? HALF : 1, BIT / 2>(chunk, first + upper * HALF);
+    } else {
+      UNROLL for (int k = 0; k < COUNT; ++k) {
+        const int position = tile.template start<KEPT>(chunk) + Kept::lane_offset() + Kept::offset(first + k);
+        State& state = shared.states[position][tile.warp % 4];
+        if (chunk >= Tile<G>::CHUNKS_ALONG_J) lines[k].merge(state);
+        state = lines[k];
+      }
+    }
+  }
+};
+
+// A thread's elements of one group of TO columns, of which each run of FROM holds one value.
+template <class D, int FROM, int TO> struct GroupLine {
+  DEVICE bool whole() const { return FROM == 1; }
+  DEVICE bool valid(int t) const { return D::offset(t) % FROM == 0; }
+  DEVICE int index(int t) const { return D::lane_offset() % TO / FROM + D::offset(t) / FROM; }
+};
+
+// Reduces groups that fit in a warp's chunk, and gives every element its group's state. No group crosses the edge.
+template <class G, int FROM, int TO, class State, class T, int SIZE>
+DEVICE void reduce_groups(State (&states)[SIZE], const T (&values)[SIZE]) {
+  using D = Direction<G, COLUMNS>;
+  static_assert(D::EXTENT % TO == 0);
+  constexpr int MEMBERS = D::IS_J ? (TO <= 8 ? 2 : TO / 4) : (TO <= 8 ? 1 : 2);
+  UNROLL for (int row = 0; row < Direction<G, ROWS>::COUNT; ++row) {
+    UNROLL for (int first = 0; first < D::COUNT; first += MEMBERS) {
+      T v[MEMBERS];
+      UNROLL for (int t = 0; t < MEMBERS; ++t) v[t] = values[D::element(first + t, row)];
+      State state;
+      accumulate(state, v, GroupLine<D, FROM, TO>{});
+      UNROLL for (int distance = D::IS_J ? 2 : 1; distance < 8; distance *= 2) {
+        if (FROM <= distance && distance < TO) state.merge(exchange(state, D::IS_J ? distance / 2 : distance * 4));
+      }
+      UNROLL for (int t = 0; t < MEMBERS; ++t) states[D::element(first + t, row)] = state;
+    }
+  }
+}
+
+}  // namespace fxfuse

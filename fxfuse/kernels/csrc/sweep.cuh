@@ -1,0 +1,125 @@
+// The kernels that follow the matmul. A team of threads owns one segment of the product: a row, a column, a group of
+// columns in a row, or everything. It merges the segment's partial states, and sweeps over its elements.
+#pragma once
+#include "ptx.cuh"
+#include "states.cuh"
+
+namespace fxfuse {
+
+// What one thread takes in one step of a sweep along AXIS: PIECES of VECTOR adjacent elements, GAP apart.
+// It is also the Line that states ask for.
+template <Axis AXIS, int VECTOR, int PIECES, int GAP> struct Run {
+  static constexpr int SIZE = VECTOR * PIECES, STEP = GAP * PIECES;
+  int row, column;  // of the segment's first element
+  int first, length;
+
+  DEVICE explicit operator bool() const { return first < length; }
+  DEVICE void advance() { first += STEP; }
+
+  DEVICE int index(int t) const { return first + t / VECTOR * GAP + t % VECTOR; }
+  DEVICE bool valid(int t) const { return index(t) < length; }
+  DEVICE bool whole() const { return valid(SIZE - 1); }
+
+  // RATIO elements of the sweep share one of the tensor.
+  template <int RATIO = 1, class T, bool ALIGNED> DEVICE T& element(const Tensor<T, ALIGNED>& tensor, int index) const {
+    return AXIS == ROWS ? tensor.at(index, u32(column) / RATIO) : tensor.at(row, u32(column + index) / RATIO);
+  }
+
+  template <class T, int COUNT> struct Loaded {
+    Packet<T, COUNT> packets[SIZE / COUNT];
+    DEVICE auto operator[](int t) const { return packets[t / COUNT][t % COUNT]; }
+  };
+
+  // Positions past the end read the last element.
+  template <int RATIO = 1, class T, bool ALIGNED> DEVICE auto load(const Tensor<T, ALIGNED>& tensor) const {
+    constexpr int COUNT = ALIGNED && RATIO == 1 ? VECTOR : 1;
+    Loaded<T, COUNT> loaded;
+    UNROLL for (int t = 0; t < SIZE; t += COUNT) {
+      auto& packet = loaded.packets[t / COUNT];
+      if (COUNT == 1 || valid(t + COUNT - 1)) {
+        packet = reinterpret_cast<Packet<T, COUNT>&>(element<RATIO>(tensor, COUNT == 1 ? min(index(t), length - 1) : index(t)));
+      } else if (valid(t)) {
+        decltype(widen(T{})) wide[COUNT];
+        UNROLL for (int e = 0; e < COUNT; ++e) wide[e] = widen(element(tensor, min(index(t + e), length - 1)));
+        packet = Packet<T, COUNT>::of(wide);
+      } else {
+        packet = {};
+      }
+    }
+    return loaded;
+  }
+
+  template <class T, bool ALIGNED, class Wide> DEVICE void store(const Tensor<T, ALIGNED>& tensor, const Wide (&values)[SIZE]) const {
+    UNROLL for (int t = 0; t < SIZE; t += VECTOR) {
+      if (ALIGNED && valid(t + VECTOR - 1)) {
+        reinterpret_cast<Packet<T, VECTOR>&>(element(tensor, index(t))) = Packet<T, VECTOR>::of(values + t);
+      } else if (valid(t)) {
+        UNROLL for (int e = t; e < t + VECTOR; ++e) {
+          if (valid(e)) element(tensor, index(e)) = narrow<T>(values[e]);
+        }
+      }
+    }
+  }
+};
+
+// Teams of SIZE threads in a CTA of THREADS. Members are adjacent threads, or, if INTERLEAVED, adjacent threads belong
+// to adjacent segments: whichever makes neighbours read neighbouring memory.
+template <int SIZE, int THREADS, bool INTERLEAVED> struct Team {
+  static constexpr int TEAMS = THREADS / SIZE, SPACING = INTERLEAVED ? TEAMS : 1;
+  int member, row, column;
+  bool present;  // a team past the last segment repeats it, to keep the barriers whole, and writes nothing
+
+  DEVICE Team(int rows, int columns) : member(threadIdx.x / SPACING % SIZE) {
+    const u64 wanted = u64(blockIdx.x) * TEAMS + (INTERLEAVED ? threadIdx.x % TEAMS : threadIdx.x / SIZE);
+    present = wanted < u64(rows) * columns;
+    const u64 segment = present ? wanted : u64(rows) * columns - 1;
+    row = segment / u32(columns), column = segment % u32(columns);
+    follow_previous_kernel();
+  }
+
+  // RATIO segments share an element of the tensor.
+  template <int RATIO = 1, class T, bool ALIGNED> DEVICE auto load(const Tensor<T, ALIGNED>& tensor) const {
+    return widen(tensor.at(row, u32(column) / RATIO));
+  }
+  template <class T, bool ALIGNED, class Wide> DEVICE void store(const Tensor<T, ALIGNED>& tensor, Wide value) const {
+    if (present && member == 0) tensor.at(row, column) = narrow<T>(value);
+  }
+
+  template <Axis AXIS, int VECTOR, int PIECES> DEVICE auto sweep(int length) const {
+    return Run<AXIS, VECTOR, PIECES, SIZE * VECTOR>{row, AXIS == ROWS ? column : column * length, member * VECTOR,
+                                                    present ? length : 0};
+  }
+
+  // Merges the members' states, and gives each of them the same result.
+  template <int MEMBERS = SIZE, class State> DEVICE State combine(State state) const {
+    constexpr int WARP_MEMBERS = SPACING >= 32 ? 1 : MEMBERS * SPACING > 32 ? 32 / SPACING : MEMBERS;
+    UNROLL for (int distance = 1; distance < WARP_MEMBERS; distance *= 2) {
+      const State other = exchange(state, distance * SPACING);
+      const bool upper = member & distance;
+      State lower = upper ? other : state;
+      lower.merge(upper ? state : other);
+      state = lower;
+    }
+    if constexpr (MEMBERS > WARP_MEMBERS) {
+      constexpr int WARPS = MEMBERS / WARP_MEMBERS;
+      __shared__ __align__(16) char memory[TEAMS * WARPS * sizeof(State)];
+      State* const states = reinterpret_cast<State*>(memory) + (INTERLEAVED ? threadIdx.x % TEAMS : threadIdx.x / SIZE);
+      __syncthreads();  // an earlier call may still be reading
+      if (member % WARP_MEMBERS == 0) states[member / WARP_MEMBERS * TEAMS] = state;
+      __syncthreads();
+      state = states[0];
+      UNROLL for (int warp = 1; warp < WARPS; ++warp) state.merge(states[warp * TEAMS]);
+    }
+    return state;
+  }
+
+  template <class State> DEVICE State merge(const Partials<State>& partials) const {
+    constexpr int MEMBERS = !INTERLEAVED && SIZE > 32 ? 32 : SIZE;  // each warp for itself, rather than a barrier
+    State state;
+#pragma unroll 4
+    for (int slot = member % MEMBERS; slot < int(partials.slots); slot += MEMBERS) state.merge(partials.at(slot, row + column));
+    return combine<MEMBERS>(state);
+  }
+};
+
+}  // namespace fxfuse

@@ -1,0 +1,77 @@
+// What an epilogue sees: a warpgroup's part of the product, in registers, a chunk at a time.
+//
+// A chunk is 16 x 64 of each warp's accumulators (narrower if the tile is). Element e of a thread lies at
+//
+//            j:  0   1   2   3   4   5   6   7 | 8   9  ...        i = lane / 4 + 8 (e / 2 % 2)
+//     i = 0     e0  e1   .   .   .   .   .   . | e4  e5            j = 2 (lane % 4) + e % 2 + 8 (e / 4)
+//     ...       lane 0  lane 1  lane 2  lane 3 | lane 0
+//     i = 8     e2  e3   .   .   .   .   .   . | e6  e7
+//
+// A value that a group of columns shares is held by every element of the group.
+#pragma once
+#include "geometry.cuh"
+#include "ptx.cuh"
+
+namespace fxfuse {
+
+constexpr int GROUP_THREADS = 128;
+
+// Named barriers; 0 is __syncthreads.
+constexpr int TURN_BARRIER = 1, GROUP_BARRIER = 3, CONSUMERS_BARRIER = 5;
+
+// One axis of the product, in the accumulator's terms. A thread has a line of COUNT elements along it in each chunk.
+template <class G, Axis AXIS> struct Direction {
+  static constexpr bool IS_J = (AXIS == COLUMNS) != G::SWAPPED;
+  static constexpr int LENGTH = IS_J ? G::J : G::I;
+  static constexpr int EXTENT = !IS_J ? 16 : G::J < 64 ? G::J : 64;  // of a warp's chunk
+  static constexpr int COUNT = IS_J ? EXTENT / 4 : 2;
+  static constexpr int PER_THREAD = (LENGTH + GROUP_THREADS - 1) / GROUP_THREADS;  // when spread over the warpgroup
+
+  DEVICE static constexpr int place_in_line(int e) { return IS_J ? e / 4 * 2 + e % 2 : e / 2 % 2; }
+  DEVICE static constexpr int offset(int t) { return IS_J ? t / 2 * 8 + t % 2 : t * 8; }
+  DEVICE static int lane_offset() { return IS_J ? threadIdx.x % 4 * 2 : threadIdx.x % 32 / 4; }
+  // The element that is `t`th in the line that is `other`th along the other axis.
+  DEVICE static constexpr int element(int t, int other) {
+    return IS_J ? t / 2 * 4 + other * 2 + t % 2 : other / 2 * 4 + t * 2 + other % 2;
+  }
+};
+
+template <class Geo> struct Tile {
+  using G = Geo;
+  static constexpr int CHUNK_J = G::J < 64 ? G::J : 64, CHUNKS_ALONG_J = G::J / CHUNK_J;
+  static constexpr int CHUNKS = G::I / 64 * CHUNKS_ALONG_J, CHUNK_SIZE = CHUNK_J / 2;
+
+  const Problem& problem;
+  const Corner corner;
+  const int warp;      // 0 to 7, the same in all lanes
+  const u32 patches;   // this warp's, in shared memory
+  u32& stores;         // patches that this warp has stored so far
+  typename G::Accumulators acc;
+
+  DEVICE Tile(const Problem& problem, Corner corner, int warp, u32 patches, u32& stores)
+      : problem(problem), corner(corner), warp(warp), patches(patches), stores(stores) {}
+
+  template <Axis AXIS> DEVICE int origin() const { return Direction<G, AXIS>::IS_J ? corner.j : corner.i; }
+  template <Axis AXIS> DEVICE int limit() const { return AXIS == ROWS ? problem.m : problem.n; }
+
+  // Where the warp's chunk starts within the tile, and where a thread's element of it lies.
+  template <Axis AXIS> DEVICE int start(int chunk) const {
+    return Direction<G, AXIS>::IS_J ? chunk % CHUNKS_ALONG_J * CHUNK_J : chunk / CHUNKS_ALONG_J * 64 + warp % 4 * 16;
+  }
+  template <Axis AXIS> DEVICE int local(int chunk, int e) const {
+    using D = Direction<G, AXIS>;
+    return start<AXIS>(chunk) + D::lane_offset() + D::offset(D::place_in_line(e));
+  }
+  template <Axis AXIS> DEVICE int position(int chunk, int e) const { return origin<AXIS>() + local<AXIS>(chunk, e); }
+  // How many positions lie between the start of the warp's chunk and the edge of the product.
+  template <Axis AXIS> DEVICE int room(int chunk) const { return limit<AXIS>() - origin<AXIS>() - start<AXIS>(chunk); }
+
+  DEVICE float product(int which, int chunk, int e) const {
+    const int first = chunk % CHUNKS_ALONG_J * CHUNK_SIZE, slab = chunk / CHUNKS_ALONG_J;
+    return G::SWAPPED ? acc[slab + which][first + e] : acc[slab][which * G::J / 2 + first + e];
+  }
+
+  DEVICE void sync() const { barrier_sync<GROUP_THREADS>(GROUP_BARRIER + warp / 4); }
+};
+
+}  // namespace fxfuse

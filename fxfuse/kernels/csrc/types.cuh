@@ -1,0 +1,89 @@
+// Element types, and 2-D tensors of them. No system header is used, so NVRTC needs no toolkit.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define INF (__int_as_float(0x7f800000))
+#define NOT_A_NUMBER (__int_as_float(0x7fffffff))
+
+namespace fxfuse {
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct bf16 { u16 bits; };
+struct f16 { u16 bits; };
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+
+// An element in the type that it is computed in.
+DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+DEVICE float widen(f16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+template <class T> DEVICE T widen(T x) { return x; }
+
+// Two 16-bit floats in a word, the first in the low half. Converting two costs no more than converting one.
+template <class T> DEVICE u32 pack(float low, float high) {
+  u32 word;
+  if constexpr (same<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+template <class T> DEVICE float unpack(u32 word, bool high) {
+  if constexpr (same<T, bf16>) return __uint_as_float(high ? word & 0xffff0000 : word << 16);
+  else return widen(f16{u16(high ? word >> 16 : word)});
+}
+
+template <class T, class Wide> DEVICE T narrow(Wide x) {
+  if constexpr (sizeof(T) == 2) return T{u16(pack<T>(x, 0.f))};
+  else return x;
+}
+
+template <class T> DEVICE float round_to(float x) {
+  if constexpr (same<T, bf16>) return __uint_as_float(pack<bf16>(0.f, x));
+  else return widen(narrow<T>(x));
+}
+
+// COUNT adjacent elements, moved by the widest accesses that their alignment allows.
+template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Packet {
+  static constexpr bool PAIRED = sizeof(T) == 2 && COUNT > 1;
+  template <bool, class Unused = void> struct Storage { T at[COUNT]; };
+  template <class Unused> struct Storage<true, Unused> { u32 at[COUNT / 2]; };
+  Storage<PAIRED> storage;
+
+  DEVICE auto operator[](int e) const {
+    if constexpr (PAIRED) return unpack<T>(storage.at[e / 2], e % 2);
+    else return widen(storage.at[e]);
+  }
+  template <class Wide> DEVICE static Packet of(const Wide* values) {
+    Packet packet;
+    UNROLL for (int e = 0; e < (PAIRED ? COUNT / 2 : COUNT); ++e) {
+      if constexpr (PAIRED) packet.storage.at[e] = pack<T>(values[2 * e], values[2 * e + 1]);
+      else packet.storage.at[e] = narrow<T>(values[e]);
+    }
+    return packet;
+  }
+};
+
+// A dimension of size 1 has stride 0, so it takes any index. ALIGNED promises that rows are contiguous and start on
+// 16-byte boundaries.
+template <class T, bool ALIGNED = false> struct Tensor {
+  T* data;
+  i64 row_stride, column_stride;
+
+  DEVICE T& at(int row, int column) const { return data[row * row_stride + column * (ALIGNED ? 1 : column_stride)]; }
+  template <int COUNT> DEVICE Packet<T, COUNT>& packet(int row, int column) const {
+    return reinterpret_cast<Packet<T, COUNT>&>(at(row, column));
+  }
+};
+
+// The axes of the product: a row of it is a position along M.
+enum Axis { ROWS, COLUMNS };
+
+}  // namespace fxfuse
