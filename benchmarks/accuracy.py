@@ -1,0 +1,41 @@
+"""The float64 answer of a workload, and a contender's error against it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from benchmarks.case import Workload
+from fxfuse.debug.numerics import relative_error
+
+
+def exact_results(workload: Workload, train: bool) -> list[Tensor]:
+    """The output and, when training, the gradients of the leaves, from the same rounded weights and inputs."""
+    inputs = tuple(
+        x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in workload.inputs
+    )
+    wide = Workload(copy.deepcopy(workload.model).double(), inputs)
+    outputs = []
+    for index in range(workload.pieces):
+        output = wide.model(*(x.chunk(workload.pieces)[index] for x in inputs))
+        if workload.pieces > 1:
+            output = output / workload.pieces
+        if train:
+            output.backward(None if workload.upstream is None else workload.upstream.double())
+        outputs.append(output.detach())
+    gradients = [leaf.grad for leaf in wide.leaves if leaf.grad is not None]
+    return [sum(outputs[1:], outputs[0]), *gradients]
+
+
+def worst_error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
+    """The largest relative error among the results. For indices it is the share that differ."""
+    return max(_error(got, want) for got, want in zip(results, exact, strict=True))
+
+
+def _error(got: Tensor, want: Tensor) -> float:
+    if not got.is_floating_point():
+        return (got != want).double().mean().item()
+    # relative_error skips what is not finite, so a result full of NaNs would look perfect.
+    return relative_error(got, want) if (got.isfinite() == want.isfinite()).all() else float("inf")
