@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -66,6 +67,11 @@ class Program:
     @functools.cached_property
     def products(self) -> tuple[Value, ...]:
         return tuple(value for value in self.values if value.op == "dot")
+
+    @functools.cached_property
+    def consumed(self) -> Counter[Value]:
+        """How many times each value is an operand."""
+        return Counter(arg for value in self.values for arg in value.args)
 
     @functools.cached_property
     def names(self) -> dict[Value, str]:

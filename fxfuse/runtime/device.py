@@ -1,4 +1,4 @@
-"""Describes a CUDA device to the planner."""
+"""Describes a CUDA device to the planner, and says whether kernels can run at all."""
 
 from __future__ import annotations
 
@@ -14,3 +14,24 @@ def gpu_of(index: int) -> Gpu:
     properties = torch.cuda.get_device_properties(index)
     capability = (properties.major, properties.minor)
     return Gpu(properties.name, capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def current_stream(index: int) -> int:
+    """The stream's handle. The public way builds a Stream object, which costs more than a launch."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+@functools.cache
+def unavailable() -> str | None:
+    """Why kernels cannot be compiled, or not loaded on the GPUs that are present, if they cannot."""
+    try:
+        from fxfuse.runtime import compiler, driver
+
+        nvrtc = compiler.version()
+    except (ImportError, RuntimeError) as error:
+        return f"NVRTC could not be loaded ({str(error).splitlines()[0]}); PyTorch's CUDA wheels bring it"
+    if nvrtc < (12, 0):
+        return f"NVRTC {nvrtc[0]}.{nvrtc[1]} is too old: the kernels need CUDA 12"
+    if torch.cuda.is_available() and (supported := driver.version())[0] < nvrtc[0]:
+        return f"the driver supports CUDA {supported[0]}.{supported[1]}, too old for kernels from NVRTC {nvrtc[0]}"
+    return None

@@ -17,6 +17,13 @@ template <class D, int SPAN> struct ChunkLine {
   DEVICE int index(int t) const { return u32(first + D::lane_offset()) / SPAN + D::offset(t) / SPAN; }
 };
 
+// One number that stands for a chunk of them.
+template <class T> struct Uniform {
+  T value;
+  DEVICE T operator[](int) const { return value; }
+};
+template <class T> DEVICE Uniform<T> uniform(T value) { return {value}; }
+
 // Reduces the axis OVER of a value that SPAN columns share, to partial states in global memory.
 //
 // Each result of the tile is held by four parties: the lanes of a quad when J is reduced, the warps when I is. They
@@ -97,8 +104,8 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
         lines[k] = upper ? lines[k + HALF] : lines[k];
         lines[k].merge(exchange(given, BIT));
       }
-      if (HALF || !upper) merge_lanes<HALF ? HALF : 1, BIT / 2>(chunk, first + upper * HALF);
-    } else {
+      merge_lanes<HALF ? HALF : 1, BIT / 2>(chunk, first + upper * HALF);
+    } else if (Kept::COUNT >= 8 || !(threadIdx.x & 4)) {  // with only four states, two lanes end with the same one
       UNROLL for (int k = 0; k < COUNT; ++k) {
         const int position = tile.template start<KEPT>(chunk) + Kept::lane_offset() + Kept::offset(first + k);
         State& state = shared.states[position][tile.warp % 4];

@@ -49,7 +49,16 @@ template <Axis AXIS, int VECTOR, int PIECES, int GAP> struct Run {
     return loaded;
   }
 
-  template <class T, bool ALIGNED, class Wide> DEVICE void store(const Tensor<T, ALIGNED>& tensor, const Wide (&values)[SIZE]) const {
+  template <class State, class Values, class... Operands>
+  DEVICE void add(State& state, const Values& values, Operands... operands) const {
+    decltype(State::neutral()) v[SIZE];
+    UNROLL for (int t = 0; t < SIZE; ++t) v[t] = values[t];
+    accumulate(state, v, *this, operands...);
+  }
+
+  template <class T, bool ALIGNED, class Values> DEVICE void store(const Tensor<T, ALIGNED>& tensor, const Values& source) const {
+    decltype(widen(T{})) values[SIZE];
+    UNROLL for (int t = 0; t < SIZE; ++t) values[t] = source[t];
     UNROLL for (int t = 0; t < SIZE; t += VECTOR) {
       if (ALIGNED && valid(t + VECTOR - 1)) {
         reinterpret_cast<Packet<T, VECTOR>&>(element(tensor, index(t))) = Packet<T, VECTOR>::of(values + t);

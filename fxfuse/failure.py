@@ -1,0 +1,15 @@
+"""How fxfuse says that it failed. The user's model runs on regardless."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+
+
+class FxfuseWarning(UserWarning):
+    """Something of ours failed, and the result came from Inductor or from PyTorch instead."""
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(f"fxfuse: {message}", FxfuseWarning, stacklevel=2)

@@ -1,0 +1,60 @@
+"""Picks the tiling that the cost model expects to be fastest. It times nothing, so all ranks decide alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fxfuse.ir.extent import ProgramError
+from fxfuse.ir.program import Program
+from fxfuse.kernels.budget import Budget, budget
+from fxfuse.kernels.durations import gemm_us, sweep_us
+from fxfuse.kernels.stages import Stages, cut
+from fxfuse.kernels.target import Gpu, Layout
+from fxfuse.kernels.tiling import Matmul, Schedule, Tiling, candidates
+
+MAX_DIMENSION = 2**31 - 2**16  # positions are 32-bit, and a tile may overhang the edge
+MAX_ELEMENTS = 2**40  # so that tiles and CTAs can be numbered in 31 bits
+MAX_VALUES = 512
+MAX_TENSORS = 24  # so that a kernel's arguments fit 4 KB
+
+
+@dataclass(frozen=True)
+class Choice:
+    schedule: Schedule
+    stages: Stages
+    budget: Budget
+    microseconds: float
+
+
+def check_limits(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> None:
+    shapes = [(sizes[0], sizes[1]), *(layout.shape for layout in layouts)]
+    if any(max(shape) > MAX_DIMENSION or shape[0] * shape[1] > MAX_ELEMENTS for shape in shapes):
+        raise ProgramError(f"the kernels take dimensions up to {MAX_DIMENSION}, and matrices of up to 2^40 elements")
+    if len(program.values) > MAX_VALUES or len(layouts) + len(program.outputs) > MAX_TENSORS:
+        raise ProgramError(f"a region may have up to {MAX_VALUES} values, and {MAX_TENSORS} inputs and outputs")
+
+
+def matmul_of(program: Program, layouts: Sequence[Layout]) -> Matmul:
+    rights = tuple(layouts[product.args[1].position].transposed for product in program.products)
+    return Matmul(layouts[program.products[0].args[0].position], rights, program.precision)
+
+
+def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> list[Choice]:
+    """The ways to run a lowered Program, fastest first."""
+    matmul, choices = matmul_of(program, layouts), []
+    m, n, _ = matmul.shape
+    for tiling in [only] if only else candidates(matmul, gpu):
+        schedule, stages = Schedule(tiling, matmul, gpu), cut(program, tiling.chunk_columns)
+        assert stages.epilogue is not None
+        if fit := budget(schedule, stages.epilogue, layouts):
+            time = gemm_us(schedule, stages.epilogue, fit) + sum(sweep_us(each, m, n, gpu) for each in stages.sweeps)
+            choices.append(Choice(schedule, stages, fit, time))
+    return sorted(choices, key=lambda choice: choice.microseconds)
+
+
+def choose(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> Choice:
+    choices = ranked(program, layouts, gpu, only)
+    if not choices:
+        raise ProgramError("the epilogue needs more shared memory than a CTA has")
+    return choices[0]

@@ -1,0 +1,206 @@
+"""Writes the matmul kernel: the template arguments of `gemm.cuh`, and the Program's own lines as its epilogue."""
+
+from __future__ import annotations
+
+import itertools
+
+from fxfuse.ir.extent import SCALAR, TILE
+from fxfuse.ir.ops import REDUCTIONS
+from fxfuse.ir.value import Value
+from fxfuse.kernels import operands
+from fxfuse.kernels.budget import Budget, is_element, is_vector, shared_vectors, uses_patches
+from fxfuse.kernels.frame import Frame
+from fxfuse.kernels.plan import Launch, Struct, TensorMap, View
+from fxfuse.kernels.source import COMPUTE_TYPES, ELEMENT_TYPES, Source, kernel_name
+from fxfuse.kernels.stages import Accumulator
+from fxfuse.kernels.tiling import Schedule
+
+_THREADS = 384
+_PATCH_ROWS = 16
+
+
+def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Launch]:
+    """The kernels that pack operands, if any must be, then the matmul."""
+    tiling, matmul, products = schedule.tiling, schedule.matmul, frame.program.products
+    left = [frame.view(products[0].args[0])]
+    rights = [frame.view(product.args[1]).transposed for product in products]
+    a, b = operands.sides(matmul, tiling)
+    a_views, b_views = (rights, left) if tiling.swapped else (left, rights)
+    tf32 = matmul.dtype.itemsize == 4 and not matmul.split
+    a_packs, a_maps = operands.load(a, a_views, tiling.i * tiling.groups, 1, tf32, frame.workspace)
+    b_packs, b_maps = operands.load(b, b_views, tiling.j, tiling.multicast, tf32, frame.workspace)
+
+    source = Source("gemm.cuh", frame.precise)
+    source.parameter("problem", "Problem", Struct("iiii", (*matmul.shape, schedule.band)))
+    maps = []
+    for side, side_maps in (("a", a_maps), ("b", b_maps)):
+        names = [source.tensor_map(f"{side}{number}", each) for number, each in enumerate(side_maps)]
+        maps.append(f"{{&{names[0]}, &{names[-1]}}}")
+    epilogue = _EpilogueWriter(frame, source, schedule, budget)
+    head = f"gemm<G, Scratch>(problem, {{{', '.join(maps)}}}, [&](Tile<G>& tile, Scratch& scratch, auto multiply)"
+    with source.block(head, "});"):
+        epilogue.write()
+    operand = "split_f32" if matmul.split else "tf32" if tf32 else ELEMENT_TYPES[matmul.dtype]
+    source.preamble += [
+        "",
+        "struct Tiling {",
+        f"  using Operand = {operand};",
+        _constants(SLABS=tiling.slabs, WIDTH=tiling.width, PRODUCTS=tiling.products, MULTICAST=tiling.multicast),
+        _constants(SWAPPED=tiling.swapped, PINGPONG=tiling.pingpong, SPLIT_K=tiling.splits > 1),
+        _constants(A_K_MAJOR=a.k_major, B_K_MAJOR=b.k_major),
+        _constants(STAGES=budget.stages, STORE_PATCHES=budget.store_patches),
+        _constants(STREAMS=len(budget.streams), STREAM_DEPTH=budget.stream_depth),
+        "};",
+        "using G = Geometry<Tiling>;",
+        "constexpr int SIZE = Tile<G>::CHUNK_SIZE;",
+        "",
+        "struct Scratch {",
+        *(f"  {member};" for member in epilogue.scratch),
+        "};",
+        f"static_assert(sizeof(SharedMemory<G, Scratch>) <= {budget.bytes});",
+    ]
+    cluster = tiling.multicast * tiling.splits
+    name = kernel_name("linear", epilogue.named)
+    return [*a_packs, *b_packs, source.launch(name, schedule.clusters * cluster, _THREADS, budget.bytes, cluster)]
+
+
+def _constants(**values: int) -> str:
+    cuda_type = "bool" if all(isinstance(value, bool) for value in values.values()) else "int"
+    return f"  static constexpr {cuda_type} {', '.join(f'{k} = {str(v).lower()}' for k, v in values.items())};"
+
+
+def _axis(vector: Value) -> str:
+    return "ROWS" if vector.extent.rows else "COLUMNS"
+
+
+class _EpilogueWriter:
+    def __init__(self, frame: Frame, source: Source, schedule: Schedule, budget: Budget) -> None:
+        assert frame.stages.epilogue is not None
+        self.frame, self.source, self.schedule, self.budget = frame, source, schedule, budget
+        self.epilogue, self.name = frame.stages.epilogue, frame.name
+        self.vectors = shared_vectors(self.epilogue)
+        self.reductions = {each: f"reduction{number}" for number, each in enumerate(self.epilogue.partials)}
+        self.groups: dict[Accumulator, str] = {}
+        self.scratch: list[str] = []  # the members of struct Scratch
+        answered = [value for value, each in frame.stages.accumulators.items() if each in self.reductions]
+        self.named = [*self.epilogue.values, *answered]
+
+    def write(self) -> None:
+        line = self.source.line
+        self._request_inputs()
+        self._open_reductions()
+        line("if (!multiply()) return;")
+        self._define([value for value in self.epilogue.values if value.extent == SCALAR], "0")
+        for axis in ("ROWS", "COLUMNS"):
+            self._publish(axis)
+        # The first barrier also parts this tile's partial states from the last one's, and the second its vectors.
+        synchronized = bool(self.vectors or self.reductions)
+        if synchronized:
+            line("tile.sync();")
+        with self.source.block("UNROLL for (int chunk = 0; chunk < Tile<G>::CHUNKS; ++chunk)"):
+            self._chunk()
+        if synchronized:
+            line("tile.sync();")
+        for name in self.reductions.values():
+            line(f"{name}.finish();")
+
+    def _input(self, value: Value) -> str:
+        view = self.frame.view(value)
+        return self.source.tensor(f"{self.name(value)}_in", view, value.extent == TILE and view.layout.vectorizable)
+
+    def _request_inputs(self) -> None:
+        """These loads are in flight during the main loop."""
+        for value in (value for value in self.epilogue.values if value.op == "input"):
+            name, tensor = self.name(value), self._input(value)
+            if value.extent == SCALAR:
+                self.source.line(f"const auto {name}_fetched = fetch({tensor});")
+            elif is_vector(value):
+                arguments = _axis(value) + f", {value.extent.span}" * (value.extent.span > 1)
+                self.source.line(f"const auto {name}_fetched = fetch<{arguments}>(tile, {tensor});")
+            elif value in self.budget.streams:
+                stream = f"Stream<G, {ELEMENT_TYPES[value.dtype]}>"
+                self.source.line(f"const {stream} {name}_stream(tile, {tensor}, {self.budget.streams.index(value)});")
+            elif value.extent == TILE and self.frame.view(value).layout.vectorizable:
+                self.source.line(f"prefetch(tile, {tensor});")
+
+    def _open_reductions(self) -> None:
+        for accumulator, name in self.reductions.items():
+            self.frame.reserve_partials(accumulator, self.schedule.slots(accumulator.axis))
+            cuda_type = f"TileReduction<G, {accumulator.axis}, {accumulator.state}, {accumulator.source.span}>"
+            partials = self.frame.partials_parameter(self.source, accumulator)
+            self.scratch.append(f"{cuda_type}::Shared {name}")
+            self.source.line(f"{cuda_type} {name}(tile, {partials}, scratch.{name});")
+
+    def _define(self, values: list[Value], index: str) -> None:
+        for value in values:
+            if value.op == "input":
+                text = f"{self.name(value)}_fetched[{index}]"
+            else:
+                text = self.frame.computed(self.source, value, [*map(self.name, value.args)])
+            self.source.line(f"const {COMPUTE_TYPES[value.kind]} {self.name(value)} = {text};")
+
+    def _publish(self, axis: str) -> None:
+        shared = [value for value in self.vectors if _axis(value) == axis]
+        if not shared:
+            return
+        with self.source.block(f"UNROLL for (int e = 0; e < Direction<G, {axis}>::PER_THREAD; ++e)"):
+            self._define([value for value in self.epilogue.values if is_vector(value) and _axis(value) == axis], "e")
+            for value in shared:
+                self.scratch.append(f"SharedVector<G, {axis}, {COMPUTE_TYPES[value.kind]}> {self.name(value)}")
+                self.source.line(f"scratch.{self.name(value)}.publish(e, {self.name(value)});")
+
+    def _chunk(self) -> None:
+        source = self.source
+        elements = [value for value in self.epilogue.values if is_element(value)]
+        for value in (value for value in elements if value.op == "input"):
+            if value in self.budget.streams:
+                load = f"{self.name(value)}_stream.next(chunk)"
+            else:
+                load = f"load_direct<{self._access(value, self.frame.view(value))}>(tile, chunk, {self._input(value)})"
+            source.line(f"const auto {self.name(value)} = {load};")
+        computed = [*self.vectors, *(value for value in elements if value.op != "input")]
+        source.declare_arrays(computed, self.name, "SIZE")
+        for reduces, run in itertools.groupby(computed, lambda value: value.op in REDUCTIONS):
+            values = list(run)
+            for value in values if reduces else ():
+                self._reduce_groups(self.frame.stages.accumulators[value])
+            with source.block("UNROLL for (int e = 0; e < SIZE; ++e)"):
+                for value in values:
+                    source.line(f"{self.name(value)}[e] = {self._element(value)};")
+        for value in self.epilogue.stores:
+            self._store(value)
+        for accumulator, name in self.reductions.items():
+            arrays = (self.name(v) if v.extent != SCALAR else f"uniform({self.name(v)})" for v in accumulator.operands)
+            source.line(f"{name}.add(chunk, {', '.join(arrays)});")
+
+    def _reduce_groups(self, accumulator: Accumulator) -> None:
+        if accumulator not in self.groups:
+            name = self.groups[accumulator] = f"groups{len(self.groups)}"
+            spans = f"{accumulator.source.span}, {accumulator.to.span}"
+            self.source.line(f"{accumulator.state} {name}[SIZE];")
+            self.source.line(f"reduce_groups<G, {spans}>({name}, {self.name(accumulator.operands[0])});")
+
+    def _element(self, value: Value) -> str:
+        if value in self.vectors:
+            return f"scratch.{self.name(value)}.at(tile, chunk, e)"
+        if value.op == "dot":
+            return f"tile.product({self.frame.program.products.index(value)}, chunk, e)"
+        if value.op in REDUCTIONS:
+            states = self.groups[self.frame.stages.accumulators[value]]
+            return self.frame.as_read(value, f"{states}[e].{value.op}({value.extent.span // value.args[0].extent.span})")
+        return self.frame.computed(self.source, value, [self.name(v) + "[e]" * (v.extent != SCALAR) for v in value.args])
+
+    def _access(self, value: Value, view: View) -> str:
+        """COUNT and SPAN, of `direct.cuh`."""
+        paired = value.extent == TILE and view.layout.vectorizable and view.layout.shape[1] % 2 == 0
+        return f"{2 if paired and not self.schedule.tiling.swapped else 1}, {value.extent.span}"
+
+    def _store(self, value: Value) -> None:
+        name, view = self.name(value), self.frame.destination(value)
+        patches = uses_patches(value, self.schedule.tiling)
+        if patches and view.layout.vectorizable:
+            to = self.source.tensor_map(f"{name}_out", TensorMap(view, _PATCH_ROWS))
+        else:
+            to = self.source.tensor(f"{name}_out", view)
+        store = f"store_patch<{ELEMENT_TYPES[value.dtype]}>" if patches else f"store_direct<{self._access(value, view)}>"
+        self.source.line(f"{store}(tile, chunk, {to}, {name});")

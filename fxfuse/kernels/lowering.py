@@ -1,0 +1,60 @@
+"""Rewrites a Program into the form that kernels are written from."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from fxfuse.ir.extent import SCALAR
+from fxfuse.ir.ops import FLOAT
+from fxfuse.ir.program import Program
+from fxfuse.ir.value import Value, constant, pointwise, tensor, transform
+
+ONE = constant(1.0)
+
+
+@functools.lru_cache(maxsize=1024)
+def lower(program: Program, inputs: int) -> tuple[Program, tuple[Value, ...]]:
+    """The Program with its `dot_sum`s as further inputs, numbered from `inputs`, and those sums in that order."""
+    sums: dict[Value, Value] = {}
+
+    def extract(value: Value) -> Value:
+        if value.op != "dot_sum":
+            return value
+        left, right, weights = value.args
+        uniform = weights.extent == SCALAR
+        key = value.with_args((left, right, ONE)) if uniform else value
+        total = sums.setdefault(key, tensor(inputs + len(sums), value.extent, torch.float32))
+        return pointwise("mul", total, weights) if uniform else total
+
+    extracted = _with_results(program, transform(program.results, extract))
+    return _contract(extracted), tuple(sums)
+
+
+def _contract(program: Program) -> Program:
+    """Fuses multiplies into adds.
+
+    The compiler is not allowed to: it could decide differently in two kernels that compute the same value, and a
+    logit would then exceed its row's maximum.
+    """
+
+    def is_fusable(term: Value, total: Value) -> bool:
+        single = program.consumed[term] == 1 and term not in program.results
+        return term.op == "mul" and single and term.extent == total.extent and term.dtype == total.dtype
+
+    changed: dict[Value, Value] = {}
+    for value in program.values:
+        changed[value] = value.with_args(changed[arg] for arg in value.args)
+        if value.op == "add" and value.kind == FLOAT:
+            for term, other in (value.args, value.args[::-1]):
+                if is_fusable(term, value):
+                    changed[value] = pointwise("fma", *changed[term].args, changed[other], dtype=value.dtype)
+    return _with_results(program, [changed[value] for value in program.results])
+
+
+def _with_results(program: Program, results: Sequence[Value]) -> Program:
+    outputs = tuple(replace(output, value=value) for output, value in zip(program.outputs, results, strict=True))
+    return Program(outputs, program.precision)

@@ -1,0 +1,110 @@
+"""The Plan: everything that running a Program takes, as data.
+
+A call's buffers are numbered: its inputs, then its outputs, then one workspace.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from fxfuse.kernels.target import VECTOR_BYTES, Layout
+
+_WORKSPACE_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Address:
+    buffer: int
+    offset: int = 0  # bytes
+
+
+@dataclass(frozen=True)
+class View:
+    """A 2-D tensor in one of the call's buffers."""
+
+    address: Address
+    layout: Layout
+
+    @property
+    def transposed(self) -> View:
+        return replace(self, layout=self.layout.transposed)
+
+
+@dataclass(frozen=True)
+class Struct:
+    """A kernel argument that is passed by value. `format` is as in the `struct` module."""
+
+    format: str
+    fields: tuple[int | Address, ...]
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor that moves boxes of `box_rows` rows of 128 bytes. The view's rows are contiguous."""
+
+    view: View
+    box_rows: int
+    round_to_tf32: bool = False
+
+    @property
+    def pitch(self) -> int:
+        """Bytes from one row to the next. TMA wants an aligned number even where there is no next row."""
+        layout = self.view.layout
+        elements = layout.strides[0] if layout.shape[0] > 1 else layout.shape[1]
+        return round_up(elements * layout.dtype.itemsize, VECTOR_BYTES)
+
+
+Argument = Struct | TensorMap
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    source: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    arguments: tuple[Argument, ...]
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    launches: tuple[Launch, ...]
+    workspace_bytes: int
+
+
+class Workspace:
+    """Hands out parts of the buffer that a call's kernels pass their results through."""
+
+    def __init__(self, buffer: int) -> None:
+        self.buffer, self.bytes = buffer, 0
+
+    def reserve(self, count: int) -> Address:
+        address = Address(self.buffer, self.bytes)
+        self.bytes += round_up(count, _WORKSPACE_ALIGNMENT)
+        return address
+
+    def tensor(self, shape: tuple[int, int], dtype: torch.dtype) -> View:
+        """A tensor whose rows, unless they are short, start on cache lines."""
+        stride = round_up(shape[1], (128 if shape[1] >= 64 else VECTOR_BYTES) // dtype.itemsize)
+        return View(self.reserve(shape[0] * stride * dtype.itemsize), Layout(shape, (stride, 1), dtype))
+
+    def vector(self, length: int, dtype: torch.dtype) -> View:
+        """A contiguous [length, 1] tensor."""
+        return View(self.reserve(length * dtype.itemsize), Layout((length, 1), (1, 1), dtype))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple

@@ -1,0 +1,84 @@
+"""Program + layouts + GPU -> Plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from fxfuse.ir.extent import COLUMN, ROW, TILE
+from fxfuse.ir.program import Output, Program
+from fxfuse.ir.value import Value, cast, expand, pointwise, reduce, tensor
+from fxfuse.kernels.choice import check_limits, choose
+from fxfuse.kernels.fold import fold_launches
+from fxfuse.kernels.frame import Frame
+from fxfuse.kernels.gemm import gemm_launches
+from fxfuse.kernels.lowering import ONE, lower
+from fxfuse.kernels.plan import Address, Launch, Plan, View, Workspace
+from fxfuse.kernels.stages import cut
+from fxfuse.kernels.sweep import sweep_launch
+from fxfuse.kernels.target import Gpu, Layout
+from fxfuse.kernels.tiling import Tiling
+
+
+def plan(
+    program: Program, layouts: Sequence[Layout], sizes: Sequence[int], gpu: Gpu, tiling: Tiling | None = None
+) -> Plan:
+    """The launches of one call, whose sizes are all positive. `tiling` overrules the cost model's choice."""
+    check_limits(program, layouts, sizes)
+    inputs = [View(Address(number), layout) for number, layout in enumerate(layouts)]
+    outputs = []
+    for number, output in enumerate(program.outputs, len(inputs)):
+        shape = output.value.extent.shape(*sizes[:2])
+        outputs.append(View(Address(number), Layout(shape, (output.row_stride(shape[1]), 1), output.value.dtype)))
+    planner = _Planner(gpu, Workspace(len(inputs) + len(outputs)), tiling)
+    planner.run(program, inputs, outputs, sizes)
+    return Plan(tuple(planner.launches), planner.workspace.bytes)
+
+
+class _Planner:
+    def __init__(self, gpu: Gpu, workspace: Workspace, tiling: Tiling | None) -> None:
+        self.gpu, self.workspace, self.tiling = gpu, workspace, tiling
+        self.launches: list[Launch] = []
+
+    def run(self, program: Program, inputs: Sequence[View], outputs: Sequence[View], sizes: Sequence[int]) -> None:
+        program, sums = lower(program, len(inputs))
+        inputs = list(inputs)
+        for value in sums:
+            inputs.append(self._dot_sum(value, program.precision, inputs, sizes))
+        if program.products:
+            choice = choose(program, tuple(view.layout for view in inputs), self.gpu, self.tiling)
+            frame = Frame(program, choice.stages, inputs, outputs, sizes, self.gpu, self.workspace)
+            self.launches += gemm_launches(frame, choice.schedule, choice.budget)
+        else:
+            frame = Frame(program, cut(program, 1), inputs, outputs, sizes, self.gpu, self.workspace)
+        self.launches += [sweep_launch(frame, sweep) for sweep in frame.stages.sweeps]
+
+    def _dot_sum(self, value: Value, precision: str, inputs: Sequence[View], sizes: Sequence[int]) -> View:
+        """Two products of a matrix and a vector, in float32. The first sums the operand that the result lacks."""
+        left, right, weights = value.args
+        kept, summed = inputs[left.position], inputs[right.position]
+        if value.extent == COLUMN:
+            kept, summed = summed.transposed, kept.transposed
+        vector = None
+        if weights is not ONE:
+            vector = self.workspace.vector(summed.layout.shape[1], torch.float32)
+            along = COLUMN if value.extent == ROW else ROW
+            program = Program((Output(expand(cast(weights, torch.float32), along)),), precision)
+            self.run(program, inputs, [vector if along == ROW else vector.transposed], sizes)
+        total = self._matrix_vector(kept, self._matrix_vector(summed, vector))
+        return total if value.extent == ROW else total.transposed
+
+    def _matrix_vector(self, matrix: View, vector: View | None) -> View:
+        """[R,C] times [C,1], or times ones."""
+        layout = matrix.layout
+        result = self.workspace.vector(layout.shape[0], torch.float32)
+        if layout.strides[0] < layout.strides[1]:
+            self.launches += fold_launches(matrix.transposed, vector, result.transposed, self.gpu, self.workspace)
+        else:
+            terms = tensor(0, TILE, layout.dtype)
+            if vector:
+                terms = pointwise("mul", terms, tensor(1, COLUMN, torch.float32))
+            program = Program((Output(reduce("sum", terms, ROW)),))
+            self.run(program, [matrix, vector.transposed] if vector else [matrix], [result], layout.shape)
+        return result

@@ -1,0 +1,110 @@
+"""Writes CUDA source: a kernel's parameters with their arguments, its lines, and the expression of a value."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import typing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+
+from fxfuse.ir.ops import BOOLEAN, FLOAT, INTEGER, POINTWISE, REDUCTIONS
+from fxfuse.ir.value import Value
+from fxfuse.kernels.plan import Argument, Kernel, Launch, Struct, TensorMap, View
+
+ELEMENT_TYPES = {
+    torch.float32: "float",
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.int64: "i64",
+    torch.bool: "bool",
+}
+COMPUTE_TYPES = {FLOAT: "float", INTEGER: "i64", BOOLEAN: "bool"}
+_NAMED_OPS = 5
+
+
+class Source:
+    """One kernel, as it is being written."""
+
+    def __init__(self, header: str, precise: bool = True) -> None:
+        self.preamble = [f"#define FXFUSE_PRECISE {int(precise)}", f'#include "{header}"', "using namespace fxfuse;"]
+        self._parameters: dict[str, tuple[str, Argument]] = {}
+        self._lines: list[str] = []
+        self._depth = 1
+
+    def parameter(self, name: str, cuda_type: str, argument: Argument) -> str:
+        self._parameters[name] = (cuda_type, argument)
+        return name
+
+    def integer(self, name: str, number: int, wide: bool = False) -> str:
+        return self.parameter(name, "i64" if wide else "int", Struct("q" if wide else "i", (number,)))
+
+    def tensor(self, name: str, view: View, aligned: bool = False) -> str:
+        layout = view.layout
+        strides = (stride if size > 1 else 0 for size, stride in zip(layout.shape, layout.strides, strict=True))
+        cuda_type = f"Tensor<{ELEMENT_TYPES[layout.dtype]}{', true' * aligned}>"
+        return self.parameter(name + "_aligned" * aligned, cuda_type, Struct("Qqq", (view.address, *strides)))
+
+    def tensor_map(self, name: str, tensor_map: TensorMap) -> str:
+        return self.parameter(name, "TensorMap", tensor_map)
+
+    def line(self, text: str) -> None:
+        self._lines.append("  " * self._depth + text)
+
+    @contextlib.contextmanager
+    def block(self, head: str, tail: str = "}") -> Iterator[None]:
+        self.line(head + " {")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line(tail)
+
+    def declare_arrays(self, values: Iterable[Value], name: Callable[[Value], str], size: str) -> None:
+        values = list(values)
+        for kind, cuda_type in COMPUTE_TYPES.items():
+            if arrays := [f"{name(value)}[{size}]" for value in values if value.kind == kind]:
+                self.line(f"{cuda_type} {', '.join(arrays)};")
+
+    def launch(self, name: str, blocks: int, threads: int, shared_bytes: int = 0, cluster: int = 1) -> Launch:
+        parameters = (f"    const __grid_constant__ {kind} {name}" for name, (kind, _) in self._parameters.items())
+        bounds = f"{threads}, 1" if shared_bytes else str(threads)
+        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(\n' + ",\n".join(parameters) + ") {"
+        source = "\n".join([*self.preamble, "", head, *self._lines, "}", ""])
+        arguments = tuple(argument for _, argument in self._parameters.values())
+        return Launch(Kernel(name, source), arguments, blocks, threads, shared_bytes, cluster)
+
+
+def kernel_name(role: str, values: Iterable[Value]) -> str:
+    """Names a kernel after its costliest ops, in their order, so that a profile can be read."""
+    ops = list(dict.fromkeys(value.op for value in values if value.op in POINTWISE or value.op in REDUCTIONS))
+    chosen = sorted(ops, key=lambda op: -POINTWISE[op].cost if op in POINTWISE else -math.inf)[:_NAMED_OPS]
+    return "_".join(["fxfuse", role, *(op for op in ops if op in chosen)])
+
+
+def expression(value: Value, args: Sequence[str]) -> str:
+    """A pointwise value, given the names of its operands."""
+    if value.op == "constant":
+        return literal(value)
+    if value.op == "div" and value.args[1].op == "constant" and 1e-30 < abs(value.args[1].literal or 0) < 1e30:
+        return f"{args[0]} * (1.f / {args[1]})"  # as PyTorch divides by a number
+    if value.op in POINTWISE:
+        return POINTWISE[value.op].cuda.format(*args)
+    if value.op == "round":
+        return rounding(value, args[0])
+    return args[0] if value.kind == value.args[0].kind else f"{COMPUTE_TYPES[value.kind]}({args[0]})"
+
+
+def rounding(value: Value, text: str) -> str:
+    """`text` as it would be read back after a store in the value's dtype."""
+    return f"round_to<{ELEMENT_TYPES[value.dtype]}>({text})" if value.dtype.itemsize == 2 else text
+
+
+def literal(value: Value) -> str:
+    if value.kind == BOOLEAN:
+        return str(value.literal).lower()
+    if value.kind == INTEGER:
+        return f"i64({value.literal}ull)"
+    number = ctypes.c_float(typing.cast(float, value.literal)).value
+    return {"inf": "INF", "-inf": "-INF", "nan": "NOT_A_NUMBER"}.get(repr(number), f"{number:#.9g}f")

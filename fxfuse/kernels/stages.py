@@ -1,0 +1,208 @@
+"""Cuts a Program into kernels, at each reduction that crosses tiles. Nothing here depends on sizes.
+
+The matmul's epilogue computes all that follows from a tile alone, and leaves partial states of the reductions that
+cross tiles. Each later kernel is a sweep: it owns segments of one extent, finishes every reduction to that extent
+that it can, and writes the outputs that these complete.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import networkx as nx
+
+from fxfuse.ir.extent import DEPTH, ROW, SCALAR, TILE, WHOLE, Extent
+from fxfuse.ir.ops import INTEGER, REDUCTIONS
+from fxfuse.ir.program import Program
+from fxfuse.ir.value import Value, ancestry
+
+STATE_BYTES = {
+    **dict.fromkeys(("Sum", "Mean", "Max", "Min", "Pick"), 4),
+    **dict.fromkeys(("IntegerSum", "ArgMax", "ArgMin", "MaxSumExp"), 8),
+    "Moments": 12,
+}
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """One state of `states.cuh`, which may answer several reductions."""
+
+    state: str
+    operands: tuple[Value, ...]  # what is reduced, then the index of a pick
+    to: Extent
+
+    @property
+    def source(self) -> Extent:
+        return self.operands[0].extent
+
+    @property
+    def axis(self) -> str:
+        return "ROWS" if self.source.rows != self.to.rows else "COLUMNS"
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    values: tuple[Value, ...]  # operands first, down to the products and the inputs
+    stores: tuple[Value, ...]  # outputs, and what the sweeps read; all are rounded to their dtype
+    partials: tuple[Accumulator, ...]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    segment: Extent
+    values: tuple[Value, ...]  # operands first, down to `loads` and `merges`
+    loads: frozenset[Value]
+    merges: frozenset[Value]  # reductions that are answered from the epilogue's partial states
+    stores: tuple[Value, ...]
+
+    @property
+    def reductions(self) -> list[Value]:
+        """Those that take a pass over the segment's elements."""
+        return [v for v in self.values if v.op in REDUCTIONS and v not in self.loads and v not in self.merges]
+
+
+@dataclass(frozen=True)
+class Stages:
+    epilogue: Epilogue | None
+    sweeps: tuple[Sweep, ...]
+    accumulators: dict[Value, Accumulator]  # for every reduction
+    in_place: dict[Value, Value]  # a tile that the epilogue stores, and the output that a sweep writes over it
+
+
+@functools.lru_cache(maxsize=1024)
+def cut(program: Program, chunk_columns: int) -> Stages:
+    """Groups of columns that divide `chunk_columns` are reduced in registers."""
+    local, merged = _local_values(program, chunk_columns)
+    later = ancestry([*(v for v in program.results if v not in local), *_indices(merged)], {*local, *merged})
+    spills = _cheapest_spills(program, local, [v for v in later if v in local], later) if local else []
+    stores = tuple(dict.fromkeys([*(v for v in program.results if v in local), *spills]))
+    accumulators = _share_states(v for v in program.values if v.op in REDUCTIONS)
+    partials = tuple(dict.fromkeys(accumulators[v] for v in merged))
+    roots = [*stores, *(operand for accumulator in partials for operand in accumulator.operands)]
+    epilogue = Epilogue(tuple(ancestry(roots, program.products)), stores, partials) if local else None
+    sweeps = _sweeps(program, set(stores), local, merged)
+    return Stages(epilogue, sweeps, accumulators, _in_place(program, spills, sweeps))
+
+
+def _indices(reductions: Iterable[Value]) -> list[Value]:
+    return [index for reduction in reductions for index in reduction.args[1:]]
+
+
+def _local_values(program: Program, chunk_columns: int) -> tuple[set[Value], list[Value]]:
+    """The values that a tile of the product determines, and their reductions along a whole axis."""
+    local: set[Value] = set()
+    plain: set[Value] = set()  # pointwise functions of the inputs, which any kernel can compute
+    merged = []
+    for value in program.values:
+        if not all(arg in local or arg in plain for arg in value.args):
+            continue
+        if value.op not in REDUCTIONS:
+            (local if value.op == "dot" or not local.isdisjoint(value.args) else plain).add(value)
+        elif value.args[0] in local and plain.issuperset(value.args[1:]):
+            if value.extent.span == WHOLE or not value.extent.rows:
+                merged.append(value)
+            elif chunk_columns % value.extent.span == 0 and len(value.args) == 1:
+                local.add(value)
+    return local, merged
+
+
+def _cheapest_spills(program: Program, local: set[Value], wanted: list[Value], later: list[Value]) -> list[Value]:
+    """The values to store so that sweeps can recompute `wanted` with the least memory traffic: a minimum cut."""
+    if not wanted:
+        return []
+    values = ancestry(wanted, program.products)
+    graph = nx.DiGraph()  # an edge with no capacity cannot be cut
+    for number, value in enumerate(values):
+        size = value.dtype.itemsize * 4096 // value.extent.span if value.extent.rows and value.extent.span > 0 else 0
+        if value in local:
+            graph.add_edge((number, "in"), (number, "out"), capacity=size * (1 if value in program.results else 2))
+        elif value.op == "input":
+            graph.add_edge((number, "in"), (number, "out"), capacity=0 if value in later else size)
+        else:
+            graph.add_edge((number, "in"), (number, "out"))
+        if value.op in ("dot", "input") or value.op in REDUCTIONS:
+            graph.add_edge("source", (number, "in"))
+        else:
+            graph.add_edges_from(((values.index(arg), "out"), (number, "in")) for arg in value.args)
+        if value in wanted:
+            graph.add_edge((number, "out"), "sink")
+    _, (before, after) = nx.minimum_cut(graph, "source", "sink")  # of equal cuts, the one nearest the sink
+    return [v for number, v in enumerate(values) if v in local and (number, "in") in before and (number, "out") in after]
+
+
+def _share_states(reductions: Iterable[Value]) -> dict[Value, Accumulator]:
+    """Gives each reduction a state, reusing one that another reduction of the same operand needs anyway."""
+    chosen: dict[Value, Accumulator] = {}
+    for value in sorted(reductions, key=lambda value: len(REDUCTIONS[value.op].states)):
+        states = ("IntegerSum",) if value.args[0].kind == INTEGER else REDUCTIONS[value.op].states
+        options = [Accumulator(state, value.args, value.extent) for state in states]
+        chosen[value] = next((option for option in options if option in chosen.values()), options[0])
+    return chosen
+
+
+def _sweeps(program: Program, stored: set[Value], local: set[Value], merged: list[Value]) -> tuple[Sweep, ...]:
+    # The nearest reductions that a value waits for, outside the epilogue.
+    waits: dict[Value, frozenset[Value]] = {}
+    pending: list[Value] = []
+    for value in program.values:
+        args = () if value in local or value in merged else value.args
+        waits[value] = frozenset().union(*({arg} if arg in pending else waits[arg] for arg in args))
+        if value.op in REDUCTIONS and value not in local:
+            pending.append(value)
+    outputs = [value for value in program.results if value not in local]
+    done: set[Value] = set()
+    available = stored | {value for value in program.values if value.op == "input" and value.extent.span != DEPTH}
+    drafts: list[tuple[Extent, list[Value], set[Value], set[Value]]] = []
+    while pending or outputs:
+        ready = [value.extent for value in pending if waits[value] <= done]
+        segment = min(ready, key=_urgency) if ready else ROW if outputs[0].extent.rows else outputs[0].extent
+        finished = set()
+        for value in pending:
+            if value.extent == segment and waits[value] <= done:
+                finished.add(value)
+                done.add(value)
+        pending = [value for value in pending if value not in done]
+        complete = {value for value in program.values if waits[value] <= done and value not in pending}
+        written = [value for value in outputs if value in complete and _writes(segment, value.extent)]
+        outputs = [value for value in outputs if value not in written]
+        owned = {v for v in complete if v.extent == segment and (v in finished or waits[v] & finished)}
+        drafts.append((segment, written, owned, set(available)))
+        available |= owned
+
+    # Backwards, because a sweep stores what it owns only if a later one reads it.
+    sweeps: list[Sweep] = []
+    read_later: set[Value] = set()
+    for segment, written, owned, loadable in reversed(drafts):
+        stores = tuple(value for value in program.values if value in written or value in owned & read_later)
+        reached = ancestry(stores, {*loadable, *merged})
+        merges = [value for value in reached if value in merged and value not in loadable]
+        values = ancestry([*_indices(merges), *stores], {*loadable, *merged})
+        loads = frozenset(loadable.intersection(values))
+        read_later |= loads
+        sweeps.insert(0, Sweep(segment, tuple(values), loads, frozenset(merges), stores))
+    return tuple(sweeps)
+
+
+def _urgency(segment: Extent) -> tuple[bool, bool, bool, int]:
+    """Columns go first and scalars last, so that tiles can be written by a sweep that also reduces their rows."""
+    return segment == SCALAR, segment.rows, segment.span == WHOLE, segment.span
+
+
+def _writes(segment: Extent, extent: Extent) -> bool:
+    """Tiles are written only along their rows, where they are contiguous."""
+    return extent.covers(segment) and (extent.rows == segment.rows or (segment, extent) == (SCALAR, ROW))
+
+
+def _in_place(program: Program, spills: list[Value], sweeps: tuple[Sweep, ...]) -> dict[Value, Value]:
+    """Outputs are written after a sweep's reductions, each element by the thread that has just read it."""
+    pairs: dict[Value, Value] = {}
+    for spill in spills:
+        if spill.extent != TILE or spill in program.results:
+            continue
+        last_read = max(number for number, sweep in enumerate(sweeps) if spill in sweep.loads)
+        for value in (value for sweep in sweeps[last_read:] for value in sweep.stores):
+            if (value.extent, value.dtype) == (TILE, spill.dtype) and value not in pairs.values():
+                pairs.setdefault(spill, value)
+    return pairs

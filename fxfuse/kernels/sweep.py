@@ -1,0 +1,180 @@
+"""Writes a kernel that follows the matmul, from the parts in `sweep.cuh`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fxfuse.ir.extent import SCALAR, WHOLE, Extent
+from fxfuse.ir.value import Value, ancestry
+from fxfuse.kernels.frame import Frame
+from fxfuse.kernels.plan import Launch, View, ceil_div
+from fxfuse.kernels.source import COMPUTE_TYPES, Source, kernel_name
+from fxfuse.kernels.stages import Accumulator, Sweep
+from fxfuse.kernels.target import VECTOR_BYTES
+
+_THREADS, _MAX_THREADS = 256, 1024
+_ELEMENTS_PER_THREAD = 32
+_BYTES_IN_FLIGHT = 128  # that one step of a thread loads, at most: they are held in registers
+
+
+@dataclass(frozen=True)
+class _Team:
+    size: int
+    threads: int
+    interleaved: bool = False
+
+
+def sweep_launch(frame: Frame, sweep: Sweep) -> Launch:
+    return _Writer(frame, sweep).launch()
+
+
+class _Writer:
+    def __init__(self, frame: Frame, sweep: Sweep) -> None:
+        self.frame, self.sweep, self.segment = frame, sweep, sweep.segment
+        self.source = Source("sweep.cuh", frame.precise)
+        self.shape = self.segment.shape(*frame.sizes[:2])
+        self.swept = [value for value in sweep.stores if value.extent != self.segment]
+        self.team = self._choose_team()
+        self.shared = {value for value in sweep.values if self.segment.covers(value.extent)}  # by the whole team
+        self.written: set[Value] = set()
+        self.states: dict[Accumulator, str] = {}
+
+    def launch(self) -> Launch:
+        source, team = self.source, self.team
+        rows, columns = source.integer("rows", self.shape[0]), source.integer("columns", self.shape[1])
+        source.line(f"const Team<{team.size}, {team.threads}, {str(team.interleaved).lower()}> team({rows}, {columns});")
+        for accumulators in self._passes():
+            self._reduce(accumulators)
+        for value in self.sweep.stores:
+            if value.extent == self.segment:
+                self._define([value])
+                name = self.frame.name(value)
+                source.line(f"team.store({source.tensor(f'{name}_out', self.frame.destination(value))}, {name});")
+        for extent in dict.fromkeys(value.extent for value in self.swept):
+            self._loop(extent, [value for value in self.swept if value.extent == extent], [])
+        name = kernel_name("finish", (value for value in self.sweep.values if value not in self.sweep.loads))
+        return source.launch(name, ceil_div(self.shape[0] * self.shape[1], team.threads // team.size), team.threads)
+
+    def _choose_team(self) -> _Team:
+        """There are few classes, so that a new batch size seldom needs a new kernel."""
+        extents = [value.args[0].extent for value in self.sweep.reductions] + [value.extent for value in self.swept]
+        if not extents:
+            accumulators = (self.frame.stages.accumulators[value] for value in self.sweep.merges)
+            slots = max((self.frame.partials[accumulator][1] for accumulator in accumulators), default=0)
+            return _Team(1 if slots == 0 else 8 if slots <= 64 else 32, _THREADS, interleaved=True)
+        if self.segment == SCALAR:
+            return _Team(_MAX_THREADS, _MAX_THREADS)
+        if any(extent.rows != self.segment.rows for extent in extents):
+            return _Team(32, _MAX_THREADS, interleaved=True)
+        length = max(map(self._length, extents))
+        crowded = self.shape[0] * self.shape[1] * length >= self.frame.gpu.multiprocessors * 512 * _ELEMENTS_PER_THREAD
+        size = min(1 << (ceil_div(length, _ELEMENTS_PER_THREAD if crowded else 8) - 1).bit_length(), _MAX_THREADS)
+        size = max(size, min(length // 8, 4) // 2 * 2)  # neighbours should read whole sectors between them
+        return _Team(size, max(size, _THREADS))
+
+    def _length(self, extent: Extent) -> int:
+        """How many elements of this extent a segment has."""
+        m, n = self.frame.sizes[:2]
+        return m if extent.rows != self.segment.rows else (self.segment.span or n) // extent.span
+
+    def _length_parameter(self, extent: Extent) -> str:
+        name = "height" if extent.rows != self.segment.rows else f"width{extent.span}"
+        return self.source.integer(name, self._length(extent))
+
+    def _passes(self) -> list[list[Accumulator]]:
+        """Reductions share a pass if their operands have one extent and neither waits for the other."""
+        reductions, depth = self.sweep.reductions, dict.fromkeys(self.sweep.values, 0)
+        passes: dict[tuple[int, Extent], dict[Accumulator, None]] = {}
+        for value in self.sweep.values:
+            if value not in self.sweep.loads and value not in self.sweep.merges:
+                depth[value] = max((depth[arg] for arg in value.args), default=0) + (value in reductions)
+            if value in reductions:
+                passes.setdefault((depth[value], value.args[0].extent), {})[self.frame.stages.accumulators[value]] = None
+        return [list(passes[key]) for key in sorted(passes, key=lambda key: key[0])]
+
+    def _reduce(self, accumulators: list[Accumulator]) -> None:
+        for accumulator in accumulators:
+            self._define(accumulator.operands[1:])
+            self.states[accumulator] = f"state{len(self.states)}"
+            self.source.line(f"{accumulator.state} {self.states[accumulator]};")
+        self._loop(accumulators[0].source, [], accumulators)
+        for accumulator in accumulators:
+            self.source.line(f"{self.states[accumulator]} = team.combine({self.states[accumulator]});")
+
+    def _define(self, roots: Sequence[Value]) -> None:
+        """Writes the values that the whole team shares, each when it is first needed."""
+        frame, source = self.frame, self.source
+        for value in ancestry(roots, {*self.written, *self.sweep.loads, *frame.stages.accumulators}):
+            if value in self.written:
+                continue
+            name = frame.name(value)
+            if value in self.sweep.loads:
+                text = f"team.load{_ratio(value, self.segment)}({source.tensor(f'{name}_in', frame.view(value))})"
+            elif value in frame.stages.accumulators:
+                text = frame.as_read(value, self._answer(value))
+            else:
+                text = frame.computed(source, value, [frame.name(arg) for arg in value.args])
+            source.line(f"const {COMPUTE_TYPES[value.kind]} {name} = {text};")
+            self.written.add(value)
+
+    def _answer(self, value: Value) -> str:
+        accumulator = self.frame.stages.accumulators[value]
+        self._define(value.args[1:])
+        if accumulator not in self.states:
+            self.states[accumulator] = f"state{len(self.states)}"
+            partials = self.frame.partials_parameter(self.source, accumulator)
+            self.source.line(f"const auto {self.states[accumulator]} = team.merge({partials});")
+        operands = [self._length_parameter(accumulator.source), *map(self.frame.name, value.args[1:])]
+        return f"{self.states[accumulator]}.{value.op}({', '.join(operands)})"
+
+    def _loop(self, extent: Extent, stores: list[Value], accumulators: list[Accumulator]) -> None:
+        """One pass over the segment's elements of this extent."""
+        frame, source = self.frame, self.source
+        roots = [*stores, *(accumulator.operands[0] for accumulator in accumulators)]
+        values = ancestry(roots, self.shared | self.sweep.loads)
+        self._define([value for value in values if value in self.shared])
+        loads = [value for value in values if value in self.sweep.loads and value not in self.shared]
+        computed = [value for value in values if value not in self.shared and value not in loads]
+        views = [frame.view(value) for value in loads if value.extent == extent] + [*map(frame.destination, stores)]
+        vector = self._vector(extent, views)
+        step = _BYTES_IN_FLIGHT // max(8, sum(max(frame.view(value).layout.dtype.itemsize, 4 // vector) for value in loads))
+        pieces = 1 << max(0, (step // vector).bit_length() - 1)
+        if extent.span != WHOLE and extent.rows == self.segment.rows:
+            pieces = min(pieces, ceil_div(self._length(extent), vector * self.team.size))
+
+        def tensor(value: Value, suffix: str, view: View) -> str:
+            aligned = vector > 1 and value.extent.span == extent.span and view.layout.vectorizable
+            return source.tensor(f"{frame.name(value)}_{suffix}", view, aligned)
+
+        def element(value: Value) -> str:
+            return frame.name(value) + "[e]" * (value not in self.shared)
+
+        axis = "ROWS" if extent.rows != self.segment.rows else "COLUMNS"
+        start = f"team.sweep<{axis}, {vector}, {pieces}>({self._length_parameter(extent)})"
+        with source.block(f"for (auto run = {start}; run; run.advance())"):
+            for value in loads:
+                load = f"run.load{_ratio(value, extent)}({tensor(value, 'in', frame.view(value))})"
+                source.line(f"const auto {frame.name(value)} = {load};")
+            source.declare_arrays(computed, frame.name, str(vector * pieces))
+            with source.block(f"UNROLL for (int e = 0; e < {vector * pieces}; ++e)"):
+                for value in computed:
+                    source.line(f"{element(value)} = {frame.computed(source, value, [*map(element, value.args)])};")
+            for value in stores:
+                source.line(f"run.store({tensor(value, 'out', frame.destination(value))}, {frame.name(value)});")
+            for accumulator in accumulators:
+                operands = ", ".join(map(frame.name, accumulator.operands))
+                source.line(f"run.add({self.states[accumulator]}, {operands});")
+
+    def _vector(self, extent: Extent, views: list[View]) -> int:
+        """How many adjacent elements a thread takes. Where rows are not aligned, neighbours take neighbours."""
+        if extent.rows != self.segment.rows or not all(view.layout.vectorizable for view in views):
+            return 1
+        vector = max(4, VECTOR_BYTES // max([2, *(view.layout.dtype.itemsize for view in views)]))
+        return vector if self.segment.span == WHOLE or self._length(extent) % vector == 0 else 1
+
+
+def _ratio(value: Value, extent: Extent) -> str:
+    """The template argument that says how many elements of `extent` share one of the value."""
+    ratio = value.extent.span // extent.span if extent.span else 0
+    return f"<{ratio}>" if ratio > 1 else ""

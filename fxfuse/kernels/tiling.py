@@ -1,0 +1,165 @@
+"""The ways to cut a product into tiles, and what each one asks of a CTA. `geometry.cuh` explains the terms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from fxfuse.kernels.plan import ceil_div
+from fxfuse.kernels.target import Gpu, Layout
+
+ROW_BYTES = 128  # of K, in one stage
+_BAND_BYTES = 16 << 20  # of the left operand, which L2 has to keep while a band is crossed
+_BAND_ROWS = 2048
+_MAX_SPLITS = 8  # the largest cluster that every Hopper GPU can launch
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """The operands as [M,K] and [N,K]."""
+
+    left: Layout
+    rights: tuple[Layout, ...]
+    precision: str
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """M, N and K."""
+        return self.left.shape[0], self.rights[0].shape[0], self.left.shape[1]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.left.dtype
+
+    @property
+    def split(self) -> bool:
+        return self.dtype == torch.float32 and self.precision != "tf32"
+
+    @property
+    def blocks(self) -> int:
+        """Stages that one tile takes."""
+        return ceil_div(self.shape[2] * self.dtype.itemsize, ROW_BYTES)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    slabs: int
+    width: int
+    products: int = 1
+    swapped: bool = False
+    pingpong: bool = False
+    multicast: int = 1
+    splits: int = 1  # of K
+
+    def __str__(self) -> str:
+        flags = ["pingpong" if self.pingpong else "cooperative", *["swapped"] * self.swapped]
+        flags += ["multicast"] * (self.multicast > 1) + [f"split {self.splits}"] * (self.splits > 1)
+        return f"{self.groups * self.slabs * 64}x{self.width} {' '.join(flags)}"
+
+    @property
+    def groups(self) -> int:
+        return 1 if self.pingpong else 2
+
+    @property
+    def i(self) -> int:
+        return 64 * self.slabs // (self.products if self.swapped else 1)
+
+    @property
+    def j(self) -> int:
+        return self.width // (1 if self.swapped else self.products)
+
+    @property
+    def group_shape(self) -> tuple[int, int]:
+        """The rows and columns that one warpgroup finishes."""
+        return (self.j, self.i) if self.swapped else (self.i, self.j)
+
+    @property
+    def cluster_shape(self) -> tuple[int, int]:
+        along_i = self.i * self.groups * self.multicast
+        return (self.j, along_i) if self.swapped else (along_i, self.j)
+
+    @property
+    def chunk_columns(self) -> int:
+        return 16 if self.swapped else min(self.j, 64)
+
+    @property
+    def has_patches(self) -> bool:
+        return not self.swapped and self.j % 64 == 0
+
+    def stage_bytes(self, split: bool) -> int:
+        return (self.groups * self.slabs * 64 + self.width * (2 if split else 1)) * ROW_BYTES
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A tiling at one size, on one GPU."""
+
+    tiling: Tiling
+    matmul: Matmul
+    gpu: Gpu
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Clusters' tiles, down and across."""
+        (m, n, _), (rows, columns) = self.matmul.shape, self.tiling.cluster_shape
+        return ceil_div(m, rows), ceil_div(n, columns)
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def clusters(self) -> int:
+        if self.tiling.splits > 1:
+            return self.tiles
+        return min(self.tiles, self.gpu.multiprocessors // self.tiling.multicast)
+
+    @property
+    def band(self) -> int:
+        """The height of a band, in tiles."""
+        row_bytes = self.matmul.blocks * ROW_BYTES * (2 if self.matmul.split and self.tiling.swapped else 1)
+        rows = min(_BAND_ROWS, max(_BAND_ROWS // 2, _BAND_BYTES // row_bytes))
+        return max(1, min(self.grid[0], rows // self.tiling.cluster_shape[0]))
+
+    def slots(self, axis: str) -> int:
+        """Partial states for each result of a reduction over this axis; see TileReduction in `reductions.cuh`."""
+        (m, n, _), (rows, columns) = self.matmul.shape, self.tiling.group_shape
+        if axis == "ROWS":
+            return ceil_div(m, rows)
+        # Along a row, tile numbers rise by the band's height, and a warpgroup takes every `workers`th number.
+        workers = self.clusters * (2 if self.tiling.pingpong else 1)
+        period = workers // math.gcd(workers, self.band, self.grid[0] % self.band)
+        return min(ceil_div(n, columns), period * self.tiling.cluster_shape[1] // columns)
+
+
+def candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
+    """Every tiling that is worth costing for this product."""
+    products = len(matmul.rights)
+    for swapped in (False, True):
+        for slabs, width, pingpong in _shapes(matmul, swapped):
+            tiling = Tiling(slabs, width, products, swapped, pingpong)
+            if tiling.i % 64 or (tiling.j % 64 and (tiling.j > 64 or not swapped)):
+                continue
+            yield tiling
+            length = matmul.shape[1 if swapped else 0]
+            if length > tiling.i * tiling.groups and tiling.width >= 128:
+                yield Tiling(slabs, width, products, swapped, pingpong, multicast=2)
+            room = gpu.multiprocessors // Schedule(tiling, matmul, gpu).tiles
+            for splits in (2, 3, 4, 6, _MAX_SPLITS):
+                if not pingpong and splits <= min(room, matmul.blocks // 2):
+                    yield Tiling(slabs, width, products, swapped, splits=splits)
+
+
+def _shapes(matmul: Matmul, swapped: bool) -> list[tuple[int, int, bool]]:
+    """Slabs, width, and whether in ping-pong."""
+    slabs = len(matmul.rights) if swapped else 1
+    if matmul.split:  # the accumulators are held twice, and the warpgroups already alternate
+        return [(slabs, width, False) for width in (128, 64, 32, 16) if slabs * width <= 128]
+    if swapped:
+        narrow = [width for width in (128, 64, 32, 16) if width < 2 * max(matmul.shape[0], 16) <= 512]
+        return [(slabs, width, pingpong) for width in narrow for pingpong in (False, True)]
+    cooperative = [(1, width, False) for width in (256, 192, 128, 64)]
+    return [*cooperative, (2, 192, True), (2, 128, True), (1, 256, True), (1, 128, True), (1, 64, True)]

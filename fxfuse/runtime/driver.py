@@ -1,0 +1,128 @@
+"""The CUDA driver: loads cubins, encodes a launch's arguments, and launches."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from fxfuse.kernels.plan import Address, Launch, Struct, TensorMap
+from fxfuse.kernels.tiling import ROW_BYTES
+
+_SUCCESS = cu.CUresult.CUDA_SUCCESS
+
+
+class DriverError(RuntimeError):
+    """The driver refused a call."""
+
+
+def version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    number = _checked(cu.cuDriverGetVersion())
+    return number // 1000, number % 1000 // 10
+
+
+class Context:
+    """Makes PyTorch's context on a device current. A new thread has none, and the current device may be another."""
+
+    def __init__(self, device_index: int) -> None:
+        _checked(cu.cuInit(0))
+        self._handle = _checked(cu.cuDevicePrimaryCtxRetain(_checked(cu.cuDeviceGet(device_index))))
+
+    def __enter__(self) -> None:
+        _checked(cu.cuCtxPushCurrent(self._handle))
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()
+
+
+@functools.cache
+def context(device_index: int) -> Context:
+    return Context(device_index)
+
+
+def load(cubin: bytes, name: str, shared_bytes: int, device_index: int) -> cu.CUfunction:
+    """The module stays loaded for good: a captured CUDA graph may launch it at any time."""
+    with context(device_index):
+        function = _checked(cu.cuModuleGetFunction(_checked(cu.cuModuleLoadData(cubin)), name.encode()))
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(cu.cuFuncSetAttribute(function, limit, shared_bytes))
+    return function
+
+
+class Configured:
+    """A launch on one stream."""
+
+    def __init__(self, launch: Launch, function: cu.CUfunction, stream: int) -> None:
+        self.launch, self._function = launch, function
+        # Every kernel waits for the one before it by itself, so its start-up can overlap that one's end.
+        overlap, cluster = cu.CUlaunchAttribute(), cu.CUlaunchAttribute()
+        overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
+        attributes = [overlap, cluster] if launch.cluster > 1 else [overlap]
+        config = self._config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        config.sharedMemBytes, config.hStream = launch.shared_bytes, stream
+        config.attrs, config.numAttrs = attributes, len(attributes)
+
+    def __call__(self, arguments: Arguments) -> None:
+        (status,) = cu.cuLaunchKernelEx(self._config, self._function, arguments.address, 0)
+        if status != _SUCCESS:
+            raise DriverError(f"{self.launch.kernel.name} could not be launched: {status.name}")
+
+
+class Arguments:
+    """A launch's arguments for buffers at these addresses, as the table of pointers that the driver copies from."""
+
+    def __init__(self, launch: Launch, pointers: Sequence[int]) -> None:
+        self._cells = [
+            _struct(argument, pointers) if isinstance(argument, Struct) else _tensor_map(argument, pointers)
+            for argument in launch.arguments
+        ]
+        addresses = (cell.getPtr() if isinstance(cell, cu.CUtensorMap) else cell for cell in self._cells)
+        self._table = (ctypes.c_char_p * len(self._cells))(*addresses)
+        self.address = ctypes.addressof(self._table)
+
+
+def _struct(argument: Struct, pointers: Sequence[int]) -> bytes:
+    fields = (pointers[each.buffer] + each.offset if isinstance(each, Address) else each for each in argument.fields)
+    return struct.pack(argument.format, *fields)
+
+
+def _tensor_map(argument: TensorMap, pointers: Sequence[int]) -> cu.CUtensorMap:
+    address, layout = argument.view.address, argument.view.layout
+    pointer = pointers[address.buffer] + address.offset
+    return _encode(pointer, layout.shape, argument.pitch, layout.dtype.itemsize, argument.box_rows, argument.round_to_tf32)
+
+
+@functools.lru_cache(maxsize=4096)
+def _encode(pointer: int, shape: tuple[int, int], pitch: int, itemsize: int, box_rows: int, tf32: bool) -> cu.CUtensorMap:
+    element = "UINT16" if itemsize == 2 else "TFLOAT32" if tf32 else "UINT32"
+    return _checked(
+        cu.cuTensorMapEncodeTiled(
+            cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{element}"],
+            2,
+            pointer,
+            [cu.cuuint64_t(shape[1]), cu.cuuint64_t(shape[0])],
+            [cu.cuuint64_t(pitch)],
+            [cu.cuuint32_t(ROW_BYTES // itemsize), cu.cuuint32_t(box_rows)],
+            [cu.cuuint32_t(1), cu.cuuint32_t(1)],
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != _SUCCESS:
+        raise DriverError(f"the CUDA driver failed with {result[0].name}")
+    return result[-1]

@@ -1,0 +1,86 @@
+"""A Plan with its kernels loaded on one device, ready to run."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from fxfuse.ir.program import Program
+from fxfuse.kernels.plan import Kernel, Plan
+from fxfuse.runtime import compiler, driver
+from fxfuse.runtime.device import current_stream, gpu_of
+
+_REMEMBERED_CALLS = 256
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, because a fork inherits no threads. NVRTC releases the interpreter's lock."""
+    return ThreadPoolExecutor(len(os.sched_getaffinity(0)), thread_name_prefix="fxfuse")
+
+
+@functools.cache
+def _binary(kernel: Kernel, architecture: str) -> Future[compiler.Binary]:
+    return _pool(os.getpid()).submit(compiler.build, kernel, architecture)
+
+
+@functools.cache
+def _function(kernel: Kernel, shared_bytes: int, device_index: int) -> object:
+    cubin = _binary(kernel, gpu_of(device_index).architecture).result().cubin
+    return driver.load(cubin, kernel.name, shared_bytes, device_index)
+
+
+class Pending:
+    """An Executable whose kernels are compiling, in parallel with any others."""
+
+    def __init__(self, program: Program, plan: Plan, sizes: Sequence[int], device_index: int) -> None:
+        self._arguments = (program, plan, sizes, device_index)
+        for launch in plan.launches:
+            _binary(launch.kernel, gpu_of(device_index).architecture)
+
+    def result(self) -> Executable:
+        return Executable(*self._arguments)
+
+
+class Executable:
+    def __init__(self, program: Program, plan: Plan, sizes: Sequence[int], device_index: int) -> None:
+        self._plan, self._index, self._device = plan, device_index, torch.device("cuda", device_index)
+        self._context = driver.context(device_index)
+        self._functions = [_function(each.kernel, each.shared_bytes, device_index) for each in plan.launches]
+        shapes = [output.value.extent.shape(*sizes[:2]) for output in program.outputs]
+        self._outputs = [
+            (shape, (output.row_stride(shape[1]), 1), output.value.dtype)
+            for output, shape in zip(program.outputs, shapes, strict=True)
+        ]
+        # PyTorch's allocator hands out the same addresses step after step, so most calls encode nothing.
+        self._encoded: dict[tuple[int, ...], list[driver.Arguments]] = {}
+        self._configured: dict[int, list[driver.Configured]] = {}
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        device, plan = self._device, self._plan
+        outputs = [torch.empty_strided(shape, strides, dtype=t, device=device) for shape, strides, t in self._outputs]
+        buffers = [*inputs, *outputs]
+        if plan.workspace_bytes:
+            buffers.append(torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=device))
+        pointers, stream = tuple(map(Tensor.data_ptr, buffers)), current_stream(self._index)
+        with self._context:
+            launches = self._configured.get(stream) or self._configure(stream)
+            for launch, arguments in zip(launches, self._encoded.get(pointers) or self._encode(pointers), strict=True):
+                launch(arguments)
+        return outputs
+
+    def _configure(self, stream: int) -> list[driver.Configured]:
+        pairs = zip(self._plan.launches, self._functions, strict=True)
+        configured = self._configured[stream] = [driver.Configured(launch, function, stream) for launch, function in pairs]
+        return configured
+
+    def _encode(self, pointers: tuple[int, ...]) -> list[driver.Arguments]:
+        if len(self._encoded) >= _REMEMBERED_CALLS:
+            self._encoded.clear()
+        encoded = self._encoded[pointers] = [driver.Arguments(launch, pointers) for launch in self._plan.launches]
+        return encoded

@@ -1,0 +1,78 @@
+"""The schedules, and the Programs that run on each. Sizes leave ragged edges on every axis."""
+
+from dataclasses import replace
+
+import torch
+
+from fxfuse.kernels.tiling import Tiling
+from tests.kernels.harness import Case
+from tests.kernels.programs import COLUMN_MULTIPLE, PROGRAMS
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+
+COOPERATIVE = Tiling(1, 256, multicast=2)
+PINGPONG = Tiling(2, 192, pingpong=True, multicast=2)
+NARROW = Tiling(1, 16, swapped=True, splits=3)
+SPLIT = Tiling(1, 128, multicast=2)
+SPLIT_SWAPPED = Tiling(1, 128, swapped=True, multicast=2)
+
+HALF_TILINGS = [
+    COOPERATIVE,
+    PINGPONG,
+    NARROW,
+    Tiling(1, 192),
+    Tiling(1, 128, splits=2),
+    Tiling(1, 64, splits=4),
+    Tiling(2, 128, pingpong=True),
+    Tiling(1, 256, pingpong=True, multicast=2),
+    Tiling(1, 64, pingpong=True),
+    Tiling(1, 128, swapped=True, multicast=2),
+    Tiling(1, 64, swapped=True, pingpong=True),
+    Tiling(1, 32, swapped=True),
+]
+SPLIT_TILINGS = [SPLIT, SPLIT_SWAPPED, Tiling(1, 64, splits=2), Tiling(1, 32, swapped=True), NARROW]
+
+
+def _case(name, dtype, shape, tiling=None, **rest):
+    multiple = COLUMN_MULTIPLE.get(name, 1)
+    if tiling and name == "swiglu":
+        slabs, width = (2, min(tiling.width, 64)) if tiling.swapped else (tiling.slabs, tiling.width // 128 * 128)
+        tiling = replace(tiling, products=2, slabs=slabs, width=width)
+    return Case(name, dtype, (*shape[:2], shape[2] // multiple * multiple), tiling, **rest)
+
+
+def every_program():
+    """Each Program in both orientations, on aligned and odd sizes, and on the planner's own choice."""
+    for name in PROGRAMS:
+        yield _case(name, BF16, (700, 200, 1000), PINGPONG)
+        yield _case(name, F16, (333, 136, 777), COOPERATIVE, layout="rco")
+        yield _case(name, F32, (333, 100, 777), SPLIT_SWAPPED)
+        yield _case(name, BF16, (21, 520, 600), NARROW)
+        yield _case(name, F32, (1, 50, 97), layout="ooc")
+
+
+def every_schedule():
+    """Enough tiles that a persistent CTA takes several, and carries its partial states from one to the next."""
+    for name in ("saved_gelu", "contrastive"):
+        for dtype, tilings in ((BF16, HALF_TILINGS), (F32, SPLIT_TILINGS)):
+            for tiling in tilings:
+                yield _case(name, dtype, (300, 328, 520) if tiling.splits > 1 else (1100, 328, 20008), tiling)
+    for name in ("extremes", "add_norm", "gate_backward"):
+        yield _case(name, BF16, (2200, 72, 20008), PINGPONG)
+        yield _case(name, BF16, (2200, 72, 20008), COOPERATIVE)
+    yield _case("algebra", BF16, (3000, 520, 4104))
+
+
+def every_layout():
+    for layout in ("rrr", "ccr", "crr", "oor"):
+        yield _case("gelu", BF16, (328, 200, 520), PINGPONG, layout=layout)
+        yield _case("swiglu", F16, (328, 200, 520), COOPERATIVE, layout=layout)
+        yield _case("swiglu", BF16, (72, 200, 520), Tiling(1, 64, swapped=True), layout=layout)
+        yield _case("gelu", BF16, (24, 200, 520), NARROW, layout=layout)
+        yield _case("gelu", F32, (328, 200, 520), SPLIT, layout=layout)
+        yield _case("swiglu", F32, (328, 200, 520), SPLIT_SWAPPED, layout=layout)
+        yield _case("gelu", F32, (328, 200, 520), COOPERATIVE, layout=layout, precision="tf32")
+        yield _case("algebra", F32, (328, 200, 520), layout=layout)
+
+
+CASES = [*every_program(), *every_schedule(), *every_layout()]

@@ -1,0 +1,76 @@
+"""Makes a Program's inputs in a chosen layout, and holds the kernels' results against the reference."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fxfuse.debug.numerics import check_numerics
+from fxfuse.ir import reference
+from fxfuse.ir.extent import LEFT, RIGHT, ROW
+from fxfuse.kernels.planner import plan
+from fxfuse.kernels.target import H100, Layout
+from fxfuse.kernels.tiling import Tiling
+from tests.kernels.programs import build
+
+ALLOWANCE = {torch.float32: 2**-19, torch.bfloat16: 2**-7, torch.float16: 2**-10}
+
+
+@dataclass(frozen=True)
+class Case:
+    """`layout` has a letter for the left operand, the right one and the other inputs: r for row-major,
+    c for column-major, and o for rows that start one element off alignment."""
+
+    program: object
+    dtype: torch.dtype
+    shape: tuple[int, int, int]  # M, K, N
+    tiling: Tiling | None = None
+    layout: str = "rcr"
+    precision: str | None = None
+
+    def __str__(self):
+        name = getattr(self.program, "__name__", self.program)
+        parts = (name, self.precision or str(self.dtype)[6:], "x".join(map(str, self.shape)), self.layout, self.tiling)
+        return "-".join(str(part).replace(" ", "_") for part in parts if part)
+
+    @property
+    def sizes(self):
+        return self.shape[0], self.shape[2]
+
+    def build(self, device, exact=True):
+        """With `exact`, floats are multiples of 1/8: every product is exact, so even an argmax has one right answer."""
+        program, values = build(self.program, self.dtype, self.precision)
+        torch.manual_seed(0)
+        return program, [self._input(value, device, exact) for value in values]
+
+    def plan(self, program, inputs, gpu=H100):
+        return plan(program, [Layout.of(each) for each in inputs], self.sizes, gpu, self.tiling)
+
+    def executable(self, program, inputs):
+        from fxfuse.runtime.device import gpu_of
+        from fxfuse.runtime.executable import Pending
+
+        return Pending(program, self.plan(program, inputs, gpu_of(0)), self.sizes, 0).result()
+
+    def check(self, exact=True, change=lambda inputs: None, allowance=None):
+        program, inputs = self.build("cuda", exact)
+        change(inputs)
+        got = self.executable(program, inputs)(inputs)
+        wanted = reference.run(program, inputs, self.sizes)
+        truths = reference.evaluate(program, inputs, self.sizes, exact=True)
+        for ours, theirs, truth in zip(got, wanted, truths, strict=True):
+            check_numerics(ours, theirs, truth, allowance=allowance or ALLOWANCE[self.dtype])
+        return got
+
+    def _input(self, value, device, exact):
+        m, k, n = self.shape
+        shape = {LEFT: (m, k), RIGHT: (k, n)}.get(value.extent) or value.extent.shape(m, n)
+        order = self.layout[{LEFT: 0, RIGHT: 1}.get(value.extent, 2)]
+        if order == "c":
+            tensor = torch.empty(shape[::-1], dtype=value.dtype, device=device).T
+        else:
+            tensor = torch.empty(shape[0], shape[1] + (order == "o"), dtype=value.dtype, device=device)[:, -shape[1] :]
+        if value.dtype == torch.int64:
+            return tensor.random_(n if value.extent == ROW else m)
+        if value.dtype == torch.bool:
+            return tensor.random_(2)
+        return tensor.random_(-4, 5).div_(8) if exact else tensor.normal_(std=k**-0.5 if value.extent == RIGHT else 1)

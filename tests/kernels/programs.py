@@ -1,0 +1,189 @@
+"""Programs that between them reach every part of the kernels, built without the matcher."""
+
+import torch
+
+from fxfuse.ir import value as v
+from fxfuse.ir.extent import COLUMN, LEFT, RIGHT, ROW, SCALAR, TILE, Extent, group
+from fxfuse.ir.program import Output, Program
+
+PROGRAMS = {}
+
+
+def program(function):
+    PROGRAMS[function.__name__] = function
+    return function
+
+
+class Builder:
+    def __init__(self, dtype):
+        self.dtype, self.inputs = dtype, []
+        self.left = self.input(LEFT)
+
+    def input(self, extent, dtype=None):
+        self.inputs.append(v.tensor(len(self.inputs), extent, dtype or self.dtype))
+        return self.inputs[-1]
+
+    def dot(self):
+        return v.dot(self.left, self.input(RIGHT))
+
+    def linear(self, bias=True):
+        product = self.dot()
+        return v.rounded(v.pointwise("add", product, self.input(COLUMN)) if bias else product, self.dtype)
+
+    def op(self, name, *args):
+        args = (arg if isinstance(arg, v.Value) else v.constant(arg) for arg in args)
+        return v.pointwise(name, *args, dtype=self.dtype)
+
+    def reduce(self, name, x, to, *index):
+        return v.reduce(name, x, to, *index, dtype=self.dtype)
+
+    def lse(self, x, to):
+        return self.op("add", v.pointwise("log", v.reduce("sumexp", x, to)), v.reduce("max", x, to))
+
+    def softmax(self, x, to):
+        return self.op("div", v.pointwise("exp", v.pointwise("sub", x, v.reduce("max", x, to))), v.reduce("sumexp", x, to))
+
+    def normalize(self, x, to, length):
+        variance = v.pointwise("div", v.reduce("deviation", x, to), v.cast(length, torch.float32))
+        scale = v.pointwise("rsqrt", v.pointwise("add", variance, v.constant(1e-2)))
+        return self.op("mul", v.pointwise("sub", x, v.reduce("mean", x, to)), scale)
+
+
+def build(name, dtype, precision=None):
+    builder = Builder(dtype)
+    results = (PROGRAMS[name] if isinstance(name, str) else name)(builder)
+    outputs = tuple(each if isinstance(each, Output) else Output(each) for each in results)
+    return Program(outputs, precision or ("split" if dtype == torch.float32 else "native")), builder.inputs
+
+
+@program
+def bare(b):
+    return [b.linear(bias=False)]
+
+
+@program
+def gelu(b):
+    return [b.op("gelu", b.linear())]
+
+
+@program
+def saved_gelu(b):
+    product = b.linear()
+    return [Output(product, padded=True), b.op("gelu_tanh", product)]
+
+
+@program
+def side_inputs(b):
+    scaled = b.op("mul", b.op("add", b.linear(), b.input(ROW)), b.op("exp", b.input(COLUMN)))
+    masked = b.op("where", b.input(TILE, torch.bool), b.op("mul", scaled, b.input(SCALAR)), b.input(TILE))
+    total = b.op("add", b.op("add", masked, b.input(TILE)), b.input(TILE, torch.float32))
+    return [total, b.op("gt", masked, 0.0), v.cast(scaled, torch.float32)]
+
+
+@program
+def swiglu(b):
+    return [b.op("mul", b.op("silu", b.linear(bias=False)), b.linear(bias=False))]
+
+
+@program
+def gate_backward(b):
+    gradient, gate = b.linear(bias=False), b.input(TILE)
+    first = b.op("mul", gradient, b.input(TILE))
+    return [first, b.op("mul", gradient, gate), b.reduce("sum", first, COLUMN)]
+
+
+@program
+def logsumexp(b):
+    return [b.op("gelu", b.lse(b.linear(), ROW))]
+
+
+@program
+def softmax(b):
+    return [b.softmax(b.op("gelu", b.linear()), ROW)]
+
+
+@program
+def column_softmax(b):
+    return [b.softmax(b.linear(), COLUMN)]
+
+
+@program
+def extremes(b):
+    x = b.linear()
+    return [b.reduce(name, x, to) for name, to in (("argmax", ROW), ("max", ROW), ("argmin", COLUMN), ("min", ROW))]
+
+
+@program
+def argmax(b):
+    return [b.reduce("argmax", b.linear(), ROW)]
+
+
+@program
+def cross_entropy(b):
+    x = b.linear()
+    losses = b.op("sub", b.lse(x, ROW), v.reduce("pick", x, ROW, b.input(ROW, torch.int64)))
+    return [b.reduce("mean", losses, SCALAR)]
+
+
+@program
+def contrastive(b):
+    x = b.op("mul", b.linear(bias=False), 0.5)
+    losses = (b.op("sub", b.lse(x, to), v.reduce("pick", x, to, b.input(to, torch.int64))) for to in (ROW, COLUMN))
+    return [b.op("add", *(b.reduce("mean", each, SCALAR) for each in losses))]
+
+
+@program
+def add_norm(b):
+    normalized = b.normalize(b.op("add", b.linear(), b.input(TILE)), ROW, v.size(1))
+    return [b.op("add", b.op("mul", normalized, b.input(COLUMN)), b.input(COLUMN))]
+
+
+@program
+def batch_norm_softmax(b):
+    x = b.linear()
+    return [b.softmax(b.normalize(x, COLUMN, v.size(0)), ROW), v.reduce("mean", x, COLUMN)]
+
+
+@program
+def center(b):
+    x = b.linear()
+    rows, columns = b.reduce("max", x, ROW), b.reduce("max", x, COLUMN)
+    return [b.op("sub", each, v.reduce("mean", each, SCALAR)) for each in (rows, columns)]
+
+
+@program
+def stacked(b):
+    x = b.linear()
+    probabilities = b.softmax(x, ROW)
+    count = v.reduce("sum", v.cast(b.op("gt", x, 0.0), torch.int64), ROW)
+    return [b.reduce("max", probabilities, ROW), b.reduce("sum", probabilities, COLUMN), count]
+
+
+@program
+def pools(b):
+    x = b.linear()
+    pairs = b.op("add", b.reduce("max", x, group(2)), b.input(group(2)))
+    return [pairs, b.reduce("argmax", x, group(8)), b.reduce("mean", pairs, group(16)), b.reduce("sum", pairs, ROW)]
+
+
+@program
+def group_norm(b):
+    x = b.op("mul", b.normalize(b.linear(), group(32), v.constant(32)), b.input(Extent(False, 32)))
+    return [x, b.reduce("max", b.reduce("sum", x, group(4)), Extent(False, 4))]
+
+
+@program
+def wide_groups(b):
+    x = b.linear()
+    return [b.normalize(x, group(96), v.constant(96)), b.reduce("max", x, group(3))]
+
+
+@program
+def algebra(b):
+    product = b.dot()
+    rows = b.op("add", v.dot_sum(product, v.constant(0.5), ROW), v.reduce("sum", b.input(COLUMN), SCALAR))
+    return [rows, v.dot_sum(product, b.input(ROW), COLUMN), v.dot_sum(product, b.input(COLUMN), ROW)]
+
+
+# What N must be a multiple of.
+COLUMN_MULTIPLE = {"pools": 16, "group_norm": 32, "wide_groups": 96}
