@@ -66,7 +66,8 @@ class Frame:
         if value.op == "size":
             return source.integer(f"size{value.position}", self.sizes[value.position], wide=True)
         text = expression(value, args)
-        return text if value.op == "round" else self.as_read(value, text)
+        rounds = value.op == "round" and not self.is_rounded(value)
+        return rounding(value, text) if rounds else self.as_read(value, text)
 
     def as_read(self, value: Value, text: str) -> str:
         """A value as its consumers see it, which is the same whether they find it in a register or in memory."""

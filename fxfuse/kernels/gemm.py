@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 from fxfuse.ir.extent import SCALAR, TILE
 from fxfuse.ir.ops import REDUCTIONS
-from fxfuse.ir.value import Value
+from fxfuse.ir.value import Value, ancestry
 from fxfuse.kernels import operands
 from fxfuse.kernels.budget import Budget, is_element, is_vector, shared_vectors, uses_patches
 from fxfuse.kernels.frame import Frame
@@ -80,6 +81,7 @@ class _EpilogueWriter:
         self.epilogue, self.name = frame.stages.epilogue, frame.name
         self.vectors = shared_vectors(self.epilogue)
         self.reductions = {each: f"reduction{number}" for number, each in enumerate(self.epilogue.partials)}
+        self.known = {value for value in self.epilogue.values if value.extent == SCALAR}  # and, later, a chunk's values
         self.groups: dict[Accumulator, str] = {}
         self.scratch: list[str] = []  # the members of struct Scratch
         answered = [value for value, each in frame.stages.accumulators.items() if each in self.reductions]
@@ -150,28 +152,35 @@ class _EpilogueWriter:
                 self.source.line(f"scratch.{self.name(value)}.publish(e, {self.name(value)});")
 
     def _chunk(self) -> None:
-        source = self.source
+        """Each result leaves as soon as it is known, and each input is read at its first use: registers are scarce."""
         elements = [value for value in self.epilogue.values if is_element(value)]
-        for value in (value for value in elements if value.op == "input"):
+        self.source.declare_arrays([*self.vectors, *(v for v in elements if v.op != "input")], self.name, "SIZE")
+        for value in self.epilogue.stores:
+            self._compute([value])
+            self._store(value)
+        for accumulator, name in self.reductions.items():
+            self._compute(accumulator.operands)
+            arrays = (self.name(v) if v.extent != SCALAR else f"uniform({self.name(v)})" for v in accumulator.operands)
+            self.source.line(f"{name}.add(chunk, {', '.join(arrays)});")
+
+    def _compute(self, roots: Sequence[Value]) -> None:
+        leaves = {*self.known, *self.vectors, *self.frame.program.products}
+        missing = [value for value in ancestry(roots, leaves) if value not in self.known]
+        self.known.update(missing)
+        loads = [value for value in missing if value.op == "input" and is_element(value)]
+        for value in loads:
             if value in self.budget.streams:
                 load = f"{self.name(value)}_stream.next(chunk)"
             else:
                 load = f"load_direct<{self._access(value, self.frame.view(value))}>(tile, chunk, {self._input(value)})"
-            source.line(f"const auto {self.name(value)} = {load};")
-        computed = [*self.vectors, *(value for value in elements if value.op != "input")]
-        source.declare_arrays(computed, self.name, "SIZE")
-        for reduces, run in itertools.groupby(computed, lambda value: value.op in REDUCTIONS):
+            self.source.line(f"const auto {self.name(value)} = {load};")
+        for reduces, run in itertools.groupby((v for v in missing if v not in loads), lambda v: v.op in REDUCTIONS):
             values = list(run)
             for value in values if reduces else ():
                 self._reduce_groups(self.frame.stages.accumulators[value])
-            with source.block("UNROLL for (int e = 0; e < SIZE; ++e)"):
+            with self.source.block("UNROLL for (int e = 0; e < SIZE; ++e)"):
                 for value in values:
-                    source.line(f"{self.name(value)}[e] = {self._element(value)};")
-        for value in self.epilogue.stores:
-            self._store(value)
-        for accumulator, name in self.reductions.items():
-            arrays = (self.name(v) if v.extent != SCALAR else f"uniform({self.name(v)})" for v in accumulator.operands)
-            source.line(f"{name}.add(chunk, {', '.join(arrays)});")
+                    self.source.line(f"{self.name(value)}[e] = {self._element(value)};")
 
     def _reduce_groups(self, accumulator: Accumulator) -> None:
         if accumulator not in self.groups:

@@ -84,15 +84,13 @@ def kernel_name(role: str, values: Iterable[Value]) -> str:
 
 
 def expression(value: Value, args: Sequence[str]) -> str:
-    """A pointwise value, given the names of its operands."""
+    """A pointwise value before any rounding, given the names of its operands."""
     if value.op == "constant":
         return literal(value)
     if value.op == "div" and value.args[1].op == "constant" and 1e-30 < abs(value.args[1].literal or 0) < 1e30:
         return f"{args[0]} * (1.f / {args[1]})"  # as PyTorch divides by a number
     if value.op in POINTWISE:
         return POINTWISE[value.op].cuda.format(*args)
-    if value.op == "round":
-        return rounding(value, args[0])
     return args[0] if value.kind == value.args[0].kind else f"{COMPUTE_TYPES[value.kind]}({args[0]})"
 
 

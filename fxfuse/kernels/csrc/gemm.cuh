@@ -89,10 +89,10 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
         if constexpr (G::SPLIT) multiply_split(tile.acc, ring, group, last_block - first_block, pass_turn);
         else multiply_shared(tile.acc, ring, group, last_block - first_block, pass_turn);
         if constexpr (G::SPLIT_K) gather_splits<G>(tile.acc, shared.stages);
+        if constexpr (G::STREAMS > 0) await_copies<0>();  // their first chunks
         return split == 0;
       });
     }
-    if constexpr (G::STREAMS > 0) await_copies<0>();
     if constexpr (G::STORE_PATCHES > 0) await_tma_stores<0>();
   }
 }

@@ -1,7 +1,7 @@
 // The main loops: one warpgroup multiplies `blocks` >= 1 stages of the ring into its accumulators, and calls
 // `issued` once the tensor cores have the last of them.
 //
-// They are do-while loops because a path around the loop makes ptxas serialise every wgmma.
+// They are do-while loops, and not unrolled, because a path around the loop makes ptxas serialise every wgmma.
 #pragma once
 #include "pipeline.cuh"
 #include "split.cuh"
@@ -16,15 +16,14 @@ template <class G, class Issued>
 DEVICE void multiply_shared(typename G::Accumulators& acc, Ring<G>& ring, int group, int blocks, Issued issued) {
   u32 previous = 0;
   int block = 0;
-  do {
+  ROLLED do {
     const Descriptor<G::A_K_MAJOR> a(ring.tile() + G::first_slab(group));
     const Descriptor<G::B_K_MAJOR> b(ring.tile() + G::A_BYTES);
     ring.await_full();
     wgmma_fence();
     UNROLL for (int step = 0; step < STEPS; ++step) {
       UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
-        wgmma<typename G::Operand, G::A_K_MAJOR, G::B_K_MAJOR>(acc[slab], a.at(step, slab * G::SLAB_STRIDE), b.at(step),
-                                                               block > 0 || step > 0);
+        wgmma<typename G::Operand, G::A_K_MAJOR, G::B_K_MAJOR>(acc[slab], a.at(step, slab * G::SLAB_STRIDE), b.at(step), true);
       }
     }
     wgmma_commit();
@@ -60,13 +59,10 @@ template <bool K_MAJOR> DEVICE void load_a(u32 (&r)[4], u32 slab, int step) {
 template <class G, class Issued>
 DEVICE void multiply_split(typename G::Accumulators& acc, Ring<G>& ring, int group, int blocks, Issued issued) {
   constexpr int PROMOTE_EVERY = 4;
-  typename G::Accumulators recent;
-  UNROLL for (auto& slab : acc) {
-    UNROLL for (float& x : slab) x = 0.f;
-  }
-  do {
+  typename G::Accumulators recent = {};
+  ROLLED do {
     int block = 0;
-    do {
+    ROLLED do {
       u32 high[G::SLABS][STEPS][4], corrections[G::SLABS][STEPS][4];
       ring.await_full();
       UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {

@@ -51,7 +51,7 @@ template <class T, class G> DEVICE void store_patch(const Tile<G>& tile, int chu
 }
 
 // An input that is read ahead: its first chunks arrive during the main loop, and each `next` asks for another.
-// Every stream is read once in each chunk, in the order in which the streams were opened.
+// Every stream is read once in each chunk, always in the same order.
 template <class G, class T> struct Stream {
   const Tile<G>& tile;
   const Tensor<T, true>& tensor;
@@ -65,8 +65,7 @@ template <class G, class T> struct Stream {
 
   DEVICE Packet<T, 32> next(int chunk) const {
     Packet<T, 32> packed;
-    if (chunk == 0) await_copies<0>();
-    else await_copies<G::STREAMS * G::STREAM_DEPTH - 1>();
+    await_copies<G::STREAMS * G::STREAM_DEPTH - 1>();
     __syncwarp();
     UNROLL for (int quarter = 0; quarter < 4; ++quarter) load_matrices(packed.storage.at + 4 * quarter, matrix_row(patch(chunk), quarter));
     __syncwarp();

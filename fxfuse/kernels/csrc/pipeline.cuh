@@ -52,7 +52,7 @@ DEVICE void load_block(u32 to, const TensorMap* map, u32 barrier, int position, 
 }
 
 template <class G> DEVICE void load_tile(Ring<G>& ring, const OperandMaps& maps, Corner corner, int first, int last, int rank) {
-  for (int k = first * G::BLOCK_K; k < last * G::BLOCK_K; k += G::BLOCK_K) {
+  ROLLED for (int k = first * G::BLOCK_K; k < last * G::BLOCK_K; k += G::BLOCK_K) {
     const u32 a = ring.tile(), b = a + G::A_BYTES, barrier = ring.full(ring.stage);
     ring.await_empty();
     mbarrier_expect(barrier, G::STAGE_BYTES);

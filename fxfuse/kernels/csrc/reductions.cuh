@@ -100,8 +100,8 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
       const bool upper = threadIdx.x & BIT;
       constexpr int HALF = COUNT / 2;
       UNROLL for (int k = 0; k < (HALF ? HALF : 1); ++k) {
-        const State given = upper ? lines[k] : lines[k + HALF];
-        lines[k] = upper ? lines[k + HALF] : lines[k];
+        const State given = select(upper, lines[k], lines[k + HALF]);
+        lines[k] = select(upper, lines[k + HALF], lines[k]);
         lines[k].merge(exchange(given, BIT));
       }
       merge_lanes<HALF ? HALF : 1, BIT / 2>(chunk, first + upper * HALF);

@@ -8,6 +8,10 @@
 #pragma once
 #include "math.cuh"
 
+#ifndef __CUDACC_RTC__
+extern "C" __device__ void __assertfail(const char* message, const char* file, unsigned line, const char* function, size_t);
+#endif
+
 namespace fxfuse {
 
 // Combines as a tree, whose steps can overlap and whose rounding errors grow slowly.
@@ -169,6 +173,16 @@ template <class State> DEVICE State exchange(State state, int mask) {
   UNROLL for (u32& word : words) word = __shfl_xor_sync(~0u, word, mask);
   memcpy(&state, words, sizeof(State));
   return state;
+}
+
+// Word by word: choosing between two structs would move both from registers to local memory.
+template <class State> DEVICE State select(bool first, State a, State b) {
+  u32 words[2][sizeof(State) / 4];
+  memcpy(words[0], &a, sizeof(State));
+  memcpy(words[1], &b, sizeof(State));
+  UNROLL for (int w = 0; w < sizeof(State) / 4; ++w) words[0][w] = first ? words[0][w] : words[1][w];
+  memcpy(&a, words[0], sizeof(State));
+  return a;
 }
 
 // What the matmul leaves for a later kernel to merge: `slots` states for each of `length` results.

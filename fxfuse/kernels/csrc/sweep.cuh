@@ -105,8 +105,8 @@ template <int SIZE, int THREADS, bool INTERLEAVED> struct Team {
     UNROLL for (int distance = 1; distance < WARP_MEMBERS; distance *= 2) {
       const State other = exchange(state, distance * SPACING);
       const bool upper = member & distance;
-      State lower = upper ? other : state;
-      lower.merge(upper ? state : other);
+      State lower = select(upper, other, state);
+      lower.merge(select(upper, state, other));
       state = lower;
     }
     if constexpr (MEMBERS > WARP_MEMBERS) {

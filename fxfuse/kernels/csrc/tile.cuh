@@ -46,7 +46,8 @@ template <class Geo> struct Tile {
   const int warp;      // 0 to 7, the same in all lanes
   const u32 patches;   // this warp's, in shared memory
   u32& stores;         // patches that this warp has stored so far
-  typename G::Accumulators acc;
+  // Left undefined, the last tile's would count as live, and an epilogue could not reuse the registers it has drained.
+  typename G::Accumulators acc = {};
 
   DEVICE Tile(const Problem& problem, Corner corner, int warp, u32 patches, u32& stores)
       : problem(problem), corner(corner), warp(warp), patches(patches), stores(stores) {}

@@ -3,6 +3,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #define INF (__int_as_float(0x7f800000))
 #define NOT_A_NUMBER (__int_as_float(0x7fffffff))
 
