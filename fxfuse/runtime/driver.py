@@ -107,7 +107,7 @@ def _encode(pointer: int, shape: tuple[int, int], pitch: int, itemsize: int, box
     element = "UINT16" if itemsize == 2 else "TFLOAT32" if tf32 else "UINT32"
     return _checked(
         cu.cuTensorMapEncodeTiled(
-            cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{element}"],
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
             2,
             pointer,
             [cu.cuuint64_t(shape[1]), cu.cuuint64_t(shape[0])],
