@@ -1,0 +1,66 @@
+"""The entry points: the torch.compile backend, and the pass alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxfuse import inductor
+from fxfuse.fusion import fingerprint, fuse
+from fxfuse.judge import Judge, warn_once
+from fxfuse.options import Options, parse
+from fxfuse.patterns.attention import make_masks_contiguous
+from fxfuse.patterns.extrema import save_compared_operands
+
+
+def backend(
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="fxfuse")` calls: Inductor, with our pass installed."""
+    _, patches = configure(gm, mode, options)
+    return inductor.compile_graph(gm, example_inputs, patches)
+
+
+backend.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]  # torch.compiler.reset() calls it
+
+
+def configure(
+    gm: fx.GraphModule, mode: str | None, options: Mapping[str, Any] | None
+) -> tuple[Options, dict[str, Any]]:
+    """Readies a graph from Dynamo for Inductor. Returns our options, and Inductor's with our passes among them."""
+    ours, theirs = parse(options, inductor.option_names())
+    for module in gm.modules():
+        if isinstance(module, fx.GraphModule) and make_masks_contiguous(module.graph):
+            module.recompile()
+    passes = {
+        "joint_custom_pre_pass": _prepare_joint_graph,
+        "post_grad_custom_pre_pass": functools.partial(fuse, judge=Judge(ours)),
+    }
+    return ours, inductor.settings(mode, theirs, passes, functools.partial(fingerprint, ours))  # type: ignore[arg-type]
+
+
+def _prepare_joint_graph(graph: fx.Graph) -> None:
+    try:
+        save_compared_operands(graph)
+    except Exception as error:
+        warn_once(f"its pass failed with {type(error).__name__}: {error}")
+
+
+def fuse_graph(gm: fx.GraphModule, options: Mapping[str, Any] | None = None) -> fx.GraphModule:
+    """The pass alone, for inference, on an ATen graph from `torch.export` or `make_fx`.
+
+    Returns a new module that is called as `gm` is, and shares its parameters. It is decomposed as Inductor would
+    decompose it, and has a call of `torch.ops.fxfuse` in place of each region.
+    """
+    ours, _ = parse(options)
+    fused = inductor.decompose(gm)
+    fuse(fused.graph, Judge(ours, may_pad=False))
+    fused.recompile()
+    return fused

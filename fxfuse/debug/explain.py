@@ -1,0 +1,87 @@
+"""`explain`: what the backend would fuse in a model, and why not the rest."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxfuse import inductor
+from fxfuse.backend import configure
+from fxfuse.debug.report import Report, describe
+from fxfuse.fusion import fuse
+from fxfuse.judge import Judge
+from fxfuse.options import parse
+from fxfuse.patterns import nodes
+
+
+def explain(
+    model: Callable[..., Any], *, options: Mapping[str, Any] | None = None, dynamic: bool | None = None
+) -> Callable[..., Report]:
+    """`explain(model)(*inputs)` runs the model once and reports on each matmul, forward and backward.
+
+    Buffers, inputs, gradients and random generators are left as they were. Like `torch._dynamo.explain`, it resets
+    Dynamo, so compiled functions are traced again at their next call.
+    """
+    parse(options, inductor.option_names())  # a wrong option fails here, and not from deep inside Dynamo
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        tracer = Tracer(options)
+        with inductor.fresh_dynamo(), _undone(model, tracer):
+            torch.compile(model, backend=tracer, dynamic=dynamic)(*args, **kwargs)
+        return tracer.report
+
+    return run
+
+
+class Tracer:
+    """A backend that fuses as the real one does and keeps a report, but runs the graphs as they are."""
+
+    def __init__(self, options: Mapping[str, Any] | None = None, judge: Judge | None = None) -> None:
+        self.options, self.judge = options, judge
+        self.report = Report()
+        self.graphs: list[fx.GraphModule] = []  # after the rewrite
+        self.before_write: Callable[[Tensor], None] = lambda tensor: None  # sees each input that a graph changes
+
+    def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+        options, patches = configure(gm, None, self.options)
+        judge = self.judge or Judge(options)
+        return inductor.trace_graph(gm, example_inputs, patches, lambda graph, kind: self._fuse(graph, kind, judge))
+
+    def _fuse(self, gm: fx.GraphModule, kind: str, judge: Judge) -> Callable[..., Any]:
+        for module in gm.modules():
+            if isinstance(module, fx.GraphModule):
+                fuse(module.graph, judge, lambda found: self.report.regions.extend(describe(m, kind) for m in found))
+                module.graph.lint()
+                module.recompile()
+        self.graphs.append(gm)
+        inputs = gm.graph.find_nodes(op="placeholder")
+        written = [i for i, x in enumerate(inputs) if any(nodes.mutates(use) and use.args[0] is x for use in x.users)]
+
+        def run(*args: Any) -> Any:
+            for i in written:
+                self.before_write(args[i])
+            with torch.no_grad():
+                return gm(*args)
+
+        return run
+
+
+@contextlib.contextmanager
+def _undone(model: object, tracer: Tracer) -> Iterator[None]:
+    saved: list[tuple[Tensor, Tensor]] = []
+    tracer.before_write = lambda tensor: saved.append((tensor, tensor.detach().clone()))
+    # Code that Dynamo does not trace may change a buffer too.
+    for buffer in model.buffers() if isinstance(model, nn.Module) else ():
+        tracer.before_write(buffer)
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        for tensor, before in reversed(saved):
+            if not torch.equal(tensor, before):
+                tensor.data.copy_(before)

@@ -1,0 +1,59 @@
+"""The pass over one ATen graph: match, judge, build the kernels, rewrite."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import fx
+
+from fxfuse.judge import Judge, allows_tf32, warn_once
+from fxfuse.options import Options
+from fxfuse.patterns.matcher import Match, match
+from fxfuse.patterns.rewrite import rewrite
+from fxfuse.runtime import device, op
+
+log = logging.getLogger("fxfuse")
+
+Observer = Callable[[Sequence[Match]], None]
+
+
+def fuse(graph: fx.Graph, judge: Judge, observer: Observer | None = None) -> None:
+    """Rewrites the graph in place. `observer` sees every decision, while the graph still has its old nodes.
+
+    A failure of ours is a warning, and leaves a graph that computes what it did before.
+    """
+    try:
+        matches, context = match(graph, judge)
+        regions = list({id(m.region): m.region for m in matches if m.region and not m.refusal}.values())
+        failures = dict(zip(map(id, regions), judge.prepare(regions), strict=True))
+        for found in matches:
+            found.refusal = found.refusal or failures[id(found.region)]
+            log.debug("%s: %s", found.matmul.name, found.refusal or found.region and found.region.program)
+        if observer is not None:
+            observer(matches)
+        ready = [region for region in regions if not failures[id(region)]]
+        rewrite(graph, context, ready, op.fused if judge.uses_kernels else op.interpreted)
+    except Exception as error:
+        log.debug("the pass failed", exc_info=True)
+        warn_once(f"its pass failed with {type(error).__name__}: {error}")
+
+
+def fingerprint(options: Options) -> str:
+    """A hash of all that decides what the pass does to a graph, for Inductor's caches."""
+    gpus: list[object] = []
+    if options.executor != "reference" and torch.cuda.is_initialized() and not torch.version.hip:
+        gpus = [device.unavailable(), *map(device.gpu_of, range(torch.cuda.device_count()))]
+    return hashlib.sha256(repr((_sources(), options, allows_tf32(), gpus)).encode()).hexdigest()
+
+
+@functools.cache
+def _sources() -> str:
+    root, digest = Path(__file__).parent, hashlib.sha256()
+    for path in sorted([*root.rglob("*.py"), *root.rglob("*.cuh")]):
+        digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,125 @@
+"""Every use of Inductor's, Dynamo's and AOTAutograd's private APIs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch import config as autograd_config
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor import compile_fx as compiler
+from torch._inductor import config, list_mode_options
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import reorder_for_locality, view_to_reshape
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+GraphPass = Callable[[fx.Graph], None]
+Runner = Callable[[fx.GraphModule, str], Callable[..., Any]]
+
+
+@dataclass
+class _Pass(CustomGraphPass):
+    """Runs the user's own passes, then ours."""
+
+    theirs: Sequence[GraphPass]
+    ours: GraphPass
+    key: Callable[[], str]
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for step in self.theirs:
+            step(graph)
+        self.ours(graph)
+
+    def uuid(self) -> str | None:
+        keys = [step.uuid() if isinstance(step, CustomGraphPass) else None for step in self.theirs]
+        return repr([self.key(), *keys]) if all(keys) else None  # None turns Inductor's caches off
+
+
+@functools.cache
+def option_names() -> frozenset[str]:
+    return frozenset(config.get_config_copy())
+
+
+def settings(mode: str | None, options: Mapping[str, Any], passes: Mapping[str, GraphPass], key: Any) -> dict[str, Any]:
+    """Inductor's configuration for one compile. `passes` maps the names of its hooks to what we hang on them."""
+    patches = {**(list_mode_options(mode) if mode and mode != "default" else {}), **options}
+    for hook, ours in passes.items():
+        theirs = patches.get(hook, getattr(config, hook)) or []
+        patches[hook] = _Pass(theirs if isinstance(theirs, list | tuple) else [theirs], ours, key)
+    return patches
+
+
+def compile_graph(gm: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Callable[..., Any]:
+    # As config_patches, and not under config.patch, the passes also reach the backward, which compiles later.
+    return compiler.compile_fx(gm, inputs, config_patches=patches)  # type: ignore[return-value]
+
+
+def trace_graph(gm: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any], runner: Runner) -> Any:
+    """Like `compile_graph`, but generates no code, uses no cache and prepares the backward at once.
+
+    `runner` gets each graph as our pass would find it, and "inference", "forward" or "backward". It returns the
+    function that stands for the graph.
+    """
+
+    def inner(graph: fx.GraphModule, example_inputs: Sequence[Any], **details: Any) -> Any:
+        inference = details.get("is_inference", False)
+        view_to_reshape(graph)
+        with torch.no_grad():
+            compiler.fake_tensor_prop(graph, example_inputs)
+        if inference and config.reorder_for_locality:
+            reorder_for_locality(graph.graph)
+        kind = "inference" if inference else "backward" if details.get("is_backward") else "forward"
+        return make_boxed_func(runner(graph, kind))
+
+    no_cache = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+    with autograd_config.patch(force_non_lazy_backward_lowering=True, **no_cache):
+        return compiler.compile_fx(gm, inputs, inner_compile=inner, config_patches=patches)
+
+
+@contextlib.contextmanager
+def fresh_dynamo() -> Iterator[None]:
+    """Makes Dynamo trace anew, and forget what it traced: that would count against its limit on recompiles."""
+    torch.compiler.reset()
+    try:
+        yield
+    finally:
+        torch.compiler.reset()
+
+
+def reset_cuda_graphs() -> None:
+    if torch.cuda.is_initialized():
+        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+        reset_cudagraph_trees()
+
+
+def decompose(gm: fx.GraphModule) -> fx.GraphModule:
+    """An ATen graph in the form that Inductor gives its passes: functional, decomposed, with fake tensors."""
+    examples = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
+    modes = [x.fake_mode for x in examples if hasattr(x, "fake_mode")]
+    if not modes or any(x is None for x in examples):
+        raise ValueError("the graph's inputs carry no meta['val']; trace it with torch.export or make_fx")
+    mode: FakeTensorMode = modes[0]
+
+    def run(*args: Any) -> Any:
+        return fx.Interpreter(gm).run(*args, enable_io_processing=False)
+
+    def run_functionally(*args: Any) -> Any:
+        return torch.func.functionalize(run)(*args)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, mode, "allow_non_fake_inputs", mode.allow_non_fake_inputs)
+        mode.allow_non_fake_inputs = True  # the module's own parameters are real
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(mode)
+        traced = make_fx(run_functionally, select_decomp_table())(*examples)
+    traced.graph.eliminate_dead_code()
+    view_to_reshape(traced)
+    return traced

@@ -1,0 +1,294 @@
+"""Rules that turn decomposed idioms back into their stable, one-pass forms.
+
+A rule takes a value whose operands are already simplified, and returns an equal value or None. Equal includes NaNs
+and infinities, so every node of the graph keeps its meaning, and any of them may still become an output.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+from fxfuse.ir import value as ir
+from fxfuse.ir.extent import WHOLE, Extent
+from fxfuse.ir.ops import FLOAT, POINTWISE, REDUCTIONS
+from fxfuse.ir.value import Value
+
+Rule = Callable[[Value], "Value | None"]
+_RULES: dict[str, list[Rule]] = {}
+
+
+def simplify(value: Value) -> Value:
+    for rule in _RULES.get(value.op, ()):
+        if (result := rule(value)) is not None:
+            return ir.expand(ir.cast(result, value.dtype), value.extent)
+    return value
+
+
+def apply(name: str, *operands: Value | float, dtype: torch.dtype = torch.float32) -> Value:
+    """A pointwise op, simplified."""
+    args = (widened(arg) if isinstance(arg, Value) else ir.constant(arg) for arg in operands)
+    return simplify(ir.pointwise(name, *args, dtype=dtype))
+
+
+def reduce(name: str, value: Value, to: Extent, *index: Value) -> Value:
+    """A reduction along one axis, simplified. A float result is float32."""
+    return simplify(ir.reduce(name, widened(value), to, *index))
+
+
+def widened(value: Value) -> Value:
+    """Looks through the casts that change nothing for a consumer, since all floats are computed in float32.
+
+    A narrowing cast stays, because its consumers read the rounded value if it is stored. That of a reduction goes:
+    a maximum that was rounded alone would no longer belong with its `sumexp`.
+    """
+    while value.op == "cast" and value.kind == value.args[0].kind == FLOAT:
+        if value.dtype != torch.float32 and value.args[0].op not in REDUCTIONS:
+            break
+        value = value.args[0]
+    return value
+
+
+def length(source: Extent, to: Extent) -> Value:
+    """How many elements a reduction along one axis combines, as a float."""
+    if source.rows != to.rows:
+        return ir.cast(ir.size(0), torch.float32)
+    if to.span != WHOLE:
+        return ir.constant(float(to.span // source.span))
+    columns = ir.cast(ir.size(1), torch.float32)
+    return columns if source.span == 1 else apply("div", columns, float(source.span))
+
+
+def _rule(*ops: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        for op in ops:
+            _RULES.setdefault(op, []).append(rule)
+        return rule
+
+    return register
+
+
+def _is(value: Value, number: float) -> bool:
+    """Models spell constants such as sqrt(2/pi) with as few digits as float32 needs."""
+    return value.op == "constant" and math.isclose(value.literal or 0, number, rel_tol=1e-7)
+
+
+def _either_way(value: Value, op: str) -> Iterator[tuple[Value, ...]]:
+    if value.op == op:
+        yield value.args
+        yield value.args[::-1]
+
+
+def _centered(value: Value, reduction: str) -> tuple[Value, Value] | None:
+    """Matches x - reduction(x), and returns both terms."""
+    if value.op == "sub" and value.args[1].op == reduction and value.args[1].args[0] is value.args[0]:
+        return value.args[0], value.args[1]
+    return None
+
+
+def _needs(value: Value, *ops: str) -> bool:
+    return any(ancestor.op in ops for ancestor in ir.ancestry([value]))
+
+
+# Activations
+
+
+@_rule("pow")
+def _small_power(value: Value) -> Value | None:
+    x, exponent = value.args
+    powers: dict[float | None, Callable[[], Value]] = {
+        1: lambda: x,
+        2: lambda: apply("mul", x, x),
+        3: lambda: apply("mul", apply("mul", x, x), x),
+        4: lambda: apply("pow", apply("mul", x, x), 2.0),
+        0.5: lambda: apply("sqrt", x),
+        -0.5: lambda: apply("rsqrt", x),
+        -1: lambda: apply("reciprocal", x),
+        -2: lambda: apply("reciprocal", apply("mul", x, x)),
+    }
+    return powers[exponent.literal]() if exponent.op == "constant" and exponent.literal in powers else None
+
+
+@_rule("mul", "div")
+def _silu(value: Value) -> Value | None:
+    for x, gate in _either_way(value, "mul"):
+        if gate.op == "sigmoid" and gate.args[0] is x:
+            return apply("silu", x, dtype=value.dtype)
+    x, divisor = value.args
+    for one, term in _either_way(divisor, "add") if value.op == "div" else ():
+        if _is(one, 1) and term.op == "exp" and term.args[0].op == "neg" and term.args[0].args[0] is x:
+            return apply("silu", x, dtype=value.dtype)
+    return None
+
+
+# x/2 * (1 + f(p(x))): for each f, the op that this is, and the coefficients of p.
+_GELUS = {
+    "erf": ("gelu", {1: math.sqrt(0.5)}),
+    "tanh": ("gelu_tanh", {1: math.sqrt(2 / math.pi), 3: 0.044715 * math.sqrt(2 / math.pi)}),
+}
+
+
+@_rule("mul")
+def _gelu(value: Value) -> Value | None:
+    for pair, third in _either_way(value, "mul"):
+        for first, second in _either_way(pair, "mul"):
+            for half, x, gate in ((first, second, third), (first, third, second), (third, first, second)):
+                for one, curve in _either_way(gate, "add"):
+                    if _is(half, 0.5) and _is(one, 1) and curve.op in _GELUS:
+                        name, wanted = _GELUS[curve.op]
+                        found = _polynomial(curve.args[0], x, depth=6) or {}
+                        if found.keys() == wanted.keys() and all(_is(ir.constant(found[i]), wanted[i]) for i in found):
+                            return apply(name, x, dtype=value.dtype)
+    return None
+
+
+def _polynomial(value: Value, x: Value, depth: int) -> dict[int, float] | None:
+    """The coefficient of each power of x, if the value is a short polynomial in it."""
+    if value is x:
+        return {1: 1.0}
+    if value.op == "constant":
+        return {0: float(value.literal or 0)}
+    if depth == 0 or value.op not in ("add", "mul", "div", "cast"):
+        return None
+    a, b = _polynomial(value.args[0], x, depth - 1), _polynomial(value.args[-1], x, depth - 1)
+    if a is None or b is None or value.op == "cast":
+        return a if b else None
+    if value.op == "div":
+        return {i: c / b[0] for i, c in a.items()} if b.keys() == {0} and b[0] else None
+    terms = [*a.items(), *b.items()] if value.op == "add" else [(i + j, a[i] * b[j]) for i in a for j in b]
+    return {power: sum(c for i, c in terms if i == power) for power, _ in terms}
+
+
+# Softmax and its relatives
+
+
+@_rule("sum")
+def _sum_of_exponentials(value: Value) -> Value | None:
+    term, to = value.args[0], value.extent
+    if term.op != "exp" or term.args[0].op != "sub":
+        return None
+    x, shift = term.args[0].args
+    if (
+        x.extent != term.extent
+        or not to.covers(shift.extent)
+        or (top := reduce("max", x, to)) not in ir.ancestry([shift])
+    ):
+        return None
+    total = reduce("sumexp", x, to)
+    if shift is top:  # with nothing to guard it, an infinite maximum makes the sum NaN
+        return apply("add", total, apply("sub", top, top))
+    if shift.op == "where" and _is(shift.args[1], 0) and shift.args[2] is top and _tests_infinity(shift.args[0], top):
+        return total
+    return apply("mul", total, apply("exp", apply("sub", top, shift)))  # such as the maximum over both axes
+
+
+def _tests_infinity(test: Value, x: Value) -> bool:
+    return test in (apply("isinf", x), apply("eq", apply("abs", x), math.inf))
+
+
+@_rule("mul", "div")
+def _scaled_softmax(value: Value) -> Value | None:
+    """Inductor rewrites x*c - max(x*c) as (x*s - max(x*s)) * (s*c), where s is the sign of c. This undoes it."""
+    if (centered := _centered(value.args[0], "max")) is None or centered[0].op != "mul":
+        return None
+    (x, sign), to, magnitude = centered[0].args, centered[1].extent, value.args[1]
+    if (_is(sign, 1) or _is(sign, -1)) and magnitude.op == "constant" and (magnitude.literal or 0) > 0:
+        scale = ir.constant((sign.literal or 0) * (magnitude.literal or 0))
+    elif magnitude.op == "mul" and magnitude.args[0] is sign and _is_sign(sign, magnitude.args[1]):
+        scale = magnitude.args[1]
+    else:
+        return None
+    if not to.covers(scale.extent):
+        return None
+    scaled = apply(value.op, x, scale)
+    return apply("sub", scaled, reduce("max", scaled, to))
+
+
+def _is_sign(sign: Value, x: Value) -> bool:
+    return sign.op == "where" and sign.args == (apply("ge", x, 0.0), ir.constant(1.0), ir.constant(-1.0))
+
+
+@_rule("neg")
+def _negative_constant(value: Value) -> Value | None:
+    (x,) = value.args
+    return ir.constant(-x.literal) if x.op == "constant" and x.literal is not None else None
+
+
+@_rule("where")
+def _scaled_softmax_if_finite(value: Value) -> Value | None:
+    """Newer Inductors choose between their rewrite and the original, which the rule above has made the same."""
+    stable, original = _centered(value.args[1], "max"), _centered(value.args[2], "max")
+    if stable is None or original is None or stable[1].extent != original[1].extent:
+        return None
+    ours, theirs = stable[0], original[0]
+    return value.args[2] if ours.op == theirs.op and ours.op in ("mul", "div") and ours.args == theirs.args else None
+
+
+@_rule("sum", "mean")
+def _sum_of_log_probabilities(value: Value) -> Value | None:
+    """Label smoothing sums a log-softmax. Taking the shifts out of the sum saves a second pass over the logits."""
+    x, to, shifts = value.args[0], value.extent, []
+    while x.op == "sub" and x.args[0].extent == x.extent and to.covers(x.args[1].extent) and _needs(x.args[1], "max"):
+        shifts.append(x.args[1])
+        x = x.args[0]
+    if not shifts:
+        return None
+    mean = functools.reduce(lambda a, b: apply("sub", a, b), reversed(shifts), reduce("mean", x, to))
+    return mean if value.op == "mean" else apply("mul", mean, length(x.extent, to))
+
+
+@_rule("pick")
+def _pick_before_normalising(value: Value) -> Value | None:
+    """pick(f(tile, row)) = f(pick(tile), row), so a loss needs no second pass over its logits."""
+    (source, index), to = value.args, value.extent
+    late: set[Value] = set()  # the values along the axis that wait for a reduction along it
+    picked: dict[Value, Value] = {}
+
+    def pick(x: Value) -> Value:
+        if to.covers(x.extent):
+            return x
+        return picked.get(x) or ir.reduce("pick", ir.expand(widened(x), source.extent), to, index)
+
+    for x in ir.ancestry([source]):
+        if to.covers(x.extent) and (x.op in REDUCTIONS or late.intersection(x.args)):
+            late.add(x)
+        elif late.intersection(x.args):
+            if x.op not in (*POINTWISE, "cast") or not all(to.covers(a.extent) or a.kind == FLOAT for a in x.args):
+                return None
+            late.add(x)
+            args = [pick(arg) for arg in x.args]
+            picked[x] = ir.cast(args[0], x.dtype) if x.op == "cast" else apply(x.op, *args)
+    return picked.get(source)
+
+
+# Moments
+
+
+@_rule("sum", "mean")
+def _variance(value: Value) -> Value | None:
+    square, to = value.args[0], value.extent
+    while square.op == "cast" and square.args[0].kind == FLOAT:
+        square = square.args[0]
+    if square.op != "mul" or square.args[0] is not square.args[1]:
+        return None
+    if (centered := _centered(square.args[0], "mean")) is None or centered[1].extent != to:
+        return None
+    deviation = reduce("deviation", centered[0], to)
+    return deviation if value.op == "sum" else apply("div", deviation, length(square.extent, to))
+
+
+@_rule("sum", "mean", "max", "min")
+def _merge_groups(value: Value) -> Value | None:
+    """A reduction of pooled groups is one reduction of the row."""
+    pooled, to = widened(value.args[0]), value.extent
+    if pooled.op not in REDUCTIONS or not (pooled.args[0].extent.rows == pooled.extent.rows == to.rows):
+        return None
+    x = pooled.args[0]
+    if pooled.op == value.op:
+        return reduce(value.op, x, to)
+    if (value.op, pooled.op) == ("sum", "mean"):
+        return apply("div", reduce("sum", x, to), length(x.extent, pooled.extent))
+    return None

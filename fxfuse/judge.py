@@ -1,0 +1,106 @@
+"""Decides which regions to take: can they run here, and do they pay?"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from fxfuse.ir.extent import ProgramError
+from fxfuse.kernels.target import VECTOR_BYTES, Gpu, Layout
+from fxfuse.options import Options
+from fxfuse.patterns.region import Region
+from fxfuse.runtime import device
+
+
+class FxfuseWarning(UserWarning):
+    """Something in fxfuse failed, and Inductor took over. The results are still right."""
+
+
+_warned: set[str] = set()
+
+
+def warn_once(cause: str) -> None:
+    if cause not in _warned:
+        _warned.add(cause)
+        warnings.warn(f"fxfuse leaves the work to Inductor: {cause}", FxfuseWarning, stacklevel=2)
+
+
+def allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def layouts(region: Region) -> tuple[Layout, ...]:
+    return tuple(
+        Layout(
+            (x.shape[0], x.shape[1]),
+            (x.stride(0), x.stride(1)),
+            x.dtype,
+            x.storage_offset() * x.dtype.itemsize % VECTOR_BYTES == 0,
+        )
+        for x in region.example_inputs
+    )
+
+
+class Judge:
+    """With `gpu`, it judges as if every tensor were on that GPU, and prepares nothing."""
+
+    def __init__(self, options: Options, may_pad: bool = True, gpu: Gpu | None = None) -> None:
+        self.options, self.may_pad, self.gpu = options, may_pad, gpu
+        self.uses_kernels = options.executor != "reference"
+
+    def precision(self, matmul: fx.Node) -> str:
+        if matmul.meta["val"].dtype != torch.float32:
+            return "native"
+        return "tf32" if allows_tf32() else "split"
+
+    def refusal(self, region: Region) -> str | None:
+        program = region.program
+        if program.products and program.precision == "split" and self.options.fp32 == "native":
+            return 'the option fp32="native" leaves float32 products to cuBLAS'
+        if not self.uses_kernels:
+            return None
+        try:
+            gpu = self.gpu or _gpu_of(region.device)
+            from fxfuse.kernels.cost import estimate
+
+            cost = estimate(program, layouts(region), region.example_sizes, gpu)
+        except ProgramError as error:
+            return str(error)
+        if self.options.force:
+            return None
+        if not region.saves_traffic and program.precision != "split":
+            return "it would save no memory traffic, as Inductor fuses the same work into its next kernel"
+        if not cost.pays:
+            return f"it would not pay: about {cost.ours_us:.0f} us, against Inductor's {cost.inductor_us:.0f} us"
+        return None
+
+    def prepare(self, regions: Sequence[Region]) -> list[str | None]:
+        """Compiles the regions' kernels side by side. Returns, for each region, why it cannot run, or None."""
+        if not self.uses_kernels or self.gpu is not None or not regions:
+            return [None] * len(regions)
+        from fxfuse.runtime.executor import prepare
+
+        jobs = [prepare(r.program, layouts(r), r.example_sizes, _index(r.device)) for r in regions]
+        errors = [job.exception() for job in jobs]
+        if failure := next((error for error in errors if error and not isinstance(error, ProgramError)), None):
+            warn_once(f"a kernel could not be built: {failure}")
+        return [error and f"its kernels could not be built: {error}" for error in errors]  # type: ignore[misc]
+
+
+def _index(where: torch.device) -> int:
+    return torch.cuda.current_device() if where.index is None else where.index
+
+
+def _gpu_of(where: torch.device) -> Gpu:
+    if where.type != "cuda" or torch.version.hip:
+        raise ProgramError(f"its tensors are on {where}, and the kernels need an NVIDIA GPU")
+    gpu = device.gpu_of(_index(where))
+    if gpu.refusal:
+        raise ProgramError(gpu.refusal)
+    if missing := device.unavailable():
+        warn_once(missing)
+        raise ProgramError(missing)
+    return gpu

@@ -1,0 +1,46 @@
+"""fxfuse's options: from `torch.compile(options=...)`, else from `FXFUSE_*` variables, else the defaults."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "executor": ("auto", "reference"),
+    "force": (False, True),
+    "fp32": ("split", "native"),
+}
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Options:
+    executor: str = "auto"  # "reference" rewrites on any device, and interprets each Program in PyTorch
+    force: bool = False  # fuse every legal region, even where it does not pay
+    fp32: str = "split"  # "native" leaves float32 products to cuBLAS, unless PyTorch allows TF32
+
+
+def parse(given: Mapping[str, Any] | None, others: Collection[str] = ()) -> tuple[Options, dict[str, Any]]:
+    """Splits options into ours and those that `others` names. Any other key is an error."""
+    given = {key.replace("-", "_"): value for key, value in (given or {}).items()}
+    for key in given:
+        if key not in _CHOICES and key not in others:
+            close = difflib.get_close_matches(key, _CHOICES, 1) or difflib.get_close_matches(key, [*others], 1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise ValueError(f"unknown option {key!r}.{hint} fxfuse takes {', '.join(_CHOICES)} and Inductor's options")
+    ours = {}
+    for key, choices in _CHOICES.items():
+        variable = f"FXFUSE_{key.upper()}"
+        if key in given:
+            where, value = f"option {key!r}", given.pop(key)
+        elif text := os.environ.get(variable):
+            where, value = variable, _BOOLEANS.get(text.lower(), text) if True in choices else text
+        else:
+            continue
+        if value not in choices:
+            raise ValueError(f"{where} must be {' or '.join(map(repr, choices))}, not {value!r}")
+        ours[key] = choices[choices.index(value)]
+    return Options(**ours), given

@@ -1,0 +1,144 @@
+"""Frames: how the axes of a tensor in the graph lie on the rows and columns of the product.
+
+Each axis of the tensor is a list of factors, outermost first, like the digits of a number. One step along a factor
+moves `step` rows or columns. A [B*S, G*g] product viewed as [B, S, G, g] has the frame
+
+    [M: size B, step S]  [M: size S, step 1]  [N: size G, step g]  [N: size g, step 1]
+
+Views only regroup and reorder factors, so any chain of them can be followed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fxfuse.ir.extent import WHOLE, Extent, ProgramError
+from fxfuse.patterns.sizes import Shape, Size, product, quotient
+
+ROWS, COLUMNS, REPEAT = "M", "N", ""  # along a REPEAT factor, which `expand` makes, the value does not change
+
+
+class Factor(NamedTuple):
+    along: str
+    size: Size
+    step: Size
+
+    @property
+    def reach(self) -> Size:
+        """The step of the next factor outward."""
+        return product((self.size, self.step))
+
+    def split(self, outer: Size, inner: Size) -> tuple[Factor, Factor]:
+        return Factor(self.along, outer, product((self.step, inner))), Factor(self.along, inner, self.step)
+
+
+Axis = tuple[Factor, ...]
+
+
+def merged(factors: Iterable[Factor]) -> Axis:
+    """The shortest spelling of an axis: neighbours that continue each other are one factor, and size 1 is none."""
+    result: list[Factor] = []
+    for factor in factors:
+        if factor.size == 1:
+            continue
+        if result and result[-1].along == factor.along and result[-1].step == factor.reach:
+            factor = factor._replace(size=product((result.pop().size, factor.size)))
+        result.append(factor)
+    return tuple(result)
+
+
+@dataclass(frozen=True)
+class Frame:
+    axes: tuple[Axis, ...]
+
+    @staticmethod
+    def of_product(m: Size, n: Size) -> Frame:
+        return Frame((merged([Factor(ROWS, m, 1)]), merged([Factor(COLUMNS, n, 1)])))
+
+    @property
+    def factors(self) -> list[Factor]:
+        return [factor for axis in self.axes for factor in axis]
+
+    def reshape(self, shape: Shape) -> Frame:
+        rest, axes = list(merged(self.factors)), []
+        for size in shape:
+            axis = []
+            while size != 1:
+                if rest and (remainder := quotient(size, rest[0].size)) is not None:
+                    axis.append(rest.pop(0))
+                    size = remainder
+                elif rest and (inner := quotient(rest[0].size, size)) is not None:
+                    outer, rest[0] = rest[0].split(size, inner)
+                    axis.append(outer)
+                    size = 1
+                else:
+                    raise ProgramError("it regroups elements across the rows and columns of the product")
+            axes.append(tuple(axis))
+        return Frame(tuple(axes))
+
+    def permute(self, order: Iterable[int]) -> Frame:
+        return Frame(tuple(self.axes[axis] for axis in order))
+
+    def expand(self, shape: Shape) -> Frame:
+        axes = ((),) * (len(shape) - len(self.axes)) + self.axes
+        return Frame(tuple(axis or merged([Factor(REPEAT, size, 0)]) for axis, size in zip(axes, shape, strict=True)))
+
+    def narrow(self, shape: Shape) -> Frame:
+        """The frame of a tensor of this shape that broadcasts to ours."""
+        axes = self.axes[len(self.axes) - len(shape) :]
+        return Frame(tuple(() if size == 1 else axis for axis, size in zip(axes, shape, strict=True)))
+
+    def join(self, other: Frame) -> Frame:
+        """The frame of a pointwise op on two tensors of one shape."""
+        return Frame(tuple(merged(_join(a, b)) for a, b in zip(self.axes, other.axes, strict=True)))
+
+    def spread_groups(self) -> Frame:
+        """Where a value for each group is repeated once for each of its columns, takes the repeats as the columns."""
+        span = self.extent().span
+        repeat, columns = Factor(REPEAT, span, 0), Factor(COLUMNS, span, 1)
+        if self.factors.count(repeat) != 1:
+            return self
+        return Frame(tuple(merged(columns if factor == repeat else factor for factor in axis) for axis in self.axes))
+
+    def fills(self, extent: Extent, m: Size, n: Size) -> bool:
+        """Whether the tensor meets each element of the extent once, repeats aside."""
+        rows, columns = (self.along(name) for name in (ROWS, COLUMNS))
+        return _spans(rows, 1 if extent.rows else m, m) and _spans(columns, extent.span or n, n)
+
+    def along(self, name: str) -> list[Factor]:
+        return outermost_first(factor for factor in self.factors if factor.along == name)
+
+    def extent(self) -> Extent:
+        """The smallest extent that varies wherever this frame does."""
+        columns = self.along(COLUMNS)
+        span = WHOLE if not columns else columns[-1].step if isinstance(columns[-1].step, int) else 1
+        return Extent(bool(self.along(ROWS)), span)
+
+
+def outermost_first(factors: Iterable[Factor]) -> list[Factor]:
+    """Sorts factors of the rows, or of the columns. Of any two, one's step divides the other's."""
+    factors = list(factors)
+    return sorted(factors, key=lambda a: -sum(quotient(a.step, b.step) is not None for b in factors))
+
+
+def _spans(factors: Sequence[Factor], step: Size, total: Size) -> bool:
+    whole = merged(factors)
+    return (len(whole) == 1 and (whole[0].step, whole[0].reach) == (step, total)) if whole else step == total
+
+
+def _join(first: Axis, second: Axis) -> Iterator[Factor]:
+    a, b = list(first), list(second)
+    while a and b:
+        x, y = a.pop(0), b.pop(0)
+        if x.size != y.size:
+            if (inner := quotient(x.size, y.size)) is not None:
+                x, rest = x.split(y.size, inner)
+                a.insert(0, rest)
+            elif (inner := quotient(y.size, x.size)) is not None:
+                y, rest = y.split(x.size, inner)
+                b.insert(0, rest)
+        if x.size != y.size or (x != y and REPEAT not in (x.along, y.along)):
+            raise ProgramError("it combines elements from different places of the product")
+        yield y if x.along == REPEAT else x

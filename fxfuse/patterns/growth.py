@@ -1,0 +1,171 @@
+"""Grows a region from a matmul: takes in each consumer that fits, and notes why the others do not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import fx
+
+from fxfuse.ir import idioms
+from fxfuse.ir import value as ir
+from fxfuse.ir.extent import LEFT, RIGHT, TILE, ProgramError
+from fxfuse.patterns import nodes, reductions
+from fxfuse.patterns.frame import Frame
+from fxfuse.patterns.matmul import Matmul
+from fxfuse.patterns.order import REACH, Order
+from fxfuse.patterns.pointwise import lift_pointwise, lift_view, read_outside
+from fxfuse.patterns.scope import Placed, Scope
+from fxfuse.patterns.sizes import Symbols, product, shape_of
+from fxfuse.patterns.slices import lift_slices
+
+MAX_NODES = 256
+MAX_INPUTS = 16
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all the regions of one graph share."""
+
+    order: Order
+    symbols: Symbols
+    matmuls: dict[fx.Node, Matmul]
+
+
+class Growth:
+    """One scan from the first of `matmuls`. `veto` may refuse a node by giving a reason."""
+
+    def __init__(
+        self,
+        context: Context,
+        matmuls: Sequence[Matmul],
+        veto: Callable[[fx.Node], str | None] = lambda node: None,
+        halves: bool = False,
+    ) -> None:
+        first = matmuls[0]
+        self.context, self.matmuls, self.veto, self.halves = context, matmuls, veto, halves
+        self.scope = Scope(context.order, context.symbols, first.node, [first.m, first.n])
+        self.members: dict[fx.Node, None] = {}
+        self.roots: list[fx.Node] = []  # the members that stand for a product
+        self.stops: dict[fx.Node, str] = {}
+        self.rivals: list[Matmul] = []  # later matmuls whose consumers this region has met
+        self._waiting: set[fx.Node] = set()  # the users that the scan has yet to reach
+        self._downstream: set[fx.Node] = set()  # outside nodes that depend on the region
+        self._follows: dict[fx.Node, Matmul] = {}  # outside nodes that are a pointwise function of a later product
+        self._scan()
+
+    def _scan(self) -> None:
+        order, seeds = self.context.order, {matmul.node: matmul for matmul in self.matmuls}
+        self._waiting.update(seeds)
+        for node in order.following(self.scope.seed):
+            if not self._waiting:
+                break
+            wanted = node in self._waiting
+            self._waiting.discard(node)
+            if node in self.members:
+                continue
+            if wanted:
+                try:
+                    self._take(node, seeds.get(node))
+                    continue
+                except ProgramError as error:
+                    if node is self.scope.seed:
+                        raise
+                    self.stops[node] = str(error)
+            self._pass_over(node)
+
+    def _pass_over(self, node: fx.Node) -> None:
+        needs = self.context.order.needs(node)
+        if any(need in self.members or need in self._downstream for need in needs):
+            self._downstream.add(node)
+        elif node in self.context.matmuls and node not in self.context.order.claimed:
+            self.scope.later.add(node)
+            self._follows[node] = self.context.matmuls[node]
+        elif self.scope.later.intersection(needs):
+            self.scope.later.add(node)
+            if nodes.is_pointwise(node) or nodes.is_view(node) or nodes.name(node) == "aten.slice":
+                for need in node.all_input_nodes:
+                    if need in self._follows:
+                        self._follows[node] = self._follows[need]
+
+    def _take(self, node: fx.Node, matmul: Matmul | None) -> None:
+        order, scope, name = self.context.order, self.scope, nodes.name(node)
+        known = nodes.is_view(node) or nodes.is_pointwise(node) or name in (*reductions.TARGETS, *nodes.SLICES)
+        if matmul is None and not known:
+            raise ProgramError("it starts a region of its own" if name in nodes.MATMULS else "it is not in the table")
+        if node in order.claimed:
+            raise ProgramError("it belongs to an earlier region")
+        if self._downstream.intersection(order.needs(node)):
+            raise ProgramError("its other operand depends on this region, through ops outside it")
+        if len(self.members) >= MAX_NODES or len(scope.inputs) >= MAX_INPUTS:
+            raise ProgramError(f"a region holds at most {MAX_NODES} nodes and about {MAX_INPUTS} inputs")
+        if matmul is None and (reason := self.veto(node)):
+            raise ProgramError(reason)
+
+        if matmul is not None:
+            lifted = {node: self._product(matmul)}
+            self.roots.append(node)
+        elif nodes.is_view(node):
+            lifted = {node: lift_view(scope, node)}
+        elif name in nodes.SLICES:
+            lifted = self._narrow(nodes.source(node))
+        elif name in reductions.TARGETS:
+            lifted = reductions.lift_reduction(scope, node)
+        else:
+            self._defer_to_rival(node)
+            lifted = {node: lift_pointwise(scope, node)}
+        scope.placed.update(lifted)
+        self.members.update(dict.fromkeys([node, *lifted]))
+        for user in (user for result in lifted for user in result.users if user.op != "output"):
+            if order.within_reach(scope.seed, user):
+                self._waiting.add(user)
+            elif order.undisturbed(scope.seed, user):
+                self.stops[user] = f"it is more than {REACH} nodes after the matmul"
+            else:
+                self.stops[user] = "a tensor is changed in place at or before it"
+
+    def _product(self, matmul: Matmul) -> Placed:
+        scope, first = self.scope, self.matmuls[0]
+        if matmul is not first and (scope.sizes[:2] != [first.m, first.n] or self.members.keys() & matmul.node.args):
+            raise ProgramError("it cannot be computed together with the first product")
+        frame = Frame.of_product(matmul.m, matmul.n).reshape(shape_of(matmul.node))
+        value = ir.dot(scope.input(first.left, LEFT), scope.input(matmul.right, RIGHT))
+        if matmul.alpha != 1:
+            value = idioms.apply("mul", value, matmul.alpha)
+        if matmul.bias is not None:
+            bias = read_outside(scope, matmul.bias, frame)
+            value = idioms.apply("add", value, bias if matmul.beta == 1 else idioms.apply("mul", bias, matmul.beta))
+        return Placed(ir.rounded(value, nodes.dtype_of(matmul.node)), frame)
+
+    def _narrow(self, tensor: fx.Node) -> dict[fx.Node, Placed]:
+        scope = self.scope
+        for member in self.members:
+            if member is not tensor and not self.members.keys() >= member.users.keys():
+                raise ProgramError("the whole product is needed besides its slice")
+        parts = [part for user in tensor.users for part in (user, *filter(nodes.is_item, user.users))]
+        if not all(scope.order.within_reach(scope.seed, part) and part not in scope.order.claimed for part in parts):
+            raise ProgramError("the product is also used far from its slice")
+        if any(arg is not tensor and arg.op != "placeholder" and arg in self._downstream for arg in _inputs(parts)):
+            raise ProgramError("the bounds of the slice depend on this region")
+        lifted = lift_slices(scope, tensor, self.halves)
+        scope.placed.clear()
+        self.members.update(dict.fromkeys(tensor.users))
+        self.roots = list(lifted)
+        return lifted
+
+    def _defer_to_rival(self, node: fx.Node) -> None:
+        """A consumer of two products goes to the later one. The earlier would keep both alive, and so on for more."""
+        for arg in node.all_input_nodes:
+            rival = self._follows.get(arg)
+            whole = product((self.scope.m, self.scope.n))
+            if rival is not None and product(shape_of(arg)) == whole and self._is_tile(node):
+                self.rivals.append(rival)
+                raise ProgramError("it also reads a later matmul, whose region can take it")
+
+    def _is_tile(self, node: fx.Node) -> bool:
+        placed = self.scope.placed
+        return any(placed[arg].value.extent == TILE for arg in node.all_input_nodes if arg in placed)
+
+
+def _inputs(parts: Sequence[fx.Node]) -> list[fx.Node]:
+    return [arg for part in parts for arg in part.all_input_nodes]

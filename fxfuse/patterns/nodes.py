@@ -1,0 +1,112 @@
+"""Questions about one node of an ATen graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Container, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuse import torch_internals
+from fxfuse.ir.ops import POINTWISE
+from fxfuse.patterns.sizes import shape_of
+
+CAST = "prims.convert_element_type"
+MATMULS = ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm")
+SLICES = ("aten.slice", "aten.select", "aten.split", "aten.split_with_sizes", "aten.unbind")
+TABLE = {target: op for op in POINTWISE.values() for target in op.targets.split()}
+
+_RESHAPES = ("aten.reshape", "aten.view", "aten._unsafe_view", "aten.squeeze", "aten.unsqueeze")
+_COPIES = ("aten.clone", "aten.alias", "aten.detach")
+
+
+def name(node: fx.Node) -> str:
+    """The operator without its overload, such as "aten.add". For anything else, a word that describes the node."""
+    if node.op != "call_function":
+        return node.op
+    packet = getattr(node.target, "overloadpacket", None)
+    return str(packet) if packet is not None else getattr(node.target, "__name__", str(node.target))
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """Every argument of an ATen call by its name in the schema, defaults included."""
+    parameters = torch_internals.parameters(node.target)
+    return {**parameters, **dict(zip(parameters, node.args, strict=False)), **node.kwargs}
+
+
+def source(node: fx.Node) -> fx.Node:
+    """The first argument."""
+    first = node.args[0]
+    assert isinstance(first, fx.Node)
+    return first
+
+
+def is_tensor(node: object) -> bool:
+    return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def dtype_of(node: fx.Node) -> torch.dtype:
+    dtype: torch.dtype = node.meta["val"].dtype
+    return dtype
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node holds all the elements of its first argument, and no others. A copy counts."""
+    if not is_tensor(node) or not node.args or not is_tensor(node.args[0]):
+        return False
+    if name(node) == "aten.slice":
+        return shape_of(node) == shape_of(source(node))
+    if name(node) == "aten.select":
+        return bool(shape_of(source(node))[arguments(node)["dim"]] == 1)
+    same_dtype = dtype_of(node) == dtype_of(source(node))  # aten.view also reinterprets bits
+    return same_dtype and name(node) in (*_RESHAPES, *_COPIES, "aten.permute", "aten.expand")
+
+
+def is_item(node: fx.Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    return name(node) in TABLE or name(node) == CAST
+
+
+def under_views(node: fx.Node) -> fx.Node:
+    while is_view(node):
+        node = source(node)
+    return node
+
+
+def readers(node: fx.Node, among: Container[fx.Node] = ()) -> Iterator[fx.Node]:
+    """The nodes that use a tensor, directly or through views and slices. Those in `among` are not looked through."""
+    stack = list(node.users)
+    while stack:
+        user = stack.pop()
+        if user not in among and (is_view(user) or is_item(user) or name(user) in SLICES):
+            stack.extend(user.users)
+        else:
+            yield user
+
+
+def fuses_producers(node: fx.Node) -> bool:
+    """Whether Inductor would compute a pointwise operand inside this node's kernel, with no buffer between them."""
+    return is_pointwise(node) or name(node) in _FUSING or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+_FUSING = {
+    *(f"aten.{op}" for op in ("sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "var", "var_mean")),
+    *(f"aten.{op}" for op in ("any", "prod", "cat", "gather", "constant_pad_nd", "avg_pool2d", "cumsum")),
+}
+
+
+def mutates(node: fx.Node) -> bool:
+    return torch_internals.is_mutation(node)
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Whether the node must keep its place among its like: it draws random numbers, or talks to other ranks."""
+    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        # These two are pure functions of a seed that is among their arguments.
+        return name(node) not in ("prims.inductor_random", "prims.inductor_randint")
+    return "c10d" in name(node) or torch_internals.is_higher_order(node.target)

@@ -1,0 +1,175 @@
+"""Lifts views and pointwise nodes into Values, along with the outside tensors that they read."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuse import torch_internals
+from fxfuse.ir import idioms
+from fxfuse.ir import value as ir
+from fxfuse.ir.extent import TILE, ProgramError
+from fxfuse.ir.ops import BOOLEAN, FLOAT, INTEGER
+from fxfuse.ir.value import KINDS, Value
+from fxfuse.patterns import nodes
+from fxfuse.patterns.frame import REPEAT, Frame
+from fxfuse.patterns.operand import Operand, flatten
+from fxfuse.patterns.scope import Placed, Scope
+from fxfuse.patterns.sizes import shape_of, size_of
+
+MAX_PRODUCER_DEPTH = 24
+_FILLS = {"aten.full": "fill_value", "aten.scalar_tensor": "s"}
+
+
+def lift_view(scope: Scope, node: fx.Node) -> Placed:
+    value, frame = scope.placed[nodes.source(node)]
+    if nodes.name(node) == "aten.permute":
+        return Placed(value, frame.permute(nodes.arguments(node)["dims"]))
+    if nodes.name(node) == "aten.expand":
+        return Placed(value, frame.expand(shape_of(node)))
+    return Placed(value, frame.reshape(shape_of(node)))
+
+
+def lift_pointwise(scope: Scope, node: fx.Node) -> Placed:
+    inside = [scope.placed[arg] for arg in node.all_input_nodes if arg in scope.placed]
+    frame = functools.reduce(Frame.join, (placed.frame.expand(shape_of(node)) for placed in inside))
+
+    outside = [arg for arg in node.all_input_nodes if arg not in scope.placed and nodes.is_tensor(arg)]
+    if any(factor.along == REPEAT for arg in outside for factor in frame.narrow(shape_of(arg)).factors):
+        frame = frame.spread_groups()  # such as a group's statistic times a weight for each feature
+
+    def read(arg: fx.Node) -> Value:
+        return scope.placed[arg].value if arg in scope.placed else read_outside(scope, arg, frame)
+
+    value = _compute(scope, node, read)
+    return scope.checked(value if value.extent.covers(frame.extent()) else ir.expand(value, frame.extent()), frame)
+
+
+def read_outside(scope: Scope, node: fx.Node, frame: Frame) -> Value:
+    """The value of an outside tensor that broadcasts to `frame`.
+
+    Its pointwise producers are computed in the region too, unless that would read more bytes than the tensor has.
+    """
+    return _Producers(scope).read(node, frame.narrow(shape_of(node)), MAX_PRODUCER_DEPTH)
+
+
+class _Producers:
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.known: dict[tuple[fx.Node, Frame], Value] = {}
+        self.bytes = dict.fromkeys(scope.inputs.values(), 0)  # what the region reads already is free
+
+    def read(self, node: fx.Node, frame: Frame, depth: int) -> Value:
+        if (node, frame) not in self.known:
+            try:
+                value = self._look_into(node, frame, depth)
+            except ProgramError:
+                value = None
+            self.known[node, frame] = value or self._load(node, frame)
+        return self.known[node, frame]
+
+    def _look_into(self, node: fx.Node, frame: Frame, depth: int) -> Value | None:
+        scope, name = self.scope, nodes.name(node)
+        if name in _FILLS:
+            return _number(scope, nodes.arguments(node)[_FILLS[name]], nodes.dtype_of(node), stored=True)
+        if depth == 0 or not scope.order.undisturbed(node, scope.seed):
+            return None
+        if nodes.is_view(node):
+            return self.read(nodes.source(node), _frame_of_source(node, frame), depth - 1)
+        if not nodes.is_pointwise(node) or node in scope.order.claimed or node in scope.later:
+            return None  # a later matmul's own region is the better place for its consumers
+        if frame.extent() == TILE and not all(map(nodes.fuses_producers, nodes.readers(node))):
+            return None  # it is in memory anyway
+        value = _compute(scope, node, lambda arg: self.read(arg, frame.narrow(shape_of(arg)), depth - 1))
+        cost = sum(self.bytes.get(leaf, 0) for leaf in ir.ancestry([value]))
+        return value if cost <= scope.symbols.bytes(node) else None
+
+    def _load(self, node: fx.Node, frame: Frame) -> Value:
+        scope = self.scope
+        if node.meta["val"].device != scope.device:
+            raise ProgramError(f"its other operand is on {node.meta['val'].device}")
+        operand, extent = flatten(Operand.of(node), frame, scope.m, scope.n)
+        if extent == TILE and operand.example(scope.symbols)[1]:
+            raise ProgramError("its other operand would have to be copied to line up with the product")
+        value = scope.input(operand, extent)
+        self.bytes.setdefault(value, scope.symbols.bytes(node))
+        return value
+
+
+def _frame_of_source(view: fx.Node, frame: Frame) -> Frame:
+    if nodes.name(view) == "aten.permute":
+        order = [axis % len(frame.axes) for axis in nodes.arguments(view)["dims"]]
+        return frame.permute(order.index(axis) for axis in range(len(order)))
+    shape = shape_of(nodes.source(view))
+    return frame.narrow(shape) if nodes.name(view) == "aten.expand" else frame.reshape(shape)
+
+
+def _compute(scope: Scope, node: fx.Node, read: Callable[[fx.Node], Value]) -> Value:
+    result = nodes.dtype_of(node)
+    if result not in KINDS:
+        raise ProgramError(f"{result} is not supported")
+    if nodes.name(node) == nodes.CAST:
+        return ir.cast(idioms.widened(read(nodes.source(node))), result)
+    op, named = nodes.TABLE[nodes.name(node)], nodes.arguments(node)
+    alpha = named.pop("alpha", 1)
+    if named.pop("rounding_mode", None) is not None:
+        raise ProgramError("division with a rounding mode is not supported")
+    args = list(named.values())
+    if len(args) != op.arity:
+        raise ProgramError(f"{node.target} is not supported")
+
+    dtype = result
+    if op.predicate:
+        dtype = torch.bool if op.kinds == BOOLEAN and "logical" in nodes.name(node) else _common_dtype(args)
+
+    def operand(arg: Any, dtype: torch.dtype) -> Value:
+        if not nodes.is_tensor(arg):
+            return _number(scope, arg, dtype, stored=op.predicate)
+        value = read(arg)
+        if value.kind != KINDS.get(dtype):
+            value = ir.cast(value, dtype)
+        # A comparison must see what eager sees: y == y.amax() would be false everywhere with only one side rounded.
+        return _rounded(value, dtype) if op.predicate and op.arity == 2 and value.kind == FLOAT else value
+
+    values = [operand(arg, torch.bool if (op.name, i) == ("where", 0) else dtype) for i, arg in enumerate(args)]
+    if isinstance(alpha, fx.Node) or alpha != 1:
+        values[1] = idioms.apply("mul", values[1], _number(scope, alpha, dtype))
+    return ir.cast(idioms.apply(op.name, *values, dtype=result), result)
+
+
+def _common_dtype(args: list[Any]) -> torch.dtype:
+    examples = [arg.meta["val"] if nodes.is_tensor(arg) else 0 if isinstance(arg, fx.Node) else arg for arg in args]
+    return torch.result_type(examples[0], examples[-1])
+
+
+def _rounded(value: Value, dtype: torch.dtype) -> Value:
+    value = idioms.widened(value)
+    if value.op == "constant":
+        return _constant(value.literal or 0.0, dtype, stored=True)
+    if dtype == torch.float32 or (value.op in ("input", "round") and value.dtype == dtype):
+        return value
+    return ir.rounded(value, dtype)
+
+
+def _number(scope: Scope, number: Any, dtype: torch.dtype, stored: bool = False) -> Value:
+    if isinstance(number, fx.Node):
+        if not isinstance(number.meta.get("val"), int | torch.SymInt):
+            raise ProgramError("one of its operands is a Python float that changes between calls")
+        return ir.cast(scope.size(size_of(number)), dtype if KINDS.get(dtype) != FLOAT else torch.float32)
+    if not isinstance(number, int | float):
+        raise ProgramError(f"{number!r} is not supported as an operand")
+    return _constant(number, dtype, stored)
+
+
+def _constant(number: float, dtype: torch.dtype, stored: bool) -> Value:
+    """A number in `dtype`'s kind. PyTorch rounds it to `dtype` only if it is stored or compared."""
+    if dtype.is_floating_point:
+        narrow = stored and dtype.itemsize == 2
+        return ir.constant(torch_internals.rounded(number, dtype) if narrow else float(number))
+    if dtype not in KINDS:
+        raise ProgramError(f"{dtype} is not supported")
+    return ir.constant(int(number) if KINDS[dtype] == INTEGER else bool(number))

@@ -1,0 +1,214 @@
+"""Lifts reductions, pools and gathers into Values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuse.ir import idioms
+from fxfuse.ir import value as ir
+from fxfuse.ir.extent import WHOLE, Extent, ProgramError
+from fxfuse.ir.idioms import apply
+from fxfuse.ir.ops import FLOAT, INTEGER
+from fxfuse.ir.value import KINDS, Value
+from fxfuse.patterns import nodes
+from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, Frame, merged, outermost_first
+from fxfuse.patterns.pointwise import read_outside
+from fxfuse.patterns.scope import Placed, Scope
+from fxfuse.patterns.sizes import product, quotient, shape_of, size_of
+
+_EXACT_IN_FLOAT = 1 << 24
+
+
+class _Axes:
+    """Some axes of a tensor in the region, as at most two reductions of its Value: along N, then along M."""
+
+    def __init__(self, scope: Scope, placed: Placed, axes: int | Sequence[int] | None) -> None:
+        self.scope, (self.value, frame) = scope, placed
+        rank = len(frame.axes)
+        listed = [axes] if isinstance(axes, int) else axes or range(rank)
+        chosen = {axis % rank for axis in listed} if rank else set()
+        self.factors = merged(factor for axis in sorted(chosen) for factor in frame.axes[axis])
+        self.frame = Frame(tuple(() if i in chosen else axis for i, axis in enumerate(frame.axes)))
+        self.steps: list[Extent] = []
+
+        if any(factor.along == REPEAT for factor in self.factors):
+            raise ProgramError("it reduces an axis that is not one of the product's")
+        extent = self.value.extent
+        if columns := merged(outermost_first(factor for factor in self.factors if factor.along == COLUMNS)):
+            if len(columns) > 1 or columns[0].step != extent.span:
+                raise ProgramError("it reduces columns that are not adjacent")
+            span = WHOLE if columns[0].reach == scope.n else columns[0].reach
+            if not isinstance(span, int):
+                raise ProgramError("the size of its groups changes between calls")
+            extent = Extent(extent.rows, span)
+            self.steps.append(extent)
+        if any(factor.along == ROWS for factor in self.factors):
+            if self.frame.along(ROWS):
+                raise ProgramError("it reduces only some of the leading axes")
+            self.steps.append(Extent(False, extent.span))
+
+    def floats(self) -> Value:
+        return self.value if self.value.kind == FLOAT else ir.cast(self.value, torch.float32)
+
+    def count(self) -> Value:
+        count = self.scope.size(product(factor.size for factor in self.factors))
+        return ir.constant(float(count.literal or 0)) if count.op == "constant" else ir.cast(count, torch.float32)
+
+    def fold(self, name: str, value: Value) -> Value:
+        """A reduction that can be taken one axis after the other."""
+        for to in self.steps:
+            value = idioms.reduce(name, value, to)
+        return value
+
+    def position(self, name: str) -> Value:
+        """Where the "max" or "min" is, counted over all the reduced axes."""
+        if not self.steps:
+            return ir.expand(ir.constant(0), self.value.extent)
+        if [factor.along for factor in self.factors] not in ([ROWS], [COLUMNS], [ROWS, COLUMNS]):
+            raise ProgramError("it numbers the elements in another order than the product does")
+        column = idioms.reduce(f"arg{name}", self.value, self.steps[0])
+        if len(self.steps) == 1:
+            return column
+        width = self.factors[1].size
+        if not isinstance(width, int) or width > _EXACT_IN_FLOAT:
+            raise ProgramError("it numbers the elements of rows that may be too long")
+        row = idioms.reduce(f"arg{name}", idioms.reduce(name, self.value, self.steps[0]), self.steps[1])
+        column = idioms.reduce("pick", ir.cast(column, torch.float32), self.steps[1], row)
+        return apply("add", apply("mul", row, width), ir.cast(column, torch.int64))
+
+    def variance(self, correction: float | None) -> Value:
+        x, count = self.value, self.count()
+        if not self.steps:
+            deviation = apply("sub", x, x)
+        else:
+            deviation = idioms.reduce("deviation", x, self.steps[0])
+        if len(self.steps) == 2:  # the squares within each row, plus those of the rows' means
+            row, to = self.steps
+            between = idioms.reduce("deviation", idioms.reduce("mean", x, row), to)
+            between = apply("mul", between, idioms.length(x.extent, row))
+            deviation = apply("add", idioms.reduce("sum", deviation, to), between)
+        correction = 1.0 if correction is None else correction
+        if not isinstance(correction, int | float):
+            raise ProgramError("its correction is not a constant")
+        if count.op == "constant":
+            return apply("div", deviation, max((count.literal or 0) - correction, 0.0))
+        return apply("div", deviation, apply("maximum", apply("sub", count, float(correction)), 0.0))
+
+
+def _sum(axes: _Axes, named: dict[str, Any]) -> list[Value]:
+    kind = KINDS.get(named.get("dtype") or torch.int64)
+    value = axes.value if axes.value.kind == FLOAT and not named.get("dtype") else None
+    return [axes.fold("sum", value or (axes.floats() if kind == FLOAT else ir.cast(axes.value, torch.int64)))]
+
+
+def _extreme(name: str) -> Callable[[_Axes, dict[str, Any]], list[Value]]:
+    def lift(axes: _Axes, named: dict[str, Any]) -> list[Value]:
+        if "other" in named:
+            raise ProgramError(f"{name} of two tensors is not supported under this name")
+        return [axes.fold(name, axes.value), *([axes.position(name)] if "dim" in named else [])]
+
+    return lift
+
+
+def _softmax_statistics(axes: _Axes, _: dict[str, Any]) -> list[Value]:
+    top = axes.fold("max", axes.value)
+    return [top, axes.fold("sum", apply("exp", apply("sub", axes.value, top)))]
+
+
+# Each row gives a Value for every result of the operator.
+_OVER_AXES: dict[str, Callable[[_Axes, dict[str, Any]], list[Value]]] = {
+    "aten.sum": _sum,
+    "aten.mean": lambda axes, _: [axes.fold("mean", axes.floats())],
+    "aten.amax": lambda axes, _: [axes.fold("max", axes.value)],
+    "aten.amin": lambda axes, _: [axes.fold("min", axes.value)],
+    "aten.max": _extreme("max"),
+    "aten.min": _extreme("min"),
+    "aten.argmax": lambda axes, _: [axes.position("max")],
+    "aten.argmin": lambda axes, _: [axes.position("min")],
+    "aten.any": lambda axes, _: [axes.fold("max", ir.cast(ir.cast(axes.value, torch.bool), torch.float32))],
+    "aten.var": lambda axes, named: [axes.variance(named["correction"])],
+    "aten.var_mean": lambda axes, named: [axes.variance(named["correction"]), axes.fold("mean", axes.value)],
+    "prims.prepare_softmax_online": _softmax_statistics,
+}
+_POOLS = {
+    "aten.avg_pool2d": "mean",
+    "aten._adaptive_avg_pool2d": "mean",
+    "aten.max_pool2d_with_indices": "max",
+    "prims._low_memory_max_pool_with_offsets": "max",
+}
+TARGETS = (*_OVER_AXES, *_POOLS, "aten.gather")
+
+
+def lift_reduction(scope: Scope, node: fx.Node) -> dict[fx.Node, Placed]:
+    """The node's Value, or if it has several results, the Value of each `getitem` that reads one."""
+    if nodes.source(node) not in scope.placed:
+        raise ProgramError("the tensor that it reads comes from outside the region")
+    name, named, placed = nodes.name(node), nodes.arguments(node), scope.placed[nodes.source(node)]
+    if name == "aten.gather":
+        axes = _Axes(scope, placed, named["dim"])
+        values = [_gather(scope, node, axes, named["index"])]
+    elif name in _POOLS:
+        axes = _windows(scope, node, placed, named)
+        offsets = [axes.position("max")] if name.endswith("offsets") else []
+        values = [axes.fold(_POOLS[name], axes.value), *offsets]
+    else:
+        if name.startswith("aten.var") and "correction" not in named:
+            raise ProgramError(f"{node.target} is not supported")
+        if name == "aten.any" and named.get("dim") in ([], ()):
+            raise ProgramError("it reduces no axis")
+        axes = _Axes(scope, placed, named.get("dim"))
+        values = _OVER_AXES[name](axes, named)
+
+    results = {node: 0} if nodes.is_tensor(node) else {user: user.args[1] for user in node.users}
+    lifted = {}
+    for result, index in results.items():
+        if not isinstance(index, int) or index >= len(values):
+            raise ProgramError("the indices of a wide pool are not supported")
+        value, dtype = values[index], nodes.dtype_of(result)
+        if dtype != torch.int8:  # a pool's offsets stay int64 in the region, and are converted after it
+            value = ir.cast(value, dtype)
+        lifted[result] = scope.checked(value, axes.frame.reshape(shape_of(result)))
+    return lifted
+
+
+def _gather(scope: Scope, node: fx.Node, axes: _Axes, index: fx.Node) -> Value:
+    if len(axes.factors) != 1 or shape_of(node) != tuple(product(f.size for f in axis) for axis in axes.frame.axes):
+        raise ProgramError("it gathers something other than one element of each row or column")
+    if index in scope.placed:
+        position, frame = scope.placed[index]
+        if axes.frame.join(frame) != axes.frame:
+            raise ProgramError("its index does not line up with the product")
+    else:
+        position = read_outside(scope, index, axes.frame)
+    if position.kind != INTEGER:
+        raise ProgramError("its index is not int64")
+    return idioms.reduce("pick", axes.value, axes.steps[0], position)
+
+
+def _windows(scope: Scope, node: fx.Node, placed: Placed, named: dict[str, Any]) -> _Axes:
+    """A pool whose windows tile the last two axes exactly, as a reduction over the axes of a window."""
+    *batch, height, width = shape_of(nodes.source(node))
+
+    def pair(key: str, default: Sequence[int]) -> list[Any]:
+        given = named.get(key) or default
+        return [size_of(size) for size in ([given] if isinstance(given, int) else given)] * 2
+
+    if "output_size" in named:
+        window = [quotient(*sizes) for sizes in zip((height, width), pair("output_size", ()), strict=False)]
+    else:
+        window = pair("kernel_size", ())[:2]
+        plain = pair("padding", [0])[:2] == [0, 0] and pair("dilation", [1])[:2] == [1, 1]
+        strides = [
+            1 if size == 1 else step for size, step in zip((height, width), pair("stride", window), strict=False)
+        ]
+        if not plain or strides != window or named.get("divisor_override"):
+            raise ProgramError("its windows overlap, are padded or leave gaps")
+    counts = [step and quotient(size, step) for size, step in zip((height, width), window, strict=True)]
+    if None in counts:
+        raise ProgramError("its windows do not divide the features evenly")
+    frame = placed.frame.reshape((*batch, counts[0], window[0], counts[1], window[1]))
+    return _Axes(scope, Placed(placed.value, frame), (-3, -1))

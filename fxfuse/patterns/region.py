@@ -1,0 +1,131 @@
+"""A Region: a Program, and how it connects to the graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx
+
+from fxfuse.ir import algebra
+from fxfuse.ir import value as ir
+from fxfuse.ir.extent import TILE
+from fxfuse.ir.program import Output, Program
+from fxfuse.ir.value import Value
+from fxfuse.patterns import nodes
+from fxfuse.patterns.frame import Frame
+from fxfuse.patterns.growth import Growth
+from fxfuse.patterns.matmul import unpadded
+from fxfuse.patterns.operand import Operand
+from fxfuse.patterns.outputs import choose_outputs, outside_readers
+from fxfuse.patterns.sizes import Size
+
+_ALIGNED_HALVES = 8  # 16-bit elements in the 16 bytes that a row should be a multiple of
+
+
+@dataclass(frozen=True)
+class Result:
+    """A node of the graph that one of the Program's outputs replaces."""
+
+    node: fx.Node
+    output: int
+    frame: Frame
+
+
+@dataclass(frozen=True)
+class Region:
+    program: Program
+    matmuls: tuple[fx.Node, ...]
+    members: tuple[fx.Node, ...]
+    inputs: tuple[Operand, ...]
+    sizes: tuple[Size, ...]
+    results: tuple[Result, ...]
+    stops: dict[fx.Node, str]  # the consumers that were not taken in, and why
+    example_inputs: tuple[Tensor, ...]  # on the meta device
+    example_sizes: tuple[int, ...]
+    saves_traffic: bool  # false if Inductor would have done all the region's pointwise work in its next kernel
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self.matmuls[0].meta["val"].device
+        return device
+
+
+def close(growth: Growth, precision: str, may_pad: bool) -> Region:
+    """Settles the outputs of a grown region, and leaves out the members that they do not need."""
+    scope, stored = growth.scope, choose_outputs(growth)
+    members = _needed(growth, stored)
+    values = list(dict.fromkeys(scope.placed[node].value for node in stored))
+    results = [Result(node, values.index(scope.placed[node].value), scope.placed[node].frame) for node in stored]
+    padded = [
+        may_pad and _is_unaligned(value, scope.n) and all(_strides_are_free(r.node) for r in results if r.output == i)
+        for i, value in enumerate(values)
+    ]
+    values = algebra.without_matmul(values) or values
+
+    # Number the inputs as the Program meets them, so that equal layers get equal Programs.
+    operands = {value: operand for (operand, _), value in scope.inputs.items()}
+    used = [value for value in ir.ancestry(values) if value.op == "input"]
+    renumbered = {value: ir.tensor(position, value.extent, value.dtype) for position, value in enumerate(used)}
+    inputs = [operands[value] for value in used]
+    inputs = [unpadded(x) if scope.order.undisturbed(x.node, scope.seed) else x for x in inputs]
+    values = ir.transform(values, lambda value: renumbered.get(value, value))
+    program = Program(tuple(map(Output, values, padded)), precision)
+
+    stops = {user: _RECOMPUTED for node in members for user in node.users if user in growth.members.keys() - members}
+    stops = {user: reason for user, reason in stops.items() if not nodes.is_view(user)} | growth.stops
+    return Region(
+        program=program,
+        matmuls=tuple(matmul.node for matmul in growth.matmuls if matmul.node in members),
+        members=tuple(node for node in growth.members if node in members),
+        inputs=tuple(inputs),
+        sizes=tuple(scope.sizes),
+        results=tuple(results),
+        stops=stops,
+        example_inputs=tuple(operand.example(scope.symbols)[0] for operand in inputs),
+        example_sizes=tuple(map(scope.symbols.example, scope.sizes)),
+        saves_traffic=_saves_traffic(growth, program, stored),
+    )
+
+
+_RECOMPUTED = "Inductor can compute it in its next kernel, from fewer stored bytes"
+
+
+def _needed(growth: Growth, stored: list[fx.Node]) -> set[fx.Node]:
+    needed, stack = set(), list(stored)
+    while stack:
+        if (node := stack.pop()) in growth.members and node not in needed:
+            needed.add(node)
+            stack.extend(node.all_input_nodes)
+    return needed
+
+
+def _is_unaligned(value: Value, n: Size) -> bool:
+    # A symbolic N is left alone: reshaping the padded tensor would guard on whether N happens to be aligned.
+    return value.extent == TILE and value.dtype.itemsize == 2 and isinstance(n, int) and n % _ALIGNED_HALVES != 0
+
+
+def _strides_are_free(node: fx.Node) -> bool:
+    """Whether nothing depends on the tensor's strides: no caller sees it, and no op reads its raw memory."""
+    stack = [node]
+    while stack:
+        tensor = stack.pop()
+        for user in tensor.users:
+            if user.op == "output":
+                visible = user.meta.get("user_visible_output_idxs")
+                returned = user.args[0] if isinstance(user.args[0], list | tuple) else [user.args[0]]
+                if visible is None or any(returned[i] is tensor for i in visible):
+                    return False
+            elif nodes.is_view(user) or nodes.is_item(user) or nodes.name(user) in nodes.SLICES:
+                stack.append(user)
+            elif not nodes.fuses_producers(user) and nodes.name(user) not in nodes.MATMULS:
+                return False
+    return True
+
+
+def _saves_traffic(growth: Growth, program: Program, stored: list[fx.Node]) -> bool:
+    readers = [reader for node in stored for reader in outside_readers(growth, node)]
+    if not all(map(nodes.fuses_producers, readers)) or not program.products:
+        return True
+    tiles_read = sum(value.op == "input" and value.extent == TILE for value in program.values)
+    return sum(value.extent == TILE for value in program.results) < len(program.products) + tiles_read

@@ -1,0 +1,153 @@
+"""Replaces regions by calls of the fused op."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from fxfuse import torch_internals
+from fxfuse.ir.extent import ProgramError
+from fxfuse.patterns import nodes
+from fxfuse.patterns.growth import Context
+from fxfuse.patterns.operand import Operand, unflatten
+from fxfuse.patterns.region import Region, Result
+from fxfuse.patterns.sizes import Size, Symbols, normal, product, shape_of, strides_of
+
+aten = torch.ops.aten
+_ARITHMETIC = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+}
+_PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "seq_nr", "custom")
+
+
+def rewrite(graph: fx.Graph, context: Context, regions: Sequence[Region], op: Callable[..., Any]) -> None:
+    """All or nothing: if this raises, the graph computes what it did before."""
+    if not regions:
+        return
+    order = context.order.nodes
+    for previous, node in zip(order, order[1:], strict=False):
+        if previous.next is not node:
+            previous.append(node)
+
+    replacements: dict[fx.Node, fx.Node] = {}
+    made: list[fx.Node] = []
+    try:
+        for region in regions:
+            first = min(region.members, key=context.order.position.__getitem__)
+            with graph.inserting_before(first):
+                replacements |= _Emitter(graph, context.symbols, region.matmuls[0], made).region(region, op)
+    except BaseException:
+        for node in reversed(made):
+            graph.erase_node(node)
+        raise
+    for old, new in replacements.items():
+        old.replace_all_uses_with(new)
+    _erase_unused(graph, list(replacements))
+
+
+def _erase_unused(graph: fx.Graph, stack: list[fx.Node]) -> None:
+    """Only what the regions made useless: whether any other node may go is for Inductor to say."""
+    erased = set()
+    while stack:
+        node = stack.pop()
+        pure = node.op == "call_function" and not nodes.mutates(node) and not nodes.has_effect(node)
+        if pure and not node.users and node not in erased:
+            stack.extend(node.all_input_nodes)
+            graph.erase_node(node)
+            erased.add(node)
+
+
+class _Emitter:
+    def __init__(self, graph: fx.Graph, symbols: Symbols, origin: fx.Node, made: list[fx.Node]) -> None:
+        self.graph, self.symbols, self.origin, self.made = graph, symbols, origin, made
+        self.sizes: dict[Size, fx.Node] = {}
+
+    def region(self, region: Region, op: Callable[..., Any]) -> dict[fx.Node, fx.Node]:
+        inputs = [self.operand(operand) for operand in region.inputs]
+        call = self.call(op, inputs, [self.size(size) for size in region.sizes], str(region.program))
+        outputs: dict[int, fx.Node] = {}
+        replacements = {}
+        for result in region.results:
+            shared = result.output in outputs
+            if not shared:
+                outputs[result.output] = self.call(operator.getitem, call, result.output)
+            node = self.operand(unflatten(Operand.of(outputs[result.output]), result.frame, shape_of(result.node)))
+            if nodes.dtype_of(node) != nodes.dtype_of(result.node):
+                node = self.call(torch.ops.prims.convert_element_type.default, node, nodes.dtype_of(result.node))
+            padded = region.program.outputs[result.output].padded
+            replacements[result.node] = self.laid_out(node, result, copy=shared, any_strides=padded)
+        return replacements
+
+    def laid_out(self, node: fx.Node, result: Result, copy: bool, any_strides: bool) -> fx.Node:
+        """Gives a result its old strides, and memory of its own where the graph computed one value twice."""
+        order = _dense_order(result.node)
+        if not copy and (any_strides or order is None or _significant(node) == _significant(result.node)):
+            return node
+        order = order or list(range(len(shape_of(node))))
+        node = self.operand(Operand.of(node).permute(order))
+        node = self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
+        return self.operand(Operand.of(node).permute([order.index(axis) for axis in range(len(order))]))
+
+    def operand(self, operand: Operand) -> fx.Node:
+        node = operand.node
+        for view, *args in operand.steps:
+            sized = ([self.size(size) for size in arg] if isinstance(arg, tuple) else self.size(arg) for arg in args)
+            node = self.call(view, node, *sized)
+        return node
+
+    def size(self, size: Size) -> Any:
+        if isinstance(size, int) or size.is_Integer:
+            return int(size)
+        if size not in self.sizes:
+            self.sizes[size] = self._compute_size(size)
+        return self.sizes[size]
+
+    def _compute_size(self, size: Size) -> Any:
+        if source := self.symbols.sources.get(normal(size)):
+            node, axis = source
+            return node if axis is None else self.call(aten.sym_size.int, node, axis)
+        if isinstance(size, sympy.Pow) and size.exp.is_Integer and size.exp > 0:
+            combine, terms = operator.mul, [size.base] * int(size.exp)
+        elif type(size).__name__ in _ARITHMETIC:
+            combine, terms = _ARITHMETIC[type(size).__name__], size.args  # type: ignore[assignment]
+        else:
+            raise ProgramError(f"the size {size} cannot be computed from the graph's inputs")
+        return functools.reduce(lambda a, b: self.call(combine, a, b), map(self.size, terms))
+
+    def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        node = self.graph.call_function(target, args, kwargs)
+        self.made.append(node)
+        node.meta.update({key: self.origin.meta[key] for key in _PROVENANCE if key in self.origin.meta})
+        with torch_internals.fake_tensors(self.origin.meta["val"]):
+            node.meta["val"] = target(*fx.map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
+        return node
+
+
+def _significant(node: fx.Node) -> list[Size]:
+    return [stride for size, stride in zip(shape_of(node), strides_of(node), strict=True) if size != 1]
+
+
+def _dense_order(node: fx.Node) -> list[int] | None:
+    """The axes from the outermost in memory to the innermost, if the tensor has no gaps and no repeats."""
+    shape, strides = shape_of(node), strides_of(node)
+    order = [axis for axis, size in enumerate(shape) if size == 1]
+    stride = 1
+    while len(order) < len(shape):
+        axis = next((axis for axis in range(len(shape)) if axis not in order and strides[axis] == stride), None)
+        if axis is None:
+            return None
+        order.insert(0, axis)
+        stride = product((stride, shape[axis]))
+    return order

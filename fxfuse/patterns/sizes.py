@@ -1,0 +1,93 @@
+"""Tensor sizes as ints or sympy expressions.
+
+Comparing SymInts adds shape guards, and so recompiles. Comparing their expressions never does: sizes that are not
+provably equal count as different.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+from torch import fx
+
+from fxfuse import torch_internals
+from fxfuse.ir.extent import ProgramError
+
+Size: TypeAlias = Any  # an int, or an expanded sympy expression
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def size_of(number: object) -> Size:
+    """The size that an int, a SymInt or a node that holds one stands for."""
+    if isinstance(number, fx.Node):
+        number = number.meta["val"]
+    return normal(torch_internals.expression(number) if isinstance(number, torch.SymInt) else number)
+
+
+def shape_of(node: fx.Node) -> Shape:
+    return tuple(map(size_of, node.meta["val"].shape))
+
+
+def strides_of(node: fx.Node) -> Shape:
+    return tuple(map(size_of, node.meta["val"].stride()))
+
+
+def normal(size: Size) -> Size:
+    """The one spelling of a size, so that `==` compares sizes."""
+    if isinstance(size, int):
+        return size
+    return int(size) if size.is_Integer else sympy.expand(size)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return normal(math.prod(sizes))
+
+
+@functools.lru_cache(maxsize=4096)
+def quotient(a: Size, b: Size) -> Size | None:
+    """a / b, if b divides a whatever the symbols stand for."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b if b and a % b == 0 else None
+    if b == 0:
+        return None
+    result = sympy.cancel(sympy.sympify(a) / b)
+    return normal(result) if sympy.denom(sympy.together(result)) == 1 else None
+
+
+class Symbols:
+    """What one graph knows about its sizes: an example value for each, and where to read it at run time."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.sources: dict[Size, tuple[fx.Node, int | None]] = {}  # an integer input, or an axis of a tensor input
+        self._examples: dict[Size, int] = {}
+        for node in graph.find_nodes(op="placeholder"):
+            value = node.meta.get("val")
+            if isinstance(value, torch.SymInt):
+                self._record(value, node, None)
+        for node in graph.find_nodes(op="placeholder"):
+            value = node.meta.get("val")
+            if isinstance(value, torch.Tensor):
+                for axis, size in enumerate(value.shape):
+                    self._record(size, node, axis)
+
+    def _record(self, number: int | torch.SymInt, node: fx.Node, axis: int | None) -> None:
+        if not isinstance(size := size_of(number), int):
+            self.sources.setdefault(size, (node, axis))
+            self._examples.update(torch_internals.examples(number))
+
+    def example(self, size: Size) -> int:
+        """The size in the call that is being compiled."""
+        value = size if isinstance(size, int) else size.xreplace(self._examples)
+        if not isinstance(value, int) and not value.is_Integer:
+            raise ProgramError("one of its sizes depends on the data")
+        return int(value)
+
+    def bytes(self, node: fx.Node) -> int:
+        """How much memory a tensor's distinct elements take."""
+        sizes = (size for size, stride in zip(shape_of(node), strides_of(node), strict=True) if stride != 0)
+        return math.prod(map(self.example, sizes)) * int(node.meta["val"].dtype.itemsize)

@@ -1,0 +1,120 @@
+"""Moves slices of the product onto its operands.
+
+One slice of rows or columns makes the product smaller: that covers the sequence slices of language-model heads, and
+the slices by which Inductor undoes its own padding. Two slices of columns become two products: that covers gating
+on halves.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import fx
+
+from fxfuse.ir import value as ir
+from fxfuse.ir.extent import DEPTH, RIGHT, TILE, Extent, ProgramError
+from fxfuse.ir.ops import REDUCTIONS
+from fxfuse.ir.value import Value
+from fxfuse.patterns import nodes
+from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, Factor, Frame, merged
+from fxfuse.patterns.operand import Operand
+from fxfuse.patterns.scope import Placed, Scope
+from fxfuse.patterns.sizes import Size, normal, product, quotient, shape_of, size_of
+
+
+class _Window(NamedTuple):
+    node: fx.Node
+    axis: int
+    start: Size
+    count: Size
+    step: int = 1
+
+
+def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Placed]:
+    """Narrows the region to the slices that are all the users of `tensor`. Its earlier values no longer apply."""
+    value, frame = scope.placed[tensor]
+    values = ir.ancestry([value])
+    if value.extent != TILE or any(v.op in REDUCTIONS or v.op == "size" or v.extent.span > 1 for v in values):
+        raise ProgramError("it slices a value that depends on a reduction or on groups")
+    windows = [window for user in tensor.users for window in _windows(user, tensor)]
+    if not windows or len({(window.axis, window.count) for window in windows}) > 1 or windows[0].count == 0:
+        raise ProgramError("the product is sliced in several ways")
+    axis, count = windows[0].axis, windows[0].count
+    if len(frame.axes[axis]) != 1 or frame.axes[axis][0].along == REPEAT:
+        raise ProgramError("it slices across the rows and columns of the product")
+    (cut,) = frame.axes[axis]
+    products = sum(v.op == "dot" for v in values) * len(windows)
+    if len(windows) > 1 and (not halves or cut.along == ROWS or products > 2):
+        raise ProgramError("the product is cut into parts that are used apart")
+    if any(nodes.name(reader) == "aten.as_strided" for window in windows for reader in nodes.readers(window.node)):
+        raise ProgramError("the memory around the slice is read too")
+
+    side = 0 if cut.along == ROWS else 1
+    outer = quotient(scope.sizes[side], cut.reach)
+    operands = {value: operand for (operand, _), value in scope.inputs.items()}
+
+    def narrowed(old: Value, window: _Window) -> Value:
+        if old.op != "input" or not _varies(old.extent, cut.along):
+            return old
+        operand = _narrow(operands[old], side, (outer, cut.size, cut.step), window)
+        if old.extent in (RIGHT, TILE) and operand.example(scope.symbols)[1]:
+            raise ProgramError("moving the slice onto an operand would copy the operand")
+        return scope.input(operand, old.extent)
+
+    def shrunk(factor: Factor) -> Factor:
+        if factor == cut:
+            return factor._replace(size=count)
+        steps = quotient(factor.step, cut.reach) if factor.along == cut.along else None
+        return factor if steps is None else factor._replace(step=product((steps, count, cut.step)))
+
+    smaller = Frame(tuple(merged(map(shrunk, factors)) for factors in frame.axes))
+    lifted = {}
+    for window in windows:
+        (part,) = ir.transform([value], lambda old: narrowed(old, window))  # noqa: B023
+        lifted[window.node] = Placed(part, smaller.reshape(shape_of(window.node)))
+    scope.sizes[side] = product((outer, count, cut.step))
+    return lifted
+
+
+def _varies(extent: Extent, along: str) -> bool:
+    return extent.rows if along != COLUMNS else extent.span == 1 or (extent.span == DEPTH and not extent.rows)
+
+
+def _narrow(operand: Operand, side: int, digits: tuple[Size, Size, Size], window: _Window) -> Operand:
+    outer, _, inner = digits
+    if (outer, inner) == (1, 1):
+        return operand.slice(side, window.start, window.count, window.step)
+    before, after = operand.shape[:side], operand.shape[side + 1 :]
+    operand = operand.reshape((*before, *digits, *after)).slice(side + 1, window.start, window.count, window.step)
+    return operand.reshape((*before, product((outer, window.count, inner)), *after))
+
+
+def _windows(node: fx.Node, tensor: fx.Node) -> list[_Window]:
+    name = nodes.name(node)
+    if name not in nodes.SLICES or nodes.is_view(node):
+        raise ProgramError("the whole product is needed besides its slice")
+    named, shape = nodes.arguments(node), shape_of(tensor)
+    axis = named["dim"] % len(shape)
+    if name == "aten.select":
+        return [_Window(node, axis, _from_start(named["index"], shape[axis]), 1)]
+    if name == "aten.slice":
+        count, step = shape_of(node)[axis], named["step"]
+        if not isinstance(step, int):
+            raise ProgramError("the step of the slice changes between calls")
+        return [_Window(node, axis, _from_start(named["start"] or 0, shape[axis]), count, step)]
+    counts = [1 if name == "aten.unbind" else size_of(part.shape[axis]) for part in node.meta["val"]]
+    parts = [(user, index) for user in node.users if isinstance(index := user.args[1], int)]
+    return [_Window(user, axis, normal(sum(counts[:index])), counts[index]) for user, index in parts]
+
+
+def _from_start(index: object, size: Size) -> Size:
+    if not isinstance(start := size_of(index), int):
+        if not start.is_nonnegative:
+            raise ProgramError("the start of the slice may be negative")
+        return start
+    if start >= 0:
+        return start
+    # A symbolic size is at least 2. Further back than that, the start might be clamped in some calls.
+    if not isinstance(size, int) and start < -2:
+        raise ProgramError("the start of the slice may lie before the first element")
+    return max(size + start, 0) if isinstance(size, int) else normal(size + start)

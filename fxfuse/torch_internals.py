@@ -1,0 +1,72 @@
+"""The private PyTorch APIs that matching needs: symbolic sizes, fake tensors and operator schemas.
+
+The only other file that uses private APIs is `inductor.py`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+def expression(size: torch.SymInt) -> Any:
+    return size.node.expr
+
+
+def examples(size: Any) -> dict[Any, Any]:
+    """The value of each of a SymInt's symbols in the call that is being compiled. One that depends on data has none."""
+    known = size.node.shape_env.backed_var_to_val
+    return {symbol: sympy.Integer(known[symbol]) for symbol in expression(size).free_symbols if symbol in known}
+
+
+def example_offset(tensor: Tensor) -> int:
+    offset = tensor.storage_offset()
+    return (offset.node.hint or 0) if isinstance(offset, torch.SymInt) else offset
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Steps out of the compiler's tracing modes."""
+    with _disable_current_modes(), no_python_dispatcher():
+        yield
+
+
+@contextlib.contextmanager
+def fake_tensors(like: Any) -> Iterator[None]:
+    """Computes the metadata of new nodes, in the mode of the fake tensor `like`, without adding shape guards."""
+    mode = like.fake_mode
+    with (
+        mode,
+        enable_python_dispatcher(),
+        mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext(),
+    ):
+        yield
+
+
+def rounded(number: float, dtype: torch.dtype) -> float:
+    with real_tensors():
+        return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype))
+
+
+@functools.cache
+def parameters(op: Any) -> dict[str, Any]:
+    """The names of an operator's parameters, with their defaults."""
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
+def is_mutation(node: fx.Node) -> bool:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return bool(node.target._schema.is_mutable)
+    return is_higher_order(node.target) and "mutation" in node.target.__name__  # type: ignore[union-attr]
+
+
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)

@@ -1,0 +1,61 @@
+"""Fixtures for all the tests."""
+
+import functools
+import os
+import warnings
+
+import pytest
+import torch
+
+from fxfuse import judge
+from fxfuse.runtime import device
+from tests.support.target import Target
+
+
+@functools.cache
+def why_no_gpu():
+    if not torch.cuda.is_available():
+        return "needs a CUDA GPU"
+    return device.gpu_of(0).refusal or device.unavailable()
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+        torch.set_num_threads(1)
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and why_no_gpu():
+            item.add_marker(pytest.mark.skip(reason=why_no_gpu()))
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def target(request):
+    """Runs a test on the CPU with the reference executor, and on the GPU with the kernels."""
+    if request.param == "cpu":
+        return Target("cpu", {"executor": "reference", "force": True})
+    return Target("cuda", {"force": True})
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(monkeypatch):
+    for name in ("FXFUSE_EXECUTOR", "FXFUSE_FORCE", "FXFUSE_FP32"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(judge, "_warned", set())
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_silent_fallback():
+    """fxfuse turns its own failures into warnings, and then gives right answers. That must not pass for success.
+
+    A test that expects one catches it with `pytest.warns`.
+    """
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", judge.FxfuseWarning)
+        yield
+    ours = [str(warning.message) for warning in caught if issubclass(warning.category, judge.FxfuseWarning)]
+    assert not ours, "\n".join(ours)
