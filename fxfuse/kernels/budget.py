@@ -72,5 +72,5 @@ def _scratch_bytes(epilogue: Epilogue, tiling: Tiling) -> int:
         (rows if value.extent.rows else columns) * (4 if value.kind == FLOAT else value.dtype.itemsize)
         for value in shared_vectors(epilogue)
     ]
-    sizes += [(rows if each.to.rows else columns) * 4 * STATE_BYTES[each.state] for each in epilogue.partials]
+    sizes += [(rows if each.to.rows else columns) * 4 * STATE_BYTES[each.state] for each in epilogue.reductions]
     return max(16, sum(round_up(size, 16) for size in sizes))

@@ -41,7 +41,7 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget) -> float:
     if tiling.pingpong:
         busy = waves * max(loop, (loop + 1.5 * finish) / 2) + finish
     else:
-        busy = waves * (loop + finish) + (tiling.splits > 1) * (1 + tiling.splits * area)
+        busy = waves * (loop + finish) + (tiling.splits > 1) * (3 + 6 * tiling.splits * area)
     moved = matmul.left.bytes + sum(right.bytes for right in matmul.rights)
     moved += traffic([*epilogue.stores, *(value for value in epilogue.values if value.op == "input")], m, n)
     packing = sum(LAUNCH_US * sum(side.packed) + side.packing_bytes / BYTES_PER_US for side in sides(matmul, tiling))

@@ -11,7 +11,7 @@ from fxfuse.ir.extent import WHOLE
 from fxfuse.ir.ops import FLOAT
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value
-from fxfuse.kernels.plan import Address, Struct, View, Workspace
+from fxfuse.kernels.plan import Address, Struct, View, Workspace, divisor
 from fxfuse.kernels.source import Source, expression, rounding
 from fxfuse.kernels.stages import STATE_BYTES, Accumulator, Stages
 from fxfuse.kernels.target import Gpu
@@ -80,4 +80,6 @@ class Frame:
 
     def partials_parameter(self, source: Source, accumulator: Accumulator) -> str:
         name = f"partials{list(self.partials).index(accumulator)}"
-        return source.parameter(name, f"Partials<{accumulator.state}>", Struct("Qqq", self.partials[accumulator]))
+        address, slots, length = self.partials[accumulator]
+        argument = Struct("Q4I", (address, *divisor(slots), length))
+        return source.parameter(name, f"Partials<{accumulator.state}>", argument)

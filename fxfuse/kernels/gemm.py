@@ -11,7 +11,7 @@ from fxfuse.ir.value import Value, ancestry
 from fxfuse.kernels import operands
 from fxfuse.kernels.budget import Budget, is_element, is_vector, shared_vectors, uses_patches
 from fxfuse.kernels.frame import Frame
-from fxfuse.kernels.plan import Launch, Struct, TensorMap, View
+from fxfuse.kernels.plan import Launch, Struct, TensorMap, View, divisor
 from fxfuse.kernels.source import COMPUTE_TYPES, ELEMENT_TYPES, Source, kernel_name
 from fxfuse.kernels.stages import Accumulator
 from fxfuse.kernels.tiling import Schedule
@@ -32,7 +32,9 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
     b_packs, b_maps = operands.load(b, b_views, tiling.j, tiling.multicast, tf32, frame.workspace)
 
     source = Source("gemm.cuh", frame.precise)
-    source.parameter("problem", "Problem", Struct("iiii", (*matmul.shape, schedule.band)))
+    (down, across), band = schedule.grid, schedule.band
+    divisors = (*divisor(band * across), *divisor(band), *divisor(down % band or band))
+    source.parameter("problem", "Problem", Struct("3i10I", (*matmul.shape, schedule.tiles, *divisors)))
     maps = []
     for side, side_maps in (("a", a_maps), ("b", b_maps)):
         names = [source.tensor_map(f"{side}{number}", each) for number, each in enumerate(side_maps)]
@@ -80,11 +82,11 @@ class _EpilogueWriter:
         self.frame, self.source, self.schedule, self.budget = frame, source, schedule, budget
         self.epilogue, self.name = frame.stages.epilogue, frame.name
         self.vectors = shared_vectors(self.epilogue)
-        self.reductions = {each: f"reduction{number}" for number, each in enumerate(self.epilogue.partials)}
+        self.reductions = {each: f"reduction{number}" for number, each in enumerate(self.epilogue.reductions)}
         self.known = {value for value in self.epilogue.values if value.extent == SCALAR}  # and, later, a chunk's values
         self.groups: dict[Accumulator, str] = {}
         self.scratch: list[str] = []  # the members of struct Scratch
-        answered = [value for value, each in frame.stages.accumulators.items() if each in self.reductions]
+        answered = [value for value, each in frame.stages.accumulators.items() if each in self.epilogue.partials]
         self.named = [*self.epilogue.values, *answered]
 
     def write(self) -> None:
@@ -99,7 +101,8 @@ class _EpilogueWriter:
         synchronized = bool(self.vectors or self.reductions)
         if synchronized:
             line("tile.sync();")
-        with self.source.block("UNROLL for (int chunk = 0; chunk < Tile<G>::CHUNKS; ++chunk)"):
+        masked = str(bool(self.reductions)).lower()
+        with self.source.block(f"tile.each_chunk<{masked}>([&](auto chunk) INLINE", "});"):
             self._chunk()
         if synchronized:
             line("tile.sync();")
@@ -153,15 +156,22 @@ class _EpilogueWriter:
 
     def _chunk(self) -> None:
         """Each result leaves as soon as it is known, and each input is read at its first use: registers are scarce."""
-        elements = [value for value in self.epilogue.values if is_element(value)]
-        self.source.declare_arrays([*self.vectors, *(v for v in elements if v.op != "input")], self.name, "SIZE")
         for value in self.epilogue.stores:
             self._compute([value])
             self._store(value)
+        for accumulator in self.epilogue.picks:
+            self._pick(accumulator)
         for accumulator, name in self.reductions.items():
             self._compute(accumulator.operands)
-            arrays = (self.name(v) if v.extent != SCALAR else f"uniform({self.name(v)})" for v in accumulator.operands)
-            self.source.line(f"{name}.add(chunk, {', '.join(arrays)});")
+            self.source.line(f"{name}.add(chunk, {self.name(accumulator.operands[0])});")
+
+    def _pick(self, accumulator: Accumulator) -> None:
+        value, index = accumulator.operands
+        self._compute([value])
+        self.frame.reserve_partials(accumulator, slots=1)
+        picked = self.frame.partials_parameter(self.source, accumulator)
+        arguments = f"tile, chunk, {picked}, scratch.{self.name(index)}, {self.name(value)}"
+        self.source.line(f"pick<{accumulator.axis}, {value.extent.span}>({arguments});")
 
     def _compute(self, roots: Sequence[Value]) -> None:
         leaves = {*self.known, *self.vectors, *self.frame.program.products}
@@ -174,7 +184,9 @@ class _EpilogueWriter:
             else:
                 load = f"load_direct<{self._access(value, self.frame.view(value))}>(tile, chunk, {self._input(value)})"
             self.source.line(f"const auto {self.name(value)} = {load};")
-        for reduces, run in itertools.groupby((v for v in missing if v not in loads), lambda v: v.op in REDUCTIONS):
+        computed = [value for value in missing if value not in loads]
+        self.source.declare_arrays(computed, self.name, "SIZE")
+        for reduces, run in itertools.groupby(computed, lambda value: value.op in REDUCTIONS):
             values = list(run)
             for value in values if reduces else ():
                 self._reduce_groups(self.frame.stages.accumulators[value])

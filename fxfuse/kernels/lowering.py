@@ -11,7 +11,7 @@ import torch
 from fxfuse.ir.extent import SCALAR
 from fxfuse.ir.ops import FLOAT
 from fxfuse.ir.program import Program
-from fxfuse.ir.value import Value, constant, pointwise, tensor, transform
+from fxfuse.ir.value import Value, constant, expand, pointwise, tensor, transform
 
 ONE = constant(1.0)
 
@@ -22,6 +22,8 @@ def lower(program: Program, inputs: int) -> tuple[Program, tuple[Value, ...]]:
     sums: dict[Value, Value] = {}
 
     def extract(value: Value) -> Value:
+        if value.op == "pick":  # the epilogue reads its indices as a vector
+            return value.with_args((value.args[0], expand(value.args[1], value.extent)))
         if value.op != "dot_sum":
             return value
         left, right, weights = value.args

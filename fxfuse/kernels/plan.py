@@ -102,6 +102,12 @@ class Workspace:
         return View(self.reserve(length * dtype.itemsize), Layout((length, 1), (1, 1), dtype))
 
 
+def divisor(number: int) -> tuple[int, int, int]:
+    """The fields of a Divisor, in `types.cuh`."""
+    shift = (number - 1).bit_length()
+    return number, (((1 << shift) - number) << 32) // number + 1, shift
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

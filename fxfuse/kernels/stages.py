@@ -48,6 +48,15 @@ class Epilogue:
     stores: tuple[Value, ...]  # outputs, and what the sweeps read; all are rounded to their dtype
     partials: tuple[Accumulator, ...]
 
+    @property
+    def picks(self) -> list[Accumulator]:
+        return [each for each in self.partials if each.state == "Pick"]
+
+    @property
+    def reductions(self) -> list[Accumulator]:
+        """The partial states that every element adds to."""
+        return [each for each in self.partials if each.state != "Pick"]
+
 
 @dataclass(frozen=True)
 class Sweep:

@@ -15,7 +15,7 @@ from fxfuse.kernels.target import VECTOR_BYTES
 
 _THREADS, _MAX_THREADS = 256, 1024
 _ELEMENTS_PER_THREAD = 32
-_BYTES_IN_FLIGHT = 128  # that one step of a thread loads, at most: they are held in registers
+_BYTES_IN_FLIGHT = 64  # that one step of a thread loads, at most: they are held in registers
 
 
 @dataclass(frozen=True)
@@ -39,20 +39,22 @@ class _Writer:
         self.shared = {value for value in sweep.values if self.segment.covers(value.extent)}  # by the whole team
         self.written: set[Value] = set()
         self.states: dict[Accumulator, str] = {}
+        self.runs = 0
 
     def launch(self) -> Launch:
         source, team = self.source, self.team
-        rows, columns = source.integer("rows", self.shape[0]), source.integer("columns", self.shape[1])
+        rows = source.integer("rows", self.shape[0]) if self.segment.rows else 1
+        columns = source.integer("columns", self.shape[1]) if self.segment.span else 1
         source.line(f"const Team<{team.size}, {team.threads}, {str(team.interleaved).lower()}> team({rows}, {columns});")
         for accumulators in self._passes():
             self._reduce(accumulators)
+        for extent in dict.fromkeys(value.extent for value in self.swept):
+            self._loop(extent, [value for value in self.swept if value.extent == extent], [])
         for value in self.sweep.stores:
             if value.extent == self.segment:
                 self._define([value])
                 name = self.frame.name(value)
                 source.line(f"team.store({source.tensor(f'{name}_out', self.frame.destination(value))}, {name});")
-        for extent in dict.fromkeys(value.extent for value in self.swept):
-            self._loop(extent, [value for value in self.swept if value.extent == extent], [])
         name = kernel_name("finish", (value for value in self.sweep.values if value not in self.sweep.loads))
         return source.launch(name, ceil_div(self.shape[0] * self.shape[1], team.threads // team.size), team.threads)
 
@@ -124,7 +126,10 @@ class _Writer:
         if accumulator not in self.states:
             self.states[accumulator] = f"state{len(self.states)}"
             partials = self.frame.partials_parameter(self.source, accumulator)
-            self.source.line(f"const auto {self.states[accumulator]} = team.merge({partials});")
+            slots = self.frame.partials[accumulator][1]
+            members = self.team.size if self.team.interleaved else min(self.team.size, 4 if slots <= 16 else 32)
+            merge = f"team.merge<{1 if accumulator.state == 'Pick' else members}>({partials})"
+            self.source.line(f"const auto {self.states[accumulator]} = {merge};")
         operands = [self._length_parameter(accumulator.source), *map(self.frame.name, value.args[1:])]
         return f"{self.states[accumulator]}.{value.op}({', '.join(operands)})"
 
@@ -133,38 +138,53 @@ class _Writer:
         frame, source = self.frame, self.source
         roots = [*stores, *(accumulator.operands[0] for accumulator in accumulators)]
         values = ancestry(roots, self.shared | self.sweep.loads)
-        self._define([value for value in values if value in self.shared])
         loads = [value for value in values if value in self.sweep.loads and value not in self.shared]
         computed = [value for value in values if value not in self.shared and value not in loads]
-        views = [frame.view(value) for value in loads if value.extent == extent] + [*map(frame.destination, stores)]
-        vector = self._vector(extent, views)
-        step = _BYTES_IN_FLIGHT // max(8, sum(max(frame.view(value).layout.dtype.itemsize, 4 // vector) for value in loads))
-        pieces = 1 << max(0, (step // vector).bit_length() - 1)
-        if extent.span != WHOLE and extent.rows == self.segment.rows:
-            pieces = min(pieces, ceil_div(self._length(extent), vector * self.team.size))
+        streamed = [value for value in loads if value.extent == extent]  # the rest are shared, so likely in L1
+        vector = self._vector(extent, [*map(frame.view, streamed), *map(frame.destination, stores)])
+        pieces = self._pieces(extent, vector, streamed)
+        run, self.runs = f"run{self.runs}", self.runs + 1
 
         def tensor(value: Value, suffix: str, view: View) -> str:
             aligned = vector > 1 and value.extent.span == extent.span and view.layout.vectorizable
             return source.tensor(f"{frame.name(value)}_{suffix}", view, aligned)
 
+        def load(value: Value) -> str:
+            return f"{run}.load{_ratio(value, extent)}({tensor(value, 'in', frame.view(value))})"
+
         def element(value: Value) -> str:
             return frame.name(value) + "[e]" * (value not in self.shared)
 
         axis = "ROWS" if extent.rows != self.segment.rows else "COLUMNS"
-        start = f"team.sweep<{axis}, {vector}, {pieces}>({self._length_parameter(extent)})"
-        with source.block(f"for (auto run = {start}; run; run.advance())"):
+        ragged = str(self._length(extent) % vector != 0).lower()
+        source.line(f"auto {run} = team.sweep<{axis}, {vector}, {pieces}, {ragged}>({self._length_parameter(extent)});")
+        # The first step's loads are in flight while partial states are merged.
+        for value in streamed:
+            source.line(f"auto {run}_{frame.name(value)} = {load(value)};")
+        self._define([value for value in values if value in self.shared])
+        with source.block(f"ROLLED while ({run})"):
             for value in loads:
-                load = f"run.load{_ratio(value, extent)}({tensor(value, 'in', frame.view(value))})"
-                source.line(f"const auto {frame.name(value)} = {load};")
+                name = frame.name(value)
+                source.line(f"const auto {name} = {f'{run}_{name}' if value in streamed else load(value)};")
             source.declare_arrays(computed, frame.name, str(vector * pieces))
             with source.block(f"UNROLL for (int e = 0; e < {vector * pieces}; ++e)"):
                 for value in computed:
                     source.line(f"{element(value)} = {frame.computed(source, value, [*map(element, value.args)])};")
             for value in stores:
-                source.line(f"run.store({tensor(value, 'out', frame.destination(value))}, {frame.name(value)});")
+                source.line(f"{run}.store({tensor(value, 'out', frame.destination(value))}, {frame.name(value)});")
             for accumulator in accumulators:
-                operands = ", ".join(map(frame.name, accumulator.operands))
-                source.line(f"run.add({self.states[accumulator]}, {operands});")
+                source.line(f"{run}.add({self.states[accumulator]}, {', '.join(map(frame.name, accumulator.operands))});")
+            source.line(f"if (!{run}.advance()) break;")
+            for value in streamed:
+                source.line(f"{run}_{frame.name(value)} = {load(value)};")
+
+    def _pieces(self, extent: Extent, vector: int, streamed: list[Value]) -> int:
+        """How many vectors a thread takes in one step."""
+        piece_bytes = sum(max(4, vector * self.frame.view(value).layout.dtype.itemsize) for value in streamed)
+        pieces = max(1, min(_BYTES_IN_FLIGHT // max(piece_bytes, 1), _ELEMENTS_PER_THREAD // vector, 8))
+        if extent.rows != self.segment.rows:
+            return pieces
+        return min(pieces, ceil_div(self._length(extent), vector * self.team.size))
 
     def _vector(self, extent: Extent, views: list[View]) -> int:
         """How many adjacent elements a thread takes. Where rows are not aligned, neighbours take neighbours."""

@@ -43,7 +43,6 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<SharedMemory<G, Scratch>*>(memory);
   Ring<G> ring{shared_address(shared.stages), shared_address(shared.barriers)};
-  const Schedule<G> schedule{problem};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;  // the shuffle shows that it is uniform
 
   // With SPLIT_K the grid has a cluster for every tile, and no more splits than blocks of K.
@@ -54,15 +53,15 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
 
   if (threadIdx.x == 0) ring.initialize();
   if (threadIdx.x == 2 * GROUP_THREADS) tma_prefetch(maps.a[0]), tma_prefetch(maps.b[0]);
-  if constexpr (G::MULTICAST > 1) cluster_sync();
+  if constexpr (G::MULTICAST > 1) cluster_meet();
   else __syncthreads();
   follow_previous_kernel();
 
   if (group == 2) {
     release_registers<24>();
     if (threadIdx.x == 2 * GROUP_THREADS) {
-      for (u32 index = first_tile; index < schedule.tiles(); index += stride) {
-        load_tile(ring, maps, schedule.corner(index, rank), first_block, last_block, rank);
+      for (u32 index = first_tile; index < problem.tiles; index += stride) {
+        load_tile(ring, maps, problem.corner<G>(index, rank), first_block, last_block, rank);
       }
       // A neighbour may still arrive on this CTA's barriers, which must outlive that.
       for (int s = 0; G::MULTICAST > 1 && s < G::STAGES; ++s, ring.advance()) ring.await_empty();
@@ -73,13 +72,13 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
     const u32 patches = ring.stages + G::STAGES * G::STAGE_BYTES + warp * WARP_PATCH_BYTES<G>;
     u32 stores = 0;
     // In ping-pong the warpgroups take turns at the tensor cores, so one's epilogue hides under the other's products.
-    for (u32 turn = G::PINGPONG ? group : 0; first_tile + turn * stride < schedule.tiles(); turn += G::PINGPONG ? 2 : 1) {
+    for (u32 turn = G::PINGPONG ? group : 0; first_tile + turn * stride < problem.tiles; turn += G::PINGPONG ? 2 : 1) {
       const u32 index = first_tile + turn * stride;
-      Corner corner = schedule.corner(index, rank);
+      Corner corner = problem.corner<G>(index, rank);
       if constexpr (!G::PINGPONG) corner.i += group * G::I;
       Tile<G> tile(problem, corner, warp, patches, stores);
       const auto pass_turn = [&] {
-        if (G::PINGPONG && index + stride < schedule.tiles()) barrier_arrive<2 * GROUP_THREADS>(TURN_BARRIER + 1 - group);
+        if (G::PINGPONG && index + stride < problem.tiles) barrier_arrive<2 * GROUP_THREADS>(TURN_BARRIER + 1 - group);
       };
       epilogue(tile, shared.scratch[group], [&] {
         if constexpr (G::PINGPONG) {

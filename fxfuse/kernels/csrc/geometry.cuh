@@ -40,24 +40,21 @@ template <class Tiling> struct Geometry : Tiling {
   static constexpr int SLAB_STRIDE = (A_PRODUCTS == 2 ? CTA_I : 64) * 128;
 };
 
-struct Problem { int m, n, k, band; };
 struct Corner { int i, j; };
 
-// Numbers the clusters' tiles down a band of rows before going across, so that a wave shares its operands in L2.
-template <class G> struct Schedule {
-  static constexpr int TILE_ROWS = G::SWAPPED ? G::J : G::CLUSTER_I, TILE_COLUMNS = G::SWAPPED ? G::CLUSTER_I : G::J;
-  const Problem& problem;
-
-  DEVICE u32 down() const { return u32(problem.m + TILE_ROWS - 1) / TILE_ROWS; }
-  DEVICE u32 across() const { return u32(problem.n + TILE_COLUMNS - 1) / TILE_COLUMNS; }
-  DEVICE u32 tiles() const { return down() * across(); }
+// The clusters' tiles are numbered down a band of rows before going across, so that a wave shares its operands in L2.
+struct Problem {
+  int m, n, k;
+  u32 tiles;
+  Divisor band_tiles, band_height, last_height;  // the last band may be lower than the rest
 
   // The corner of the part that the CTA of this multicast rank computes.
-  DEVICE Corner corner(u32 tile, int rank) const {
-    const u32 top = tile / (problem.band * across()) * problem.band, rest = tile - top * across();
-    const u32 height = min(u32(problem.band), down() - top);
-    const int row = (top + rest % height) * TILE_ROWS, column = rest / height * TILE_COLUMNS;
-    return {(G::SWAPPED ? column : row) + rank * G::CTA_I, G::SWAPPED ? row : column};
+  template <class G> DEVICE Corner corner(u32 tile, int rank) const {
+    const u32 band = tile / band_tiles, rest = tile % band_tiles;
+    const bool last = (band + 1) * band_tiles.value > tiles;
+    const u32 across = last ? rest / last_height : rest / band_height;
+    const u32 down = band * band_height.value + rest - across * (last ? last_height.value : band_height.value);
+    return {int(G::SWAPPED ? across : down) * G::CLUSTER_I + rank * G::CTA_I, int(G::SWAPPED ? down : across) * G::J};
   }
 };
 

@@ -41,7 +41,10 @@ template <class... Rest> DEVICE float polynomial(float x, float c0, Rest... rest
 }
 
 DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
-DEVICE float exponential(float x) { return PRECISE ? expf(x) : __expf(x); }
+DEVICE float exponential(float x) {
+  const float root = fast_exp2(x * (LOG2_E / 2));  // its square may be subnormal
+  return PRECISE ? expf(x) : root * root;
+}
 DEVICE float sigmoid(float x) { return fast_reciprocal(1.f + (PRECISE ? expf(-x) : fast_exp(-x))); }
 
 DEVICE float exp_minus_one(float x) {

@@ -66,6 +66,8 @@ DEVICE int cluster_size() {
   return size;
 }
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// Orders no memory but mbarriers that were published, and so saves a fence that reaches L2.
+DEVICE void cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 DEVICE u32 address_in(int rank, u32 address) {
   u32 mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));

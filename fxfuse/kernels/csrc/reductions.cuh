@@ -2,27 +2,20 @@
 // same call gives the same bits.
 #pragma once
 #include "states.cuh"
-#include "tile.cuh"
+#include "vectors.cuh"
 
 namespace fxfuse {
 
 // A thread's elements along one axis of a chunk. Where SPAN columns share a value, only the first of them counts.
-template <class D, int SPAN> struct ChunkLine {
+template <class D, int SPAN, bool INSIDE> struct ChunkLine {
   int first, room;  // the position of the warp's chunk, and how far it is from the edge
 
-  DEVICE bool whole() const { return SPAN == 1 && room >= D::EXTENT; }
+  DEVICE bool whole() const { return SPAN == 1 && INSIDE; }
   DEVICE bool valid(int t) const {
-    return D::offset(t) % SPAN == 0 && D::lane_offset() % SPAN == 0 && D::offset(t) < room - D::lane_offset();
+    return D::offset(t) % SPAN == 0 && D::lane_offset() % SPAN == 0 && (INSIDE || D::offset(t) < room - D::lane_offset());
   }
   DEVICE int index(int t) const { return u32(first + D::lane_offset()) / SPAN + D::offset(t) / SPAN; }
 };
-
-// One number that stands for a chunk of them.
-template <class T> struct Uniform {
-  T value;
-  DEVICE T operator[](int) const { return value; }
-};
-template <class T> DEVICE Uniform<T> uniform(T value) { return {value}; }
 
 // Reduces the axis OVER of a value that SPAN columns share, to partial states in global memory.
 //
@@ -47,20 +40,20 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
       : tile(tile), partials(partials), shared(shared) {
     if constexpr (OVER == COLUMNS) {
       UNROLL for (int e = 0; e < Kept::PER_THREAD; ++e) {
-        if (part() >= u32(partials.slots) && owns(e)) carried[e] = slot(e);
+        if (part() >= partials.slots.value && owns(e)) carried[e] = slot(e);
       }
     }
   }
 
-  template <class T, int SIZE, class... Operands> DEVICE void add(int chunk, const T (&values)[SIZE], const Operands&... operands) {
-    const ChunkLine<Over, OVER == COLUMNS ? SPAN : 1> line{tile.template origin<OVER>() + tile.template start<OVER>(chunk),
-                                                           tile.template room<OVER>(chunk)};
+  template <bool INSIDE, class T, int SIZE> DEVICE void add(Chunk<INSIDE> chunk, const T (&values)[SIZE]) {
+    const ChunkLine<Over, OVER == COLUMNS ? SPAN : 1, INSIDE> line{
+        tile.template origin<OVER>() + tile.template start<OVER>(chunk), tile.template room<OVER>(chunk)};
     const int along = chunk % Tile<G>::CHUNKS_ALONG_J;
     UNROLL for (int k = 0; k < Kept::COUNT; ++k) {
       T v[Over::COUNT];
       UNROLL for (int t = 0; t < Over::COUNT; ++t) v[t] = values[Over::element(t, k)];
       if (!Over::IS_J || along == 0) lines[k] = State{};
-      accumulate(lines[k], v, line, operands[Over::element(0, k)]...);
+      accumulate(lines[k], v, line);
     }
     if constexpr (!Over::IS_J) {
       merge_lanes<Kept::COUNT, 16>(chunk, 0);
@@ -90,7 +83,7 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
            place(e) % KEPT_SPAN == 0 && tile.template origin<OVER>() < tile.template limit<OVER>();
   }
   DEVICE State& slot(int e) const {
-    return partials.at(part() % u32(partials.slots), u32(tile.template origin<KEPT>() + place(e)) / KEPT_SPAN);
+    return partials.at(part() % partials.slots, u32(tile.template origin<KEPT>() + place(e)) / KEPT_SPAN);
   }
 
   // Eight lanes each hold COUNT states. At every step a lane gives half of them away and merges the other half, which
@@ -115,6 +108,31 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
     }
   }
 };
+
+// Picks along the axis OVER. Only one thread of the whole grid holds each wanted element, and it writes the only slot.
+template <Axis OVER, int SPAN, class G, Axis KEPT, int SIZE>
+DEVICE void pick(const Tile<G>& tile, int chunk, const Partials<Pick>& picked, const SharedVector<G, KEPT, i64>& wanted,
+                 const float (&values)[SIZE]) {
+  constexpr int OVER_SPAN = OVER == COLUMNS ? SPAN : 1, KEPT_EXTENT = Direction<G, KEPT>::EXTENT;
+  const u32 first = u32(tile.template origin<OVER>() + tile.template start<OVER>(chunk)) / OVER_SPAN;
+  bool hit = false;
+  UNROLL for (int base = 0; base < KEPT_EXTENT; base += 32) {
+    const u32 index = wanted.values[tile.template start<KEPT>(chunk) + (base + threadIdx.x % 32) % KEPT_EXTENT];
+    hit |= index - first < Direction<G, OVER>::EXTENT / OVER_SPAN;
+  }
+  if (__builtin_expect(!__any_sync(~0u, hit), true)) return;
+  using Over = Direction<G, OVER>;
+  UNROLL for (int k = 0; k < Direction<G, KEPT>::COUNT; ++k) {
+    const u32 kept = tile.template position<KEPT>(chunk, Over::element(0, k));
+    const int offset = int(wanted.at(tile, chunk, Over::element(0, k))) * OVER_SPAN - tile.template position<OVER>(chunk, 0);
+    float value;
+    bool found = false;
+    UNROLL for (int t = 0; t < Over::COUNT; ++t) {
+      if (offset == Over::offset(t)) value = values[Over::element(t, k)], found = true;
+    }
+    if (found && kept < tile.template limit<KEPT>() && kept % (SPAN / OVER_SPAN) == 0) picked.at(0, kept / (SPAN / OVER_SPAN)) = {value};
+  }
+}
 
 // A thread's elements of one group of TO columns, of which each run of FROM holds one value.
 template <class D, int FROM, int TO> struct GroupLine {

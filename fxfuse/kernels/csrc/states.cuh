@@ -24,6 +24,16 @@ template <int N, bool LARGEST = true> DEVICE float extreme(const float* v) {
   return tree<N>(v, [](float a, float b) { return LARGEST ? maximum(a, b) : minimum(a, b); });
 }
 
+// Word by word: choosing between two structs would move both from registers to local memory.
+template <class State> DEVICE State select(bool first, State a, State b) {
+  u32 words[2][sizeof(State) / 4];
+  memcpy(words[0], &a, sizeof(State));
+  memcpy(words[1], &b, sizeof(State));
+  UNROLL for (int w = 0; w < sizeof(State) / 4; ++w) words[0][w] = first ? words[0][w] : words[1][w];
+  memcpy(&a, words[0], sizeof(State));
+  return a;
+}
+
 template <class T> struct Total {
   T value = 0;
 
@@ -56,23 +66,21 @@ template <bool LARGEST> struct alignas(8) ArgExtreme {
   int position = 0;
 
   DEVICE static float neutral() { return LARGEST ? -INF : INF; }
-  DEVICE static bool beats(float a, float b) { return !(LARGEST ? a <= b : a >= b) && b == b; }
+  DEVICE static bool beats(float a, float b) { return !(LARGEST ? a <= b : a >= b) & (b == b); }
 
-  // Lines must come in rising order. Few of them hold a new best, and only those are searched.
+  // Lines must come in rising order. Only the best of a line beats `bound`, be that a number or NaN.
   template <int N, class Line> DEVICE void add(const float (&v)[N], const Line& line) {
+    constexpr float LEAST = 1.4e-45f, MOST = 3.4028234664e38f;
     const float top = extreme<N, LARGEST>(v);
-    if (!beats(top, best)) return;
-    best = top;
-    int offset = 0;
-    if (top == top) {
-      UNROLL for (int t = N - 1; t >= 0; --t) offset = v[t] == top ? line.index(t) - line.index(0) : offset;
-    } else {
-      UNROLL for (int t = N - 1; t >= 0; --t) offset = v[t] != v[t] ? line.index(t) - line.index(0) : offset;
-    }
-    position = line.index(0) + offset;
+    const float bound = top == top ? fminf(__fadd_rd(LARGEST ? top : -top, -LEAST), MOST) : INF;
+    int offset = line.index(N - 1) - line.index(0);
+    UNROLL for (int t = N - 2; t >= 0; --t) offset = (LARGEST ? v[t] : -v[t]) <= bound ? offset : line.index(t) - line.index(0);
+    const bool better = beats(top, best);
+    best = better ? top : best, position = better ? line.index(0) + offset : position;
   }
   DEVICE void merge(const ArgExtreme& other) {
-    if (other.position < position ? !beats(best, other.best) : beats(other.best, best)) *this = other;
+    const bool better = beats(other.best, best) | ((other.position < position) & !beats(best, other.best));
+    best = better ? other.best : best, position = better ? other.position : position;
   }
   DEVICE float max(int) const { return best; }
   DEVICE float min(int) const { return best; }
@@ -121,14 +129,15 @@ struct Moments {
       part.center = divide(total<N>(v), fmaxf(part.count, 1.f));
       UNROLL for (int t = 0; t < N; ++t) part.squares += line.valid(t) ? (v[t] - part.center) * (v[t] - part.center) : 0.f;
     }
-    if (count == 0.f) *this = part;
-    else merge(part);
+    Moments merged = *this;
+    merged.merge(part);
+    *this = select(count == 0.f, part, merged);  // so the first line of a tile compiles to no merge
   }
   DEVICE void merge(const Moments& other) {
     const float share = other.count * fast_reciprocal(fmaxf(count + other.count, 1.f)), gap = other.center - center;
     squares += fmaf(gap * share * count, gap, other.squares);
     // An infinite mean must stay infinite, which stepping by the gap would turn into NaN.
-    center = fabsf(gap) < INF && count > 0.f ? fmaf(gap, share, center) : center + other.center;
+    center = (fabsf(gap) < INF) & (count > 0.f) ? fmaf(gap, share, center) : center + other.center;
     count += other.count;
   }
   DEVICE float mean(int) const { return center; }
@@ -161,7 +170,6 @@ DEVICE void accumulate(State& state, const T (&values)[N], const Line& line, Ope
   UNROLL for (int t = 0; t < N; ++t) v[t] = values[t];
   if (!line.whole()) {
     UNROLL for (int t = 0; t < N; ++t) v[t] = line.valid(t) ? v[t] : State::neutral();
-    if constexpr (N > 4) __nanosleep(0);  // keeps this rare block a branch: predicated, it would cost every line
   }
   state.add(v, line, operands...);
 }
@@ -175,22 +183,13 @@ template <class State> DEVICE State exchange(State state, int mask) {
   return state;
 }
 
-// Word by word: choosing between two structs would move both from registers to local memory.
-template <class State> DEVICE State select(bool first, State a, State b) {
-  u32 words[2][sizeof(State) / 4];
-  memcpy(words[0], &a, sizeof(State));
-  memcpy(words[1], &b, sizeof(State));
-  UNROLL for (int w = 0; w < sizeof(State) / 4; ++w) words[0][w] = first ? words[0][w] : words[1][w];
-  memcpy(&a, words[0], sizeof(State));
-  return a;
-}
-
 // What the matmul leaves for a later kernel to merge: `slots` states for each of `length` results.
 template <class State> struct Partials {
   State* data;
-  i64 slots, length;
+  Divisor slots;
+  u32 length;
 
-  DEVICE State& at(int slot, int position) const { return data[slot * length + position]; }
+  DEVICE State& at(int slot, int position) const { return data[u64(u32(slot)) * length + u32(position)]; }
 };
 
 }  // namespace fxfuse

@@ -7,17 +7,17 @@
 namespace fxfuse {
 
 // What one thread takes in one step of a sweep along AXIS: PIECES of VECTOR adjacent elements, GAP apart.
-// It is also the Line that states ask for.
-template <Axis AXIS, int VECTOR, int PIECES, int GAP> struct Run {
+// RAGGED says that VECTOR may not divide the length. A Run is also the Line that states ask for.
+template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
   static constexpr int SIZE = VECTOR * PIECES, STEP = GAP * PIECES;
   int row, column;  // of the segment's first element
   int first, length;
 
   DEVICE explicit operator bool() const { return first < length; }
-  DEVICE void advance() { first += STEP; }
+  DEVICE bool advance() { return (first += STEP) < length; }
 
   DEVICE int index(int t) const { return first + t / VECTOR * GAP + t % VECTOR; }
-  DEVICE bool valid(int t) const { return index(t) < length; }
+  DEVICE bool valid(int t) const { return index(RAGGED ? t : t / VECTOR * VECTOR) < length; }
   DEVICE bool whole() const { return valid(SIZE - 1); }
 
   // RATIO elements of the sweep share one of the tensor.
@@ -30,20 +30,18 @@ template <Axis AXIS, int VECTOR, int PIECES, int GAP> struct Run {
     DEVICE auto operator[](int t) const { return packets[t / COUNT][t % COUNT]; }
   };
 
-  // Positions past the end read the last element.
+  // What positions past the end read is unspecified.
   template <int RATIO = 1, class T, bool ALIGNED> DEVICE auto load(const Tensor<T, ALIGNED>& tensor) const {
     constexpr int COUNT = ALIGNED && RATIO == 1 ? VECTOR : 1;
-    Loaded<T, COUNT> loaded;
+    Loaded<T, COUNT> loaded = {};
     UNROLL for (int t = 0; t < SIZE; t += COUNT) {
       auto& packet = loaded.packets[t / COUNT];
-      if (COUNT == 1 || valid(t + COUNT - 1)) {
-        packet = reinterpret_cast<Packet<T, COUNT>&>(element<RATIO>(tensor, COUNT == 1 ? min(index(t), length - 1) : index(t)));
-      } else if (valid(t)) {
+      if (valid(t + COUNT - 1)) {
+        packet = reinterpret_cast<Packet<T, COUNT>&>(element<RATIO>(tensor, index(t)));
+      } else if (RAGGED && valid(t)) {
         decltype(widen(T{})) wide[COUNT];
         UNROLL for (int e = 0; e < COUNT; ++e) wide[e] = widen(element(tensor, min(index(t + e), length - 1)));
         packet = Packet<T, COUNT>::of(wide);
-      } else {
-        packet = {};
       }
     }
     return loaded;
@@ -62,7 +60,7 @@ template <Axis AXIS, int VECTOR, int PIECES, int GAP> struct Run {
     UNROLL for (int t = 0; t < SIZE; t += VECTOR) {
       if (ALIGNED && valid(t + VECTOR - 1)) {
         reinterpret_cast<Packet<T, VECTOR>&>(element(tensor, index(t))) = Packet<T, VECTOR>::of(values + t);
-      } else if (valid(t)) {
+      } else if ((RAGGED || !ALIGNED) && valid(t)) {
         UNROLL for (int e = t; e < t + VECTOR; ++e) {
           if (valid(e)) element(tensor, index(e)) = narrow<T>(values[e]);
         }
@@ -79,10 +77,12 @@ template <int SIZE, int THREADS, bool INTERLEAVED> struct Team {
   bool present;  // a team past the last segment repeats it, to keep the barriers whole, and writes nothing
 
   DEVICE Team(int rows, int columns) : member(threadIdx.x / SPACING % SIZE) {
-    const u64 wanted = u64(blockIdx.x) * TEAMS + (INTERLEAVED ? threadIdx.x % TEAMS : threadIdx.x / SIZE);
+    // Backwards: the rows that the matmul wrote last are still in L2, and the next one will start with the first.
+    const u64 wanted = u64(gridDim.x - 1 - blockIdx.x) * TEAMS + (INTERLEAVED ? threadIdx.x % TEAMS : threadIdx.x / SIZE);
     present = wanted < u64(rows) * columns;
     const u64 segment = present ? wanted : u64(rows) * columns - 1;
-    row = segment / u32(columns), column = segment % u32(columns);
+    row = columns == 1 ? segment : rows == 1 ? 0 : segment / u32(columns);
+    column = columns == 1 ? 0 : segment - u64(row) * columns;
     follow_previous_kernel();
   }
 
@@ -94,9 +94,9 @@ template <int SIZE, int THREADS, bool INTERLEAVED> struct Team {
     if (present && member == 0) tensor.at(row, column) = narrow<T>(value);
   }
 
-  template <Axis AXIS, int VECTOR, int PIECES> DEVICE auto sweep(int length) const {
-    return Run<AXIS, VECTOR, PIECES, SIZE * VECTOR>{row, AXIS == ROWS ? column : column * length, member * VECTOR,
-                                                    present ? length : 0};
+  template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED> DEVICE auto sweep(int length) const {
+    return Run<AXIS, VECTOR, PIECES, RAGGED, SIZE * VECTOR>{row, AXIS == ROWS ? column : column * length,
+                                                            member * VECTOR, present ? length : 0};
   }
 
   // Merges the members' states, and gives each of them the same result.
@@ -122,12 +122,25 @@ template <int SIZE, int THREADS, bool INTERLEAVED> struct Team {
     return state;
   }
 
-  template <class State> DEVICE State merge(const Partials<State>& partials) const {
-    constexpr int MEMBERS = !INTERLEAVED && SIZE > 32 ? 32 : SIZE;  // each warp for itself, rather than a barrier
+  // Every run of MEMBERS threads merges the slots for itself, which for few slots is quicker than sharing the result.
+  // Where it takes a whole warp, the first does it for the rest.
+  template <int MEMBERS, class State> DEVICE State merge(const Partials<State>& partials) const {
+    constexpr bool DELEGATED = !INTERLEAVED && MEMBERS == 32 && SIZE > 32;
     State state;
+    if (!DELEGATED || member < 32) {
 #pragma unroll 4
-    for (int slot = member % MEMBERS; slot < int(partials.slots); slot += MEMBERS) state.merge(partials.at(slot, row + column));
-    return combine<MEMBERS>(state);
+      for (u32 slot = member % MEMBERS; slot < partials.slots.value; slot += MEMBERS) state.merge(partials.at(slot, row + column));
+      state = combine<MEMBERS>(state);
+    }
+    if constexpr (DELEGATED) {
+      __shared__ __align__(16) char memory[TEAMS * sizeof(State)];
+      State& shared = reinterpret_cast<State*>(memory)[threadIdx.x / SIZE];
+      __syncthreads();  // an earlier call may still be reading
+      if (member == 0) shared = state;
+      __syncthreads();
+      state = shared;
+    }
+    return state;
   }
 };
 

@@ -36,6 +36,12 @@ template <class G, Axis AXIS> struct Direction {
   }
 };
 
+// A chunk's number. INSIDE says that no edge of the product crosses the tile.
+template <bool INSIDE> struct Chunk {
+  int number;
+  DEVICE operator int() const { return number; }
+};
+
 template <class Geo> struct Tile {
   using G = Geo;
   static constexpr int CHUNK_J = G::J < 64 ? G::J : 64, CHUNKS_ALONG_J = G::J / CHUNK_J;
@@ -70,6 +76,17 @@ template <class Geo> struct Tile {
   DEVICE float product(int which, int chunk, int e) const {
     const int first = chunk % CHUNKS_ALONG_J * CHUNK_SIZE, slab = chunk / CHUNKS_ALONG_J;
     return G::SWAPPED ? acc[slab + which][first + e] : acc[slab][which * G::J / 2 + first + e];
+  }
+
+  // With MASKED, tiles at an edge get their own copy of the body. Each scheduler has one warp of this warpgroup, so
+  // the other tiles need straight code: a branch around every mask doubles the time of a reduction.
+  template <bool MASKED, class Body> DEVICE void each_chunk(Body body) const {
+    if (MASKED && origin<ROWS>() + Direction<G, ROWS>::LENGTH <= problem.m &&
+        origin<COLUMNS>() + Direction<G, COLUMNS>::LENGTH <= problem.n) {
+      UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) body(Chunk<true>{chunk});
+    } else {
+      UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) body(Chunk<false>{chunk});
+    }
   }
 
   DEVICE void sync() const { barrier_sync<GROUP_THREADS>(GROUP_BARRIER + warp / 4); }

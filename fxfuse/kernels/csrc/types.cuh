@@ -2,6 +2,7 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
+#define INLINE __attribute__((always_inline))  // for a lambda
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 #define INF (__int_as_float(0x7f800000))
@@ -82,6 +83,14 @@ template <class T, bool ALIGNED = false> struct Tensor {
   template <int COUNT> DEVICE Packet<T, COUNT>& packet(int row, int column) const {
     return reinterpret_cast<Packet<T, COUNT>&>(at(row, column));
   }
+};
+
+// Divides numbers below 2^31 in three instructions, by constants that the planner worked out.
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  DEVICE friend u32 operator/(u32 n, const Divisor& d) { return (__umulhi(n, d.multiplier) + n) >> d.shift; }
+  DEVICE friend u32 operator%(u32 n, const Divisor& d) { return n - n / d * d.value; }
 };
 
 // The axes of the product: a row of it is a position along M.
