@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fxfuse.backend import fuse_graph
     from fxfuse.debug.explain import explain
-    from fxfuse.judge import FxfuseWarning
+    from fxfuse.failure import FxfuseWarning
 
 __all__ = ["FxfuseWarning", "explain", "fuse_graph"]
 
-_HOMES = {"FxfuseWarning": "fxfuse.judge", "explain": "fxfuse.debug.explain", "fuse_graph": "fxfuse.backend"}
+_HOMES = {"FxfuseWarning": "fxfuse.failure", "explain": "fxfuse.debug.explain", "fuse_graph": "fxfuse.backend"}
 
 
 def __getattr__(name: str) -> Any:

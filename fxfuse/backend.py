@@ -9,8 +9,8 @@ from typing import Any
 from torch import fx
 
 from fxfuse import inductor
-from fxfuse.fusion import fingerprint, fuse
-from fxfuse.judge import Judge, warn_once
+from fxfuse.fusion import contained, fingerprint, fuse
+from fxfuse.judge import Judge
 from fxfuse.options import Options, parse
 from fxfuse.patterns.attention import make_masks_contiguous
 from fxfuse.patterns.extrema import save_compared_operands
@@ -36,21 +36,15 @@ def configure(
 ) -> tuple[Options, dict[str, Any]]:
     """Readies a graph from Dynamo for Inductor. Returns our options, and Inductor's with our passes among them."""
     ours, theirs = parse(options, inductor.option_names())
-    for module in gm.modules():
-        if isinstance(module, fx.GraphModule) and make_masks_contiguous(module.graph):
-            module.recompile()
+    with contained():
+        for module in gm.modules():
+            if isinstance(module, fx.GraphModule) and make_masks_contiguous(module.graph):
+                module.recompile()
     passes = {
-        "joint_custom_pre_pass": _prepare_joint_graph,
+        "joint_custom_pre_pass": contained()(save_compared_operands),
         "post_grad_custom_pre_pass": functools.partial(fuse, judge=Judge(ours)),
     }
     return ours, inductor.settings(mode, theirs, passes, functools.partial(fingerprint, ours))  # type: ignore[arg-type]
-
-
-def _prepare_joint_graph(graph: fx.Graph) -> None:
-    try:
-        save_compared_operands(graph)
-    except Exception as error:
-        warn_once(f"its pass failed with {type(error).__name__}: {error}")
 
 
 def fuse_graph(gm: fx.GraphModule, options: Mapping[str, Any] | None = None) -> fx.GraphModule:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import fx
 
-from fxfuse.judge import Judge, allows_tf32, warn_once
+from fxfuse.failure import warn_once
+from fxfuse.judge import Judge, allows_tf32
 from fxfuse.options import Options
 from fxfuse.patterns.matcher import Match, match
 from fxfuse.patterns.rewrite import rewrite
@@ -27,7 +29,7 @@ def fuse(graph: fx.Graph, judge: Judge, observer: Observer | None = None) -> Non
 
     A failure of ours is a warning, and leaves a graph that computes what it did before.
     """
-    try:
+    with contained():
         matches, context = match(graph, judge)
         regions = list({id(m.region): m.region for m in matches if m.region and not m.refusal}.values())
         failures = dict(zip(map(id, regions), judge.prepare(regions), strict=True))
@@ -38,9 +40,16 @@ def fuse(graph: fx.Graph, judge: Judge, observer: Observer | None = None) -> Non
             observer(matches)
         ready = [region for region in regions if not failures[id(region)]]
         rewrite(graph, context, ready, op.fused if judge.uses_kernels else op.interpreted)
+
+
+@contextlib.contextmanager
+def contained() -> Iterator[None]:
+    """Keeps a failure of ours from failing the user's model."""
+    try:
+        yield
     except Exception as error:
-        log.debug("the pass failed", exc_info=True)
-        warn_once(f"its pass failed with {type(error).__name__}: {error}")
+        log.debug("a pass failed", exc_info=True)
+        warn_once(f"a graph stays with Inductor, because a pass failed with {type(error).__name__}: {error}")
 
 
 def fingerprint(options: Options) -> str:

@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import fx
 
+from fxfuse.failure import warn_once
 from fxfuse.ir.extent import ProgramError
+from fxfuse.kernels.cost import estimate
 from fxfuse.kernels.target import VECTOR_BYTES, Gpu, Layout
 from fxfuse.options import Options
 from fxfuse.patterns.region import Region
 from fxfuse.runtime import device
-
-
-class FxfuseWarning(UserWarning):
-    """Something in fxfuse failed, and Inductor took over. The results are still right."""
-
-
-_warned: set[str] = set()
-
-
-def warn_once(cause: str) -> None:
-    if cause not in _warned:
-        _warned.add(cause)
-        warnings.warn(f"fxfuse leaves the work to Inductor: {cause}", FxfuseWarning, stacklevel=2)
 
 
 def allows_tf32() -> bool:
@@ -63,10 +52,7 @@ class Judge:
         if not self.uses_kernels:
             return None
         try:
-            gpu = self.gpu or _gpu_of(region.device)
-            from fxfuse.kernels.cost import estimate
-
-            cost = estimate(program, layouts(region), region.example_sizes, gpu)
+            cost = estimate(program, layouts(region), region.example_sizes, self.gpu or _gpu_of(region.device))
         except ProgramError as error:
             return str(error)
         if self.options.force:
@@ -81,13 +67,27 @@ class Judge:
         """Compiles the regions' kernels side by side. Returns, for each region, why it cannot run, or None."""
         if not self.uses_kernels or self.gpu is not None or not regions:
             return [None] * len(regions)
-        from fxfuse.runtime.executor import prepare
+        from fxfuse.runtime import executor  # it needs the CUDA bindings, which only a GPU calls for
 
-        jobs = [prepare(r.program, layouts(r), r.example_sizes, _index(r.device)) for r in regions]
-        errors = [job.exception() for job in jobs]
-        if failure := next((error for error in errors if error and not isinstance(error, ProgramError)), None):
-            warn_once(f"a kernel could not be built: {failure}")
-        return [error and f"its kernels could not be built: {error}" for error in errors]  # type: ignore[misc]
+        failures: list[str | None] = [None] * len(regions)
+        jobs = {}
+        for i, region in enumerate(regions):
+            with _noting_failure(failures, i):
+                jobs[i] = executor.prepare(region.program, layouts(region), region.example_sizes, _index(region.device))
+        for i, job in jobs.items():
+            with _noting_failure(failures, i):
+                job.result()
+        if first := next(filter(None, failures), None):
+            warn_once(f"a region stays with Inductor, because {first}")
+        return failures
+
+
+@contextlib.contextmanager
+def _noting_failure(failures: list[str | None], index: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        failures[index] = f"its kernels could not be built: {error}"
 
 
 def _index(where: torch.device) -> int:
@@ -101,6 +101,6 @@ def _gpu_of(where: torch.device) -> Gpu:
     if gpu.refusal:
         raise ProgramError(gpu.refusal)
     if missing := device.unavailable():
-        warn_once(missing)
+        warn_once(f"everything stays with Inductor: {missing}")
         raise ProgramError(missing)
     return gpu

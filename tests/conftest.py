@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 
-from fxfuse import judge
+from fxfuse.failure import FxfuseWarning, warn_once
 from fxfuse.runtime import device
 from tests.support.target import Target
 
@@ -43,7 +43,7 @@ def target(request):
 def clean_slate(monkeypatch):
     for name in ("FXFUSE_EXECUTOR", "FXFUSE_FORCE", "FXFUSE_FP32"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(judge, "_warned", set())
+    warn_once.cache_clear()
     torch.compiler.reset()
     torch.manual_seed(0)
 
@@ -55,7 +55,7 @@ def no_silent_fallback():
     A test that expects one catches it with `pytest.warns`.
     """
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", judge.FxfuseWarning)
+        warnings.simplefilter("always", FxfuseWarning)
         yield
-    ours = [str(warning.message) for warning in caught if issubclass(warning.category, judge.FxfuseWarning)]
+    ours = [str(warning.message) for warning in caught if issubclass(warning.category, FxfuseWarning)]
     assert not ours, "\n".join(ours)
