@@ -61,6 +61,10 @@ class Frame:
     def factors(self) -> list[Factor]:
         return [factor for axis in self.axes for factor in axis]
 
+    @property
+    def shape(self) -> Shape:
+        return tuple(product(factor.size for factor in axis) for axis in self.axes)
+
     def reshape(self, shape: Shape) -> Frame:
         rest, axes = list(merged(self.factors)), []
         for size in shape:

@@ -10,17 +10,16 @@ from torch import fx
 from fxfuse.ir import idioms
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import LEFT, RIGHT, TILE, ProgramError
-from fxfuse.patterns import nodes, reductions
+from fxfuse.patterns import nodes, reductions, slices
 from fxfuse.patterns.frame import Frame
 from fxfuse.patterns.matmul import Matmul
 from fxfuse.patterns.order import REACH, Order
 from fxfuse.patterns.pointwise import lift_pointwise, lift_view, read_outside
 from fxfuse.patterns.scope import Placed, Scope
 from fxfuse.patterns.sizes import Symbols, product, shape_of
-from fxfuse.patterns.slices import lift_slices
 
 MAX_NODES = 256
-MAX_INPUTS = 16
+MAX_INPUTS = 12
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,7 @@ class Growth:
         self.scope = Scope(context.order, context.symbols, first.node, [first.m, first.n])
         self.members: dict[fx.Node, None] = {}
         self.roots: list[fx.Node] = []  # the members that stand for a product
+        self.was_halved = False
         self.stops: dict[fx.Node, str] = {}
         self.rivals: list[Matmul] = []  # later matmuls whose consumers this region has met
         self._waiting: set[fx.Node] = set()  # the users that the scan has yet to reach
@@ -90,15 +90,15 @@ class Growth:
 
     def _take(self, node: fx.Node, matmul: Matmul | None) -> None:
         order, scope, name = self.context.order, self.scope, nodes.name(node)
-        known = nodes.is_view(node) or nodes.is_pointwise(node) or name in (*reductions.TARGETS, *nodes.SLICES)
+        known = nodes.is_view(node) or nodes.is_pointwise(node) or name in (*reductions.TARGETS, *slices.TARGETS)
         if matmul is None and not known:
             raise ProgramError("it starts a region of its own" if name in nodes.MATMULS else "it is not in the table")
         if node in order.claimed:
             raise ProgramError("it belongs to an earlier region")
         if self._downstream.intersection(order.needs(node)):
             raise ProgramError("its other operand depends on this region, through ops outside it")
-        if len(self.members) >= MAX_NODES or len(scope.inputs) >= MAX_INPUTS:
-            raise ProgramError(f"a region holds at most {MAX_NODES} nodes and about {MAX_INPUTS} inputs")
+        if len(self.members) >= MAX_NODES or len(scope.loaded) >= MAX_INPUTS:
+            raise ProgramError(f"a region stops growing at {MAX_NODES} nodes, or at {MAX_INPUTS} side inputs")
         if matmul is None and (reason := self.veto(node)):
             raise ProgramError(reason)
 
@@ -107,7 +107,7 @@ class Growth:
             self.roots.append(node)
         elif nodes.is_view(node):
             lifted = {node: lift_view(scope, node)}
-        elif name in nodes.SLICES:
+        elif name in slices.TARGETS:
             lifted = self._narrow(nodes.source(node))
         elif name in reductions.TARGETS:
             lifted = reductions.lift_reduction(scope, node)
@@ -145,12 +145,13 @@ class Growth:
         parts = [part for user in tensor.users for part in (user, *filter(nodes.is_item, user.users))]
         if not all(scope.order.within_reach(scope.seed, part) and part not in scope.order.claimed for part in parts):
             raise ProgramError("the product is also used far from its slice")
-        if any(arg is not tensor and arg.op != "placeholder" and arg in self._downstream for arg in _inputs(parts)):
+        if any(self._downstream.intersection(part.all_input_nodes) for part in parts):
             raise ProgramError("the bounds of the slice depend on this region")
-        lifted = lift_slices(scope, tensor, self.halves)
+        lifted = slices.lift_slices(scope, tensor, self.halves)
         scope.placed.clear()
         self.members.update(dict.fromkeys(tensor.users))
         self.roots = list(lifted)
+        self.was_halved |= len(lifted) > 1 or any(nodes.name(node) == "aten.glu" for node in lifted)
         return lifted
 
     def _defer_to_rival(self, node: fx.Node) -> None:
@@ -165,7 +166,3 @@ class Growth:
     def _is_tile(self, node: fx.Node) -> bool:
         placed = self.scope.placed
         return any(placed[arg].value.extent == TILE for arg in node.all_input_nodes if arg in placed)
-
-
-def _inputs(parts: Sequence[fx.Node]) -> list[fx.Node]:
-    return [arg for part in parts for arg in part.all_input_nodes]

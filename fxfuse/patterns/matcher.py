@@ -81,7 +81,7 @@ def _candidates(context: Context, matmul: Matmul) -> Iterator[Growth]:
     if partner := next(filter(matmul.pairs_with, whole.rivals), None):
         yield from _with_cuts(Growth(context, [matmul, partner]))
     yield from _with_cuts(whole)
-    if len(whole.roots) > 1:
+    if whole.was_halved:
         yield from _with_cuts(Growth(context, [matmul]))
     yield Growth(context, [matmul], _only_if(lambda node: nodes.is_view(node) or nodes.name(node) in nodes.SLICES))
 

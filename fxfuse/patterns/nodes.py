@@ -11,7 +11,7 @@ from torch import fx
 
 from fxfuse import torch_internals
 from fxfuse.ir.ops import POINTWISE
-from fxfuse.patterns.sizes import shape_of
+from fxfuse.patterns.sizes import is_contiguous, product, shape_of
 
 CAST = "prims.convert_element_type"
 MATMULS = ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm")
@@ -60,8 +60,18 @@ def is_view(node: fx.Node) -> bool:
         return shape_of(node) == shape_of(source(node))
     if name(node) == "aten.select":
         return bool(shape_of(source(node))[arguments(node)["dim"]] == 1)
+    if name(node) == "aten.as_strided":
+        return _only_reshapes(node)
     same_dtype = dtype_of(node) == dtype_of(source(node))  # aten.view also reinterprets bits
     return same_dtype and name(node) in (*_RESHAPES, *_COPIES, "aten.permute", "aten.expand")
+
+
+def _only_reshapes(as_strided: fx.Node) -> bool:
+    """Whether it reads, in order, all the memory of a contiguous tensor that an op has just made."""
+    base = source(as_strided)
+    fresh = is_pointwise(base) or name(base) == "aten.clone"
+    whole = not arguments(as_strided)["storage_offset"] and product(shape_of(base)) == product(shape_of(as_strided))
+    return fresh and whole and is_contiguous(base) and is_contiguous(as_strided)
 
 
 def is_item(node: fx.Node) -> bool:
@@ -96,7 +106,7 @@ def fuses_producers(node: fx.Node) -> bool:
 
 _FUSING = {
     *(f"aten.{op}" for op in ("sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "var", "var_mean")),
-    *(f"aten.{op}" for op in ("any", "prod", "cat", "gather", "constant_pad_nd", "avg_pool2d", "cumsum")),
+    *(f"aten.{op}" for op in ("any", "prod", "cat", "gather", "constant_pad_nd", "avg_pool2d", "cumsum", "glu")),
 }
 
 

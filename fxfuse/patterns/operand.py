@@ -25,6 +25,7 @@ class Operand:
     node: fx.Node
     shape: Shape
     steps: tuple[tuple[Any, ...], ...] = ()  # each is an ATen view and its arguments after the first
+    moves_to: torch.device | None = None  # for a scalar that is on another device
 
     @staticmethod
     def of(node: fx.Node) -> Operand:

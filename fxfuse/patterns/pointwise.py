@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -54,49 +56,55 @@ def read_outside(scope: Scope, node: fx.Node, frame: Frame) -> Value:
 
     Its pointwise producers are computed in the region too, unless that would read more bytes than the tensor has.
     """
-    return _Producers(scope).read(node, frame.narrow(shape_of(node)), MAX_PRODUCER_DEPTH)
+    value = _Producers(scope).read(node, frame.narrow(shape_of(node)), MAX_PRODUCER_DEPTH)
+    scope.loaded.update(leaf for leaf in ir.ancestry([value]) if leaf.op == "input")
+    return value
 
 
 class _Producers:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        self.known: dict[tuple[fx.Node, Frame], Value] = {}
-        self.bytes = dict.fromkeys(scope.inputs.values(), 0)  # what the region reads already is free
+        self.known: dict[tuple[fx.Node, Frame, bool], Value] = {}
+        self.bytes: dict[Value, int] = {}  # of each input that the region does not read yet
 
-    def read(self, node: fx.Node, frame: Frame, depth: int) -> Value:
-        if (node, frame) not in self.known:
-            try:
-                value = self._look_into(node, frame, depth)
-            except ProgramError:
-                value = None
-            self.known[node, frame] = value or self._load(node, frame)
-        return self.known[node, frame]
+    def read(self, node: fx.Node, frame: Frame, depth: int, thrifty: bool = True) -> Value:
+        """Without `thrifty`, computes all the producers that it can, whatever their inputs cost."""
+        if (node, frame, thrifty) not in self.known:
+            # All of them may be cheap where some are not: where(label != -100, label, 0) reads only the labels.
+            attempts = (self._look_into(node, frame, depth, careful) for careful in dict.fromkeys((False, thrifty)))
+            affordable = (value for value in attempts if value and (not thrifty or self._is_cheap(value, node)))
+            self.known[node, frame, thrifty] = next(affordable, None) or self._load(node, frame)
+        return self.known[node, frame, thrifty]
 
-    def _look_into(self, node: fx.Node, frame: Frame, depth: int) -> Value | None:
+    def _is_cheap(self, value: Value, node: fx.Node) -> bool:
+        return sum(self.bytes.get(leaf, 0) for leaf in ir.ancestry([value])) <= self.scope.symbols.bytes(node)
+
+    def _look_into(self, node: fx.Node, frame: Frame, depth: int, thrifty: bool) -> Value | None:
         scope, name = self.scope, nodes.name(node)
-        if name in _FILLS:
-            return _number(scope, nodes.arguments(node)[_FILLS[name]], nodes.dtype_of(node), stored=True)
-        if depth == 0 or not scope.order.undisturbed(node, scope.seed):
-            return None
-        if nodes.is_view(node):
-            return self.read(nodes.source(node), _frame_of_source(node, frame), depth - 1)
-        if not nodes.is_pointwise(node) or node in scope.order.claimed or node in scope.later:
-            return None  # a later matmul's own region is the better place for its consumers
-        if frame.extent() == TILE and not all(map(nodes.fuses_producers, nodes.readers(node))):
-            return None  # it is in memory anyway
-        value = _compute(scope, node, lambda arg: self.read(arg, frame.narrow(shape_of(arg)), depth - 1))
-        cost = sum(self.bytes.get(leaf, 0) for leaf in ir.ancestry([value]))
-        return value if cost <= scope.symbols.bytes(node) else None
+        with contextlib.suppress(ProgramError):
+            if name in _FILLS:
+                return _number(scope, nodes.arguments(node)[_FILLS[name]], nodes.dtype_of(node), stored=True)
+            if depth == 0 or not scope.order.undisturbed(node, scope.seed):
+                return None
+            if nodes.is_view(node):
+                return self.read(nodes.source(node), _frame_of_source(node, frame), depth - 1, thrifty)
+            if not nodes.is_pointwise(node) or node in scope.order.claimed or node in scope.later:
+                return None  # a later matmul's own region is the better place for its consumers
+            if frame.extent() == TILE and not all(map(nodes.fuses_producers, nodes.readers(node))):
+                return None  # it is in memory anyway
+            return _compute(scope, node, lambda arg: self.read(arg, frame.narrow(shape_of(arg)), depth - 1, thrifty))
+        return None
 
     def _load(self, node: fx.Node, frame: Frame) -> Value:
         scope = self.scope
-        if node.meta["val"].device != scope.device:
-            raise ProgramError(f"its other operand is on {node.meta['val'].device}")
         operand, extent = flatten(Operand.of(node), frame, scope.m, scope.n)
+        if node.meta["val"].device != scope.device:  # a 0-d tensor on the CPU, as Dynamo makes of a Python float
+            operand = dataclasses.replace(operand, moves_to=scope.device)
         if extent == TILE and operand.example(scope.symbols)[1]:
             raise ProgramError("its other operand would have to be copied to line up with the product")
         value = scope.input(operand, extent)
-        self.bytes.setdefault(value, scope.symbols.bytes(node))
+        if value not in scope.loaded:
+            self.bytes[value] = scope.symbols.bytes(node)
         return value
 
 

@@ -100,9 +100,10 @@ class _Axes:
 
 
 def _sum(axes: _Axes, named: dict[str, Any]) -> list[Value]:
-    kind = KINDS.get(named.get("dtype") or torch.int64)
-    value = axes.value if axes.value.kind == FLOAT and not named.get("dtype") else None
-    return [axes.fold("sum", value or (axes.floats() if kind == FLOAT else ir.cast(axes.value, torch.int64)))]
+    dtype = named.get("dtype") or (axes.value.dtype if axes.value.kind == FLOAT else torch.int64)
+    if KINDS.get(dtype) not in (FLOAT, INTEGER):
+        raise ProgramError(f"a sum in {dtype} is not supported")
+    return [axes.fold("sum", axes.floats() if dtype.is_floating_point else ir.cast(axes.value, dtype))]
 
 
 def _extreme(name: str) -> Callable[[_Axes, dict[str, Any]], list[Value]]:
@@ -140,7 +141,7 @@ _POOLS = {
     "aten.max_pool2d_with_indices": "max",
     "prims._low_memory_max_pool_with_offsets": "max",
 }
-TARGETS = (*_OVER_AXES, *_POOLS, "aten.gather")
+TARGETS = (*_OVER_AXES, *_POOLS, "aten.gather", "aten.index")
 
 
 def lift_reduction(scope: Scope, node: fx.Node) -> dict[fx.Node, Placed]:
@@ -151,6 +152,9 @@ def lift_reduction(scope: Scope, node: fx.Node) -> dict[fx.Node, Placed]:
     if name == "aten.gather":
         axes = _Axes(scope, placed, named["dim"])
         values = [_gather(scope, node, axes, named["index"])]
+    elif name == "aten.index":
+        axes, value = _index(scope, node, placed, named["indices"])
+        values = [value]
     elif name in _POOLS:
         axes = _windows(scope, node, placed, named)
         offsets = [axes.position("max")] if name.endswith("offsets") else []
@@ -176,17 +180,35 @@ def lift_reduction(scope: Scope, node: fx.Node) -> dict[fx.Node, Placed]:
 
 
 def _gather(scope: Scope, node: fx.Node, axes: _Axes, index: fx.Node) -> Value:
-    if len(axes.factors) != 1 or shape_of(node) != tuple(product(f.size for f in axis) for axis in axes.frame.axes):
+    if len(axes.factors) != 1 or shape_of(node) != axes.frame.shape:
         raise ProgramError("it gathers something other than one element of each row or column")
-    if index in scope.placed:
-        position, frame = scope.placed[index]
-        if axes.frame.join(frame) != axes.frame:
-            raise ProgramError("its index does not line up with the product")
-    else:
-        position = read_outside(scope, index, axes.frame)
-    if position.kind != INTEGER:
+    return idioms.reduce("pick", axes.value, axes.steps[0], _positions(scope, index, axes.frame))
+
+
+def _index(scope: Scope, node: fx.Node, placed: Placed, indices: Sequence[fx.Node | None]) -> tuple[_Axes, Value]:
+    """logits[torch.arange(len(logits)), labels], which is a gather whose negative indices count from the end."""
+    shape, refusal = shape_of(nodes.source(node)), "it indexes something other than one element of each row"
+    if len(shape) != 2 or len(indices) != 2 or shape_of(node) != shape[:1]:
+        raise ProgramError(refusal)
+    rows, labels = indices
+    if rows is None or labels is None or nodes.name(rows) != "prims.iota" or shape_of(rows) != shape[:1]:
+        raise ProgramError(refusal)
+    axes, counting = _Axes(scope, placed, 1), nodes.arguments(rows)
+    if (counting["start"], counting["step"]) != (0, 1) or len(axes.factors) != 1:
+        raise ProgramError(refusal)
+    position = _positions(scope, labels, axes.frame.reshape(shape[:1]))
+    position = apply("where", apply("lt", position, 0), apply("add", position, scope.size(shape[1])), position)
+    return axes, idioms.reduce("pick", axes.value, axes.steps[0], position)
+
+
+def _positions(scope: Scope, index: fx.Node, frame: Frame) -> Value:
+    if nodes.dtype_of(index) != torch.int64:
         raise ProgramError("its index is not int64")
-    return idioms.reduce("pick", axes.value, axes.steps[0], position)
+    if index not in scope.placed:
+        return read_outside(scope, index, frame)
+    if frame.join(scope.placed[index].frame.expand(frame.shape)) != frame:
+        raise ProgramError("its index does not line up with the product")
+    return scope.placed[index].value
 
 
 def _windows(scope: Scope, node: fx.Node, placed: Placed, named: dict[str, Any]) -> _Axes:

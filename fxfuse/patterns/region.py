@@ -116,6 +116,8 @@ def _strides_are_free(node: fx.Node) -> bool:
                 returned = user.args[0] if isinstance(user.args[0], list | tuple) else [user.args[0]]
                 if visible is None or any(returned[i] is tensor for i in visible):
                     return False
+            elif nodes.name(user) == "aten.as_strided":
+                return False
             elif nodes.is_view(user) or nodes.is_item(user) or nodes.name(user) in nodes.SLICES:
                 stack.append(user)
             elif not nodes.fuses_producers(user) and nodes.name(user) not in nodes.MATMULS:

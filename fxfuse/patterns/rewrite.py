@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,7 +38,7 @@ def rewrite(graph: fx.Graph, context: Context, regions: Sequence[Region], op: Ca
     if not regions:
         return
     order = context.order.nodes
-    for previous, node in zip(order, order[1:], strict=False):
+    for previous, node in itertools.pairwise(order):
         if previous.next is not node:
             previous.append(node)
 
@@ -102,6 +103,11 @@ class _Emitter:
 
     def operand(self, operand: Operand) -> fx.Node:
         node = operand.node
+        if operand.moves_to is not None:
+            # As an operand of a pointwise op it travels in a kernel's arguments. A copy would stall the host.
+            one = self.call(aten.full.default, [], 1, dtype=operand.dtype, device=operand.moves_to)
+            node = self.call(aten.mul.Tensor, one, node)
+            return self.call(aten.reshape.default, node, [1, 1])
         for view, *args in operand.steps:
             sized = ([self.size(size) for size in arg] if isinstance(arg, tuple) else self.size(arg) for arg in args)
             node = self.call(view, node, *sized)

@@ -29,6 +29,7 @@ class Scope:
     seed: fx.Node  # the first matmul
     sizes: list[Size]  # M, N, and any other integers that the Program reads
     inputs: dict[tuple[Operand, Extent], Value] = field(default_factory=dict)
+    loaded: set[Value] = field(default_factory=set)  # the inputs that are read besides the operands of the products
     placed: dict[fx.Node, Placed] = field(default_factory=dict)
     later: set[fx.Node] = field(default_factory=set)  # outside nodes that depend on a matmul after the seed
 

@@ -37,6 +37,11 @@ def strides_of(node: fx.Node) -> Shape:
     return tuple(map(size_of, node.meta["val"].stride()))
 
 
+def is_contiguous(node: fx.Node) -> bool:
+    shape, strides = shape_of(node), strides_of(node)
+    return all(size == 1 or strides[axis] == product(shape[axis + 1 :]) for axis, size in enumerate(shape))
+
+
 def normal(size: Size) -> Size:
     """The one spelling of a size, so that `==` compares sizes."""
     if isinstance(size, int):

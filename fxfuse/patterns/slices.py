@@ -7,12 +7,14 @@ on halves.
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from torch import fx
 
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import DEPTH, RIGHT, TILE, Extent, ProgramError
+from fxfuse.ir.idioms import apply
 from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.value import Value
 from fxfuse.patterns import nodes
@@ -20,6 +22,8 @@ from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, Factor, Frame, merged
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.scope import Placed, Scope
 from fxfuse.patterns.sizes import Size, normal, product, quotient, shape_of, size_of
+
+TARGETS = (*nodes.SLICES, "aten.glu")
 
 
 class _Window(NamedTuple):
@@ -68,12 +72,14 @@ def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Pl
         return factor if steps is None else factor._replace(step=product((steps, count, cut.step)))
 
     smaller = Frame(tuple(merged(map(shrunk, factors)) for factors in frame.axes))
-    lifted = {}
+    parts: dict[fx.Node, Value] = {}
     for window in windows:
-        (part,) = ir.transform([value], lambda old: narrowed(old, window))  # noqa: B023
-        lifted[window.node] = Placed(part, smaller.reshape(shape_of(window.node)))
+        (part,) = ir.transform([value], functools.partial(narrowed, window=window))
+        if window.node in parts:  # the second half of a GLU
+            part = apply("mul", parts[window.node], apply("sigmoid", part), dtype=nodes.dtype_of(window.node))
+        parts[window.node] = part
     scope.sizes[side] = product((outer, count, cut.step))
-    return lifted
+    return {node: Placed(part, smaller.reshape(shape_of(node))) for node, part in parts.items()}
 
 
 def _varies(extent: Extent, along: str) -> bool:
@@ -91,10 +97,13 @@ def _narrow(operand: Operand, side: int, digits: tuple[Size, Size, Size], window
 
 def _windows(node: fx.Node, tensor: fx.Node) -> list[_Window]:
     name = nodes.name(node)
-    if name not in nodes.SLICES or nodes.is_view(node):
+    if name not in TARGETS or nodes.is_view(node):
         raise ProgramError("the whole product is needed besides its slice")
     named, shape = nodes.arguments(node), shape_of(tensor)
     axis = named["dim"] % len(shape)
+    if name == "aten.glu":
+        half = shape_of(node)[axis]
+        return [_Window(node, axis, 0, half), _Window(node, axis, half, half)]
     if name == "aten.select":
         return [_Window(node, axis, _from_start(named["index"], shape[axis]), 1)]
     if name == "aten.slice":

@@ -1,0 +1,24 @@
+"""Matching on fake CUDA tensors. CPU and CUDA graphs differ, and this needs no GPU."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from fxfuse.debug.explain import Tracer
+from fxfuse.judge import Judge
+from fxfuse.kernels.target import H100
+from fxfuse.options import Options
+
+# Both would run real kernels.
+_INDUCTOR = {"joint_graph_constant_folding": False, "shape_padding": False}
+
+
+def trace_on_cuda(function, *like, **options):
+    """Compiles for an H100 in inference, on tensors shaped like `like`, which may be on the meta device."""
+    if not torch.version.cuda:
+        pytest.skip("needs a CUDA build of PyTorch")
+    tracer = Tracer(_INDUCTOR, Judge(Options(**options), gpu=H100))
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda") for x in like]
+        torch.compile(function, backend=tracer, fullgraph=True)(*inputs)
+    return tracer
