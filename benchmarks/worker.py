@@ -14,7 +14,6 @@ from benchmarks import inductor
 from benchmarks.cases import CASES
 from benchmarks.result import Result
 from benchmarks.trial import Settings, Trial
-from fxfuse.failure import FxfuseWarning
 
 
 class Bench:
@@ -24,7 +23,7 @@ class Bench:
         self.settings, self.lock = settings, lock
         self.trial: Trial | None = None
         warnings.filterwarnings("ignore", "TensorFloat32")  # Inductor's advice on every fp32 case, from every worker
-        warnings.simplefilter("error", FxfuseWarning)  # or a fallback would be timed as if it were the kernels
+        warnings.filterwarnings("error", "fxfuse")  # or a fallback would be timed as if it were the kernels
 
     def prepare(self, name: str) -> None:
         with self._leaving_the_gpu_idle(), inductor.autotuning_in_turn(self.lock):

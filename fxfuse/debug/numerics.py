@@ -6,10 +6,16 @@ Errors are norms, because an elementwise tolerance passes a tensor of zeros for 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+SPLIT_ERROR = 2.0**-19  # the relative error that a split float32 product may have
+
+_MATMULS = {"linear", "addmm", "mm", "matmul", "__matmul__"}
 _CHUNK = 1 << 24  # elements converted to float64 at a time
 _FEW = 64  # with this many elements, two equally good results differ by 2x less than once in a million
 
@@ -49,6 +55,26 @@ def check_numerics(got: Tensor, eager: Tensor, exact: Tensor, *, allowance: floa
             f"{_ratio(limit, size):.3g}: eager's is {_ratio(eager_error, size):.3g}, the allowance is {allowance:.3g}, "
             f"and the exact {list(got.shape)} result has norm {size:.3g}"
         )
+
+
+def split_allowance(run_exact: Callable[[], Tensor]) -> float:
+    """The relative error of a float64 call when each of its products is off by SPLIT_ERROR: float32's `allowance`."""
+    with _InexactProducts():
+        disturbed = run_exact()
+    return relative_error(disturbed, run_exact())
+
+
+class _InexactProducts(TorchFunctionMode):
+    calls = 0  # seeds each product's noise, so that the caller's generator is left alone
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", None) not in _MATMULS:
+            return result
+        self.calls += 1
+        generator = torch.Generator(result.device).manual_seed(self.calls)
+        noise = torch.randn(result.shape, generator=generator, dtype=result.dtype, device=result.device)
+        return result * (1 + SPLIT_ERROR * noise)
 
 
 def _floor(result: Tensor) -> float:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fxfuse.debug import numerics
-from fxfuse.debug.numerics import check_numerics, relative_error
+from fxfuse.debug.numerics import SPLIT_ERROR, check_numerics, relative_error, split_allowance
 
 
 @pytest.fixture
@@ -87,3 +87,12 @@ def test_shape_dtype_and_integers_must_be_eagers(exact):
             check_numerics(got, exact.float(), exact)
     with pytest.raises(AssertionError, match="1 of 2 elements"):
         check_numerics(torch.tensor([1, 2]), torch.tensor([1, 3]), torch.tensor([1, 3]))
+
+
+@pytest.mark.parametrize("product", [torch.nn.functional.linear, lambda x, w: x @ w.T], ids=["linear", "matmul"])
+def test_the_split_allowance_grows_with_what_follows_the_product(exact, product):
+    state = torch.get_rng_state()
+    assert split_allowance(lambda: product(exact, exact[:20] + 1)) == pytest.approx(SPLIT_ERROR, rel=0.3)
+    assert split_allowance(lambda: product(exact.abs(), exact.abs()) ** 3) == pytest.approx(3 * SPLIT_ERROR, rel=0.3)
+    assert split_allowance(exact.tanh) == 0
+    assert torch.equal(torch.get_rng_state(), state)
