@@ -16,7 +16,7 @@ from fxfuse.failure import warn_once
 from fxfuse.judge import Judge, allows_tf32
 from fxfuse.options import Options
 from fxfuse.patterns.matcher import Match, match
-from fxfuse.patterns.rewrite import rewrite
+from fxfuse.patterns.rewrite import detach_sizes, rewrite
 from fxfuse.runtime import device, op
 
 log = logging.getLogger("fxfuse")
@@ -30,12 +30,13 @@ def fuse(graph: fx.Graph, judge: Judge, observer: Observer | None = None) -> Non
     A failure of ours is a warning, and leaves a graph that computes what it did before.
     """
     with contained():
+        detach_sizes(graph)
         matches, context = match(graph, judge)
         regions = list({id(m.region): m.region for m in matches if m.region and not m.refusal}.values())
         failures = dict(zip(map(id, regions), judge.prepare(regions), strict=True))
         for found in matches:
             found.refusal = found.refusal or failures[id(found.region)]
-            log.debug("%s: %s", found.matmul.name, found.refusal or found.region and found.region.program)
+            log.debug("%s: %s", found.matmul.name, found.refusal or (found.region and found.region.program))
         if observer is not None:
             observer(matches)
         ready = [region for region in regions if not failures[id(region)]]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import config as autograd_config
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import compile_fx as compiler
@@ -17,7 +19,7 @@ from torch._inductor import config, list_mode_options
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import reorder_for_locality, view_to_reshape
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 GraphPass = Callable[[fx.Graph], None]
@@ -101,25 +103,50 @@ def reset_cuda_graphs() -> None:
 
 
 def decompose(gm: fx.GraphModule) -> fx.GraphModule:
-    """An ATen graph in the form that Inductor gives its passes: functional, decomposed, with fake tensors."""
-    examples = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
-    modes = [x.fake_mode for x in examples if hasattr(x, "fake_mode")]
-    if not modes or any(x is None for x in examples):
-        raise ValueError("the graph's inputs carry no meta['val']; trace it with torch.export or make_fx")
-    mode: FakeTensorMode = modes[0]
+    """An ATen graph in the form that Inductor gives its passes: functional, decomposed, with fake tensors.
+
+    The result is called as `gm` is, and holds the same parameters and buffers.
+    """
+    inputs = gm.graph.find_nodes(op="placeholder")
+    attributes = {node: operator.attrgetter(str(node.target))(gm) for node in gm.graph.find_nodes(op="get_attr")}
+    state = {node: tensor for node, tensor in attributes.items() if isinstance(tensor, torch.Tensor)}
+    mode, examples = _in_one_fake_mode([node.meta.get("val") for node in inputs], list(state.values()))
 
     def run(*args: Any) -> Any:
-        return fx.Interpreter(gm).run(*args, enable_io_processing=False)
+        known = dict(zip([*inputs, *state], args, strict=True))
+        return fx.Interpreter(gm).run(initial_env=known, enable_io_processing=False)
 
-    def run_functionally(*args: Any) -> Any:
-        return torch.func.functionalize(run)(*args)
+    # The state goes in as inputs, because functionalization follows the mutations of nothing else.
+    with mode, enable_python_dispatcher(), torch.no_grad():
+        traced = make_fx(torch.func.functionalize(run), select_decomp_table())(*examples)
+    root = {str(node.target): getattr(traced, str(node.target)) for node in traced.graph.find_nodes(op="get_attr")}
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(traced.graph, {}))
+    for new, old in zip(list(graph.find_nodes(op="placeholder")), [*inputs, *state], strict=True):
+        with graph.inserting_before(new):
+            copy = graph.create_node(old.op, old.target, old.args, name=old.name)
+        copy.meta = new.meta
+        new.replace_all_uses_with(copy)
+        graph.erase_node(new)
+    graph.set_codegen(gm.graph._codegen)
+    if isinstance(gm.graph.output_node().args[0], fx.Node):  # make_fx has put the one result into a list
+        graph.output_node().args = (graph.output_node().all_input_nodes[0],)
+    graph.eliminate_dead_code()
+    result = fx.GraphModule(root | {str(node.target): tensor for node, tensor in state.items()}, graph)
+    view_to_reshape(result)
+    return result
 
-    with contextlib.ExitStack() as stack:
-        stack.callback(setattr, mode, "allow_non_fake_inputs", mode.allow_non_fake_inputs)
-        mode.allow_non_fake_inputs = True  # the module's own parameters are real
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(mode)
-        traced = make_fx(run_functionally, select_decomp_table())(*examples)
-    traced.graph.eliminate_dead_code()
-    view_to_reshape(traced)
-    return traced
+
+def _in_one_fake_mode(inputs: list[Any], state: list[torch.Tensor]) -> tuple[FakeTensorMode, list[Any]]:
+    modes = {x.fake_mode for x in inputs if isinstance(x, FakeTensor)}
+    if not modes:
+        raise ValueError("the graph's inputs carry no meta['val']; trace it with torch.export or make_fx")
+    mode = modes.pop() if len(modes) == 1 else FakeTensorMode()  # tracing real tensors gives each a mode of its own
+
+    def fake(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor) or getattr(x, "fake_mode", None) is mode:
+            return x
+        with mode:
+            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+    return mode, [fake(x) for x in (*inputs, *state)]

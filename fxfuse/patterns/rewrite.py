@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +20,7 @@ from fxfuse.patterns import nodes
 from fxfuse.patterns.growth import Context
 from fxfuse.patterns.operand import Operand, unflatten
 from fxfuse.patterns.region import Region, Result
-from fxfuse.patterns.sizes import Size, Symbols, normal, product, shape_of, strides_of
+from fxfuse.patterns.sizes import Size, Symbols, normal, shape_of, size_of, strides_of
 
 aten = torch.ops.aten
 _ARITHMETIC = {
@@ -58,6 +60,16 @@ def rewrite(graph: fx.Graph, context: Context, regions: Sequence[Region], op: Ca
     _erase_unused(graph, list(replacements))
 
 
+def detach_sizes(graph: fx.Graph) -> None:
+    """Computes sizes from the graph's inputs. Read from a tensor, a size would pass for a use of its elements."""
+    symbols = Symbols(graph)
+    for node in list(graph.nodes):
+        if nodes.name(node) in ("aten.sym_size", "aten.sym_numel") and nodes.source(node).op != "placeholder":
+            with graph.inserting_before(node), contextlib.suppress(ProgramError):
+                node.replace_all_uses_with(_Emitter(graph, symbols, nodes.source(node), []).size_node(size_of(node)))
+                graph.erase_node(node)
+
+
 def _erase_unused(graph: fx.Graph, stack: list[fx.Node]) -> None:
     """Only what the regions made useless: whether any other node may go is for Inductor to say."""
     erased = set()
@@ -93,13 +105,21 @@ class _Emitter:
 
     def laid_out(self, node: fx.Node, result: Result, copy: bool, any_strides: bool) -> fx.Node:
         """Gives a result its old strides, and memory of its own where the graph computed one value twice."""
-        order = _dense_order(result.node)
-        if not copy and (any_strides or order is None or _significant(node) == _significant(result.node)):
+        order = self._memory_order(result.node)
+        if not copy and (any_strides or order is None or order == self._memory_order(node)):
             return node
         order = order or list(range(len(shape_of(node))))
         node = self.operand(Operand.of(node).permute(order))
         node = self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
         return self.operand(Operand.of(node).permute([order.index(axis) for axis in range(len(order))]))
+
+    def _memory_order(self, node: fx.Node) -> list[int] | None:
+        """The axes from the outermost in memory to the innermost, if the tensor has no gaps and no repeats."""
+        shape, strides = ([*map(self.symbols.example, sizes)] for sizes in (shape_of(node), strides_of(node)))
+        order = sorted(range(len(shape)), key=lambda axis: (shape[axis] != 1, shape[axis] != 1 and -strides[axis]))
+        sizes = [shape[axis] for axis in order]
+        dense = all(sizes[i] == 1 or strides[axis] == math.prod(sizes[i + 1 :]) for i, axis in enumerate(order))
+        return order if dense else None
 
     def operand(self, operand: Operand) -> fx.Node:
         node = operand.node
@@ -120,6 +140,10 @@ class _Emitter:
             self.sizes[size] = self._compute_size(size)
         return self.sizes[size]
 
+    def size_node(self, size: Size) -> fx.Node:
+        node: fx.Node = self.call(operator.add, size, 0) if isinstance(size, int) else self.size(size)
+        return node
+
     def _compute_size(self, size: Size) -> Any:
         if source := self.symbols.sources.get(normal(size)):
             node, axis = source
@@ -139,21 +163,3 @@ class _Emitter:
         with torch_internals.fake_tensors(self.origin.meta["val"]):
             node.meta["val"] = target(*fx.map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
         return node
-
-
-def _significant(node: fx.Node) -> list[Size]:
-    return [stride for size, stride in zip(shape_of(node), strides_of(node), strict=True) if size != 1]
-
-
-def _dense_order(node: fx.Node) -> list[int] | None:
-    """The axes from the outermost in memory to the innermost, if the tensor has no gaps and no repeats."""
-    shape, strides = shape_of(node), strides_of(node)
-    order = [axis for axis, size in enumerate(shape) if size == 1]
-    stride = 1
-    while len(order) < len(shape):
-        axis = next((axis for axis in range(len(shape)) if axis not in order and strides[axis] == stride), None)
-        if axis is None:
-            return None
-        order.insert(0, axis)
-        stride = product((stride, shape[axis]))
-    return order

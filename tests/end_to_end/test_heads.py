@@ -35,7 +35,9 @@ HEADS = {
     "gather-minus-logsumexp": lambda y, t, c: y.gather(1, t[:, None])[:, 0] - y.logsumexp(1),
     "indexing": lambda y, t, c: y.log_softmax(1)[torch.arange(M, device=y.device), t - 500],
     "shifted": lambda y, t, c: token_log_probabilities(y.view(6, 25, -1)[:, :-1].float(), t.view(6, 25)[:, 1:]),
-    "shifted-late": lambda y, t, c: token_log_probabilities((y.view(6, 25, -1).float() / 2)[:, 5:], t.view(6, 25)[:, 5:]),
+    "shifted-late": lambda y, t, c: token_log_probabilities(
+        (y.view(6, 25, -1).float() / 2)[:, 5:], t.view(6, 25)[:, 5:]
+    ),
     "z-loss": lambda y, t, c: F.cross_entropy(y.float(), t) + 1e-2 * y.float().logsumexp(1).square().mean(),
 }
 

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from fxfuse.backend import backend
 from fxfuse.debug.explain import Tracer
 from fxfuse.debug.numerics import check_numerics, relative_error
+from fxfuse.patterns import nodes
 
 SPLIT_ERROR = 2**-19  # the relative error that a float32 product may have
 FEW = 64  # with fewer elements, eager's error may be small by luck
@@ -60,8 +61,6 @@ def assert_fused(report):
 
 def leftovers(tracer):
     """The operators that follow a region and are neither regions, views nor updates of a buffer."""
-    from fxfuse.patterns import nodes
-
     names = []
     for gm in tracer.graphs:
         after = set()
@@ -79,7 +78,9 @@ def compare(function, compiled, inputs, train=False, owner=None):
     got = _results(compiled, owner or function, inputs, train)
     eager = _results(model := copy.deepcopy(function), model, inputs, train)
     exact = _in_float64(function, inputs, train, noise=0)
-    narrowest = max(torch.finfo(x.dtype).eps for x in (*inputs, *eager) if isinstance(x, Tensor) and x.is_floating_point())
+    narrowest = max(
+        torch.finfo(x.dtype).eps for x in (*inputs, *eager) if isinstance(x, Tensor) and x.is_floating_point()
+    )
     assert len(got) == len(eager)
     noisy = {}
     for i, (ours, theirs, truth) in enumerate(zip(got, eager, exact, strict=True)):
@@ -101,7 +102,9 @@ def _in_float64(function, inputs, train, noise, seed=0):
     def widen(storage):
         if not storage.is_floating_point():
             return storage.clone()
-        return storage.double() * (1 + noise * torch.randn(storage.shape, generator=generator).double()).to(storage.device)
+        return storage.double() * (1 + noise * torch.randn(storage.shape, generator=generator).double()).to(
+            storage.device
+        )
 
     model, *inputs = (_converted(thing, widen) for thing in (function, *inputs))
     with _StayInFloat64():

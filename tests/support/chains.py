@@ -1,0 +1,138 @@
+"""Draws random members of the family: a matmul, then a chain of steps, at a random shape, dtype and layout."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+# Each step maps a 2-D tensor y to another. `side(y, kind)` gives an input shaped like its "row", "column" or "tile".
+# None has a pole or a jump, so a small error in y stays small and the numerics test means something.
+POINTWISE = {
+    "relu": lambda y, side: F.relu(y),
+    "leaky_relu": lambda y, side: F.leaky_relu(y, 0.1),
+    "gelu": lambda y, side: F.gelu(y),
+    "gelu_tanh": lambda y, side: F.gelu(y, approximate="tanh"),
+    "silu": lambda y, side: F.silu(y),
+    "sigmoid": lambda y, side: torch.sigmoid(y),
+    "tanh": lambda y, side: torch.tanh(y),
+    "mish": lambda y, side: F.mish(y),
+    "softplus": lambda y, side: F.softplus(y),
+    "elu": lambda y, side: F.elu(y),
+    "hardswish": lambda y, side: F.hardswish(y),
+    "clamp": lambda y, side: y.clamp(-1.5, 2),
+    "affine": lambda y, side: 0.5 - y / 1.7,
+    "root": lambda y, side: (y.abs() + 1).sqrt(),
+    "log": lambda y, side: (y.abs() + 0.5).log(),
+    "bell": lambda y, side: (-y.clamp(-2, 2).pow(2)).exp(),
+    "twice": lambda y, side: y * torch.tanh(y) + y,
+    "add_row": lambda y, side: y + side(y, "row"),
+    "times_row": lambda y, side: side(y, "row") * y,
+    "minus_column": lambda y, side: y - side(y, "column"),
+    "over_column": lambda y, side: y / (side(y, "column").abs() + 1),
+    "add_tile": lambda y, side: side(y, "tile") + y,
+    "max_tile": lambda y, side: torch.maximum(y, side(y, "tile")),
+    "mask": lambda y, side: y.masked_fill(side(y, "tile") > 1, -2),
+    "where": lambda y, side: torch.where(side(y, "column") > 0, y, -y),
+    "float": lambda y, side: y.float(),
+    "transpose": lambda y, side: y.T,
+}
+ALONG_AN_AXIS = {
+    "sum": lambda y, dim: y.sum(dim, keepdim=True) / y.shape[dim] ** 0.5,
+    "mean": lambda y, dim: y.mean(dim, keepdim=True),
+    "amax": lambda y, dim: y.amax(dim, keepdim=True),
+    "min": lambda y, dim: y.min(dim, keepdim=True).values,
+    "logsumexp": lambda y, dim: y.logsumexp(dim, keepdim=True),
+    "var": lambda y, dim: y.var(dim, correction=0, keepdim=True),
+    "norm": lambda y, dim: torch.linalg.vector_norm(y, dim=dim, keepdim=True) / y.shape[dim] ** 0.5,
+    "softmax": lambda y, dim: y.softmax(dim),
+    "scaled_softmax": lambda y, dim: (y / 0.8).softmax(dim),
+    "log_softmax": lambda y, dim: y.log_softmax(dim),
+    "normalize": lambda y, dim: F.normalize(y, dim=dim, eps=0.1),
+    "centre": lambda y, dim: y - y.mean(dim, keepdim=True),
+    "layer_norm": lambda y, dim: F.layer_norm(y.transpose(dim, 1), [y.shape[dim]], eps=0.1).transpose(dim, 1),
+    "rms_norm": lambda y, dim: F.rms_norm(y.transpose(dim, 1), [y.shape[dim]], eps=0.1).transpose(dim, 1),
+}
+IN_GROUPS = {
+    "max_pool": lambda y, size: F.max_pool1d(y, size),
+    "avg_pool": lambda y, size: F.avg_pool1d(y, size),
+    "group_norm": lambda y, size: F.group_norm(y, y.shape[1] // size, eps=0.1),
+    "group_softmax": lambda y, size: y.unflatten(1, (-1, size)).softmax(2).flatten(1),
+}
+LAYOUTS = {
+    "plain": lambda x: x,
+    "transposed": lambda x: x.T.contiguous().T,
+    "padded": lambda x: F.pad(x, (0, 8))[:, :-8],
+    "misaligned": lambda x: F.pad(x, (1, 0))[:, 1:],
+}
+
+
+@dataclass(frozen=True)
+class Chain:
+    shape: tuple[int, int, int]  # M, K, N
+    dtype: torch.dtype
+    product: str
+    layouts: tuple[str, str]
+    steps: tuple[tuple[str, int], ...]  # a name, and an axis or the size of a group
+    escapes: int  # the index of a step whose input is returned too, or -1
+
+    def inputs(self):
+        m, k, n = self.shape
+        tensors = torch.randn(m, k), torch.randn(n, k) / k**0.5, torch.randn(n), torch.randn(n, k) / k**0.5
+        x, w, b, v = (tensor.to(self.dtype) for tensor in tensors)
+        left, right = (LAYOUTS[name] for name in self.layouts)
+        sides = []
+
+        def side(y, kind):
+            shape = {"row": (y.shape[0], 1), "column": y.shape[1:], "tile": y.shape}[kind]
+            sides.append(torch.randn(shape).to(self.dtype))
+            return sides[-1]
+
+        self._run(x, w, b, v, side)
+        return [left(x), right(w), b, right(v), *sides]
+
+    def function(self):
+        def run(x, w, b, v, *sides):
+            waiting = list(sides)
+            return self._run(x, w, b, v, lambda y, kind: waiting.pop(0))
+
+        return run
+
+    def _run(self, x, w, b, v, side):
+        y = F.linear(x, w, None if self.product == "no_bias" else b)
+        if self.product == "gated":
+            y = F.silu(y) * F.linear(x, v)
+        elif self.product == "halves":
+            y = F.glu(y)
+        results = []
+        for i, (name, argument) in enumerate(self.steps):
+            results += [y] * (i == self.escapes)
+            y = POINTWISE[name](y, side) if name in POINTWISE else {**ALONG_AN_AXIS, **IN_GROUPS}[name](y, argument)
+        return [*results, y]
+
+
+def draw(seed):
+    rng = random.Random(seed)
+    m = rng.choice([1, 2, 7, 64, 129, 300, 520])
+    k = rng.choice([2, 8, 50, 64, 136, 777])
+    n = rng.choice([64, 96, 257, 520, 1024, 1536, *([1, 10] if m > 1 else [])])  # Inductor unrolls tiny matmuls
+    product = rng.choice(["bias", "bias", "no_bias", "gated", "halves" if n % 2 == 0 and n > 2 else "bias"])
+    shape, transposed, steps = [m, n // 2 if product == "halves" else n], False, []
+    for _ in range(rng.randint(1, 6)):
+        kind = rng.random()
+        sizes = [size for size in (2, 3, 8, 16, 64, 256) if shape[1] % size == 0 and shape[1] > size]
+        if kind < 0.12 and sizes and not transposed:
+            step = rng.choice(list(IN_GROUPS)), rng.choice(sizes)
+            shape[1] //= step[1] if "pool" in step[0] else 1
+        elif kind < 0.45:
+            step = rng.choice(list(ALONG_AN_AXIS)), rng.choice([0, 1, 1])
+            shape = list(ALONG_AN_AXIS[step[0]](torch.ones(shape), step[1]).shape)
+        else:
+            step = rng.choice(list(POINTWISE)), 0
+            if step[0] == "transpose":
+                shape, transposed = shape[::-1], not transposed
+        steps.append(step)
+    dtype = rng.choice([torch.float32, torch.bfloat16, torch.float16])
+    layouts = tuple(rng.choices(list(LAYOUTS), weights=[4, 2, 1, 1], k=2))
+    escapes = rng.randrange(len(steps)) if rng.random() < 0.25 else -1
+    return Chain((m, k, n), dtype, product, layouts, tuple(steps), escapes)
