@@ -1,5 +1,6 @@
 """Unmodified Hugging Face models give eager's logits, gradients and generated text."""
 
+import huggingface_hub
 import pytest
 import torch
 import transformers as hf
@@ -70,12 +71,25 @@ def test_logits_with_inductor_compiling_the_rest(name, target):
     zoo.check(logits(target.compile_with_inductor(model), batch), logits, model, batch)
 
 
+def hub_answers():
+    """One request. With no network, from_pretrained would keep trying for over a minute."""
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(PRETRAINED, "config.json"))
+    except Exception:  # the type depends on the hub's HTTP client
+        return False
+    return True
+
+
 @pytest.fixture(scope="module")
 def pretrained():
+    offline = not hub_answers()
     try:
-        return hf.AutoModelForCausalLM.from_pretrained(PRETRAINED), hf.AutoTokenizer.from_pretrained(PRETRAINED)
-    except OSError as error:
-        pytest.skip(f"{PRETRAINED} is not cached and cannot be downloaded: {str(error).splitlines()[0]}")
+        kinds = (hf.AutoModelForCausalLM, hf.AutoTokenizer)
+        return [kind.from_pretrained(PRETRAINED, local_files_only=offline) for kind in kinds]
+    except OSError:
+        if offline:
+            pytest.skip(f"{PRETRAINED} is not cached, and the Hugging Face Hub cannot be reached")
+        raise
 
 
 @torch.no_grad()
