@@ -13,7 +13,7 @@ from fxfuse.fusion import contained, fingerprint, fuse
 from fxfuse.judge import Judge
 from fxfuse.options import Options, parse
 from fxfuse.patterns.attention import make_masks_contiguous
-from fxfuse.patterns.extrema import save_compared_operands
+from fxfuse.patterns.saving import steer
 
 
 def backend(
@@ -41,7 +41,7 @@ def configure(
             if isinstance(module, fx.GraphModule) and make_masks_contiguous(module.graph):
                 module.recompile()
     passes = {
-        "joint_custom_pre_pass": contained()(save_compared_operands),
+        "joint_custom_post_pass": contained()(steer),
         "post_grad_custom_pre_pass": functools.partial(fuse, judge=Judge(ours)),
     }
     return ours, inductor.settings(mode, theirs, passes, functools.partial(fingerprint, ours))  # type: ignore[arg-type]

@@ -17,6 +17,7 @@ from fxfuse.judge import Judge, allows_tf32
 from fxfuse.options import Options
 from fxfuse.patterns.matcher import Match, match
 from fxfuse.patterns.rewrite import detach_sizes, rewrite
+from fxfuse.patterns.saving import remove_marks
 from fxfuse.runtime import device, op
 
 log = logging.getLogger("fxfuse")
@@ -30,6 +31,7 @@ def fuse(graph: fx.Graph, judge: Judge, observer: Observer | None = None) -> Non
     A failure of ours is a warning, and leaves a graph that computes what it did before.
     """
     with contained():
+        remove_marks(graph)
         detach_sizes(graph)
         matches, context = match(graph, judge)
         regions = list({id(m.region): m.region for m in matches if m.region and not m.refusal}.values())

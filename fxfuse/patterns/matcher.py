@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,7 +17,7 @@ from fxfuse.patterns.order import Order
 from fxfuse.patterns.region import Region, close
 from fxfuse.patterns.sizes import Symbols
 
-_DOES_NOT_PAY = "a region that held it was declined"
+_DECLINED = "a region that held it was declined"
 
 
 class Judge(Protocol):
@@ -65,7 +65,7 @@ def _choose(context: Context, matmul: Matmul, judge: Judge) -> Match:
         precision = judge.precision(matmul.node)
         for growth in _candidates(context, matmul):
             region = close(growth, precision, judge.may_pad)
-            if region.program in offered or not _is_one_kernel(growth, region):
+            if region.program in offered or not _hangs_together(growth, region):
                 continue
             offered.add(region.program)
             if (refusal := judge.refusal(region)) is None:
@@ -83,7 +83,7 @@ def _candidates(context: Context, matmul: Matmul) -> Iterator[Growth]:
     yield from _with_cuts(whole)
     if whole.was_halved:
         yield from _with_cuts(Growth(context, [matmul]))
-    yield Growth(context, [matmul], _only_if(lambda node: nodes.is_view(node) or nodes.name(node) in nodes.SLICES))
+    yield Growth(context, [matmul], _only_the_product)
 
 
 def _with_cuts(whole: Growth) -> Iterator[Growth]:
@@ -93,11 +93,15 @@ def _with_cuts(whole: Growth) -> Iterator[Growth]:
     across_tiles = [node for node in applied if _crosses_tiles(whole, node)]
     for banned in (across_tiles, applied):
         if banned:
-            yield Growth(whole.context, whole.matmuls, _only_if(lambda node: node not in banned), whole.halves)  # noqa: B023
+            yield Growth(whole.context, whole.matmuls, _except(banned), whole.halves)
 
 
-def _only_if(wanted: Callable[[fx.Node], bool]) -> Callable[[fx.Node], str | None]:
-    return lambda node: None if wanted(node) else _DOES_NOT_PAY
+def _except(banned: Container[fx.Node]) -> Callable[[fx.Node], str | None]:
+    return lambda node: _DECLINED if node in banned else None
+
+
+def _only_the_product(node: fx.Node) -> str | None:
+    return None if nodes.is_view(node) or nodes.name(node) in nodes.SLICES else _DECLINED
 
 
 def _applied_reductions(growth: Growth) -> list[fx.Node]:
@@ -114,9 +118,9 @@ def _crosses_tiles(growth: Growth, reduction: fx.Node) -> bool:
     return any(extent.span == WHOLE or not extent.rows for extent in extents)
 
 
-def _is_one_kernel(growth: Growth, region: Region) -> bool:
-    """Two products belong in one region only if some output needs both."""
-    if not region.results or len(region.matmuls) != len(growth.matmuls):
+def _hangs_together(growth: Growth, region: Region) -> bool:
+    """Whether the outputs need each of the matmuls. Two products belong together only if one output needs both."""
+    if len(region.matmuls) != len(growth.matmuls) or not any(v.op in ("dot", "dot_sum") for v in region.program.values):
         return False
     products = set(region.program.products)
     return len(products) < 2 or any(products <= set(ir.ancestry([result])) for result in region.program.results)

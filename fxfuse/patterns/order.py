@@ -61,7 +61,7 @@ class Order:
         self.nodes[first : last + 1] = before + block + [node for node in window if node not in needed]
         self.position.update((self.nodes[i], i) for i in range(first, last + 1))
         self.claimed.update(block)
-        # Tie the block into a ring of sorts: who needs one member, needs the inputs of them all.
+        # From now on, a node that needs one member needs them all, and so all that any of them needs.
         outside = [need for node in block for need in self.needs(node) if need not in inside]
         for previous, node in zip([None, *block], block, strict=False):
             self._after[node] = outside if previous is None else [previous]

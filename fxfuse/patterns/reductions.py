@@ -82,10 +82,7 @@ class _Axes:
 
     def variance(self, correction: float | None) -> Value:
         x, count = self.value, self.count()
-        if not self.steps:
-            deviation = apply("sub", x, x)
-        else:
-            deviation = idioms.reduce("deviation", x, self.steps[0])
+        deviation = idioms.reduce("deviation", x, self.steps[0]) if self.steps else apply("sub", x, x)
         if len(self.steps) == 2:  # the squares within each row, plus those of the rows' means
             row, to = self.steps
             between = idioms.reduce("deviation", idioms.reduce("mean", x, row), to)

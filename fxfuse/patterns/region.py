@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, fx
 from fxfuse.ir import algebra
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import TILE
+from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value
 from fxfuse.patterns import nodes
@@ -21,6 +23,7 @@ from fxfuse.patterns.outputs import choose_outputs, outside_readers
 from fxfuse.patterns.sizes import Size
 
 _ALIGNED_HALVES = 8  # 16-bit elements in the 16 bytes that a row should be a multiple of
+_RECOMPUTED = "Inductor can compute it in its next kernel, from fewer stored bytes"
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,8 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
     values = ir.transform(values, lambda value: renumbered.get(value, value))
     program = Program(tuple(map(Output, values, padded)), precision)
 
-    stops = {user: _RECOMPUTED for node in members for user in node.users if user in growth.members.keys() - members}
-    stops = {user: reason for user, reason in stops.items() if not nodes.is_view(user)} | growth.stops
+    left_out = (node for node in growth.members if node not in members and not nodes.is_view(node))
+    stops = dict.fromkeys(itertools.islice(left_out, 1), _RECOMPUTED) | growth.stops
     return Region(
         program=program,
         matmuls=tuple(matmul.node for matmul in growth.matmuls if matmul.node in members),
@@ -86,9 +89,6 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         example_sizes=tuple(map(scope.symbols.example, scope.sizes)),
         saves_traffic=_saves_traffic(growth, program, stored),
     )
-
-
-_RECOMPUTED = "Inductor can compute it in its next kernel, from fewer stored bytes"
 
 
 def _needed(growth: Growth, stored: list[fx.Node]) -> set[fx.Node]:
@@ -127,7 +127,7 @@ def _strides_are_free(node: fx.Node) -> bool:
 
 def _saves_traffic(growth: Growth, program: Program, stored: list[fx.Node]) -> bool:
     readers = [reader for node in stored for reader in outside_readers(growth, node)]
-    if not all(map(nodes.fuses_producers, readers)) or not program.products:
+    if not all(map(nodes.fuses_producers, readers)) or any(v.op in (*REDUCTIONS, "dot_sum") for v in program.values):
         return True
     tiles_read = sum(value.op == "input" and value.extent == TILE for value in program.values)
     return sum(value.extent == TILE for value in program.results) < len(program.products) + tiles_read

@@ -78,8 +78,9 @@ def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Pl
         if window.node in parts:  # the second half of a GLU
             part = apply("mul", parts[window.node], apply("sigmoid", part), dtype=nodes.dtype_of(window.node))
         parts[window.node] = part
+    lifted = {node: Placed(part, smaller.reshape(shape_of(node))) for node, part in parts.items()}
     scope.sizes[side] = product((outer, count, cut.step))
-    return {node: Placed(part, smaller.reshape(shape_of(node))) for node, part in parts.items()}
+    return lifted
 
 
 def _varies(extent: Extent, along: str) -> bool:

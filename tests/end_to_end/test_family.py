@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fxfuse.debug.numerics import check_numerics
 from tests.support.data import K, M, N, linear, on_grid
-from tests.support.target import leftovers
+from tests.support.target import SPLIT_ERROR, leftovers
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 
@@ -193,6 +194,7 @@ def test_dropout_reads_its_mask(target):
     got = compiled(x, w, b)
     kept = got != 0
     assert 0.73 < kept.float().mean() < 0.77
-    torch.testing.assert_close(got, F.linear(x, w, b).exp() * kept / 0.75, rtol=1e-4, atol=0)
+    eager, exact = (F.linear(x.to(t), w.to(t), b.to(t)).exp() * kept / 0.75 for t in (FP32, torch.float64))
+    check_numerics(got, eager, exact, allowance=2 * SPLIT_ERROR)
     assert not leftovers(tracer)
     assert [layout.dtype for layout in tracer.report.regions[0].layouts if layout.shape == (M, N)] == [torch.bool]

@@ -329,9 +329,9 @@ def test_two_threads_on_two_streams():
     torch.cuda.synchronize()
 
     def work():
-        tracer.graphs[0](x, w)  # the kernel is this thread's first CUDA call
+        compiled(x, w)  # the kernel is this thread's first CUDA call
         with torch.cuda.stream(torch.cuda.Stream()):
-            results.extend(tracer.graphs[0](x, w) for _ in range(20))
+            results.extend(compiled(x, w) for _ in range(20))
 
     threads = [threading.Thread(target=work) for _ in range(2)]
     for thread in threads:
@@ -340,6 +340,7 @@ def test_two_threads_on_two_streams():
         thread.join()
     torch.cuda.synchronize()
     assert len(results) == 40
+    assert_fused(tracer.report)
     assert all(torch.equal(a, b) for result in results for a, b in zip(result, want, strict=True))
 
 

@@ -23,7 +23,8 @@ class Target:
 
     def compile(self, function, dynamic=None, **options):
         """Fuses as the backend does, and runs the graphs without Inductor. Returns the function and its tracer."""
-        tracer = Tracer({**self.options, **options})
+        # Inductor would time each odd matmul to decide on padding it, and might decide differently in each run.
+        tracer = Tracer({"shape_padding": False, **self.options, **options})
         return torch.compile(function, backend=tracer, dynamic=dynamic, fullgraph=True), tracer
 
     def compile_with_inductor(self, function, options=None, **kwargs):

@@ -1,0 +1,64 @@
+"""Inductor pads a matmul with odd sizes on the GPU, when that is faster. Regions must see through it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor.fx_passes import pad_mm
+
+from fxfuse.ir.extent import TILE
+from tests.support.data import K, linear
+from tests.support.target import compare
+
+BF16, TOKENS, VOCABULARY = torch.bfloat16, 152, 1003
+
+
+@pytest.fixture(autouse=True)
+def always_pad(monkeypatch):
+    """Inductor would decide by timing, and never pads on the CPU."""
+    padded, pad = [], pad_mm.pad_mat2
+    monkeypatch.setattr(
+        pad_mm, "should_pad", lambda match, left, right, *args, **kwargs: any(size % 2 for size in right.shape)
+    )
+    monkeypatch.setattr(pad_mm, "pad_mat2", lambda right, **kwargs: padded.append(right.shape) or pad(right, **kwargs))
+    with torch._inductor.config.patch(force_shape_pad=True, force_disable_caches=True):
+        yield
+    assert any(size % 2 for shape in padded for size in shape if isinstance(size, int))
+
+
+def loss(x, w, b, labels):
+    return F.cross_entropy(F.linear(x, w, b).float(), labels)
+
+
+def head(m=TOKENS):
+    return *linear(BF16, m=m, n=VOCABULARY), torch.randint(VOCABULARY, (m,))
+
+
+def test_an_aligned_weight_is_read_in_place(target):
+    tracer = target.check(loss, *head(m=151))
+    assert tracer.report.regions[0].sizes == (151, VOCABULARY)
+    assert not tracer.graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)
+
+
+def test_unaligned_rows_keep_their_padded_copy(target):
+    (region,) = target.check(lambda x, w, b: F.linear(x, w, b).relu(), *linear(BF16, k=51)).report.regions
+    assert all(layout.vectorizable or layout.transposed.vectorizable for layout in region.layouts[:2])
+    assert region.layouts[0].shape[1] == 51
+
+
+def test_a_training_head_still_fuses_its_loss(target):
+    region = target.check(loss, *head(), train=True).report.regions[0]
+    assert "sumexp" in region.ops and region.layouts[1].shape == (K, VOCABULARY)
+    assert [output.padded for output in region.program.outputs if output.value.extent == TILE] == [True]
+
+
+def test_the_backward_leaves_returned_logits_alone(target):
+    def model(x, w, b, labels):
+        logits = F.linear(x, w, b)
+        return logits, F.cross_entropy(logits.float(), labels)
+
+    compare(model, target.compile_with_inductor(model), target.place(*head()), train=True)
+
+
+def test_a_head_that_is_declined_runs_in_inductor(target):
+    compiled = target.compile_with_inductor(loss, {"fp32": "native"})
+    compare(loss, compiled, target.place(*linear(n=VOCABULARY), torch.randint(VOCABULARY, (150,))), train=True)

@@ -1,0 +1,58 @@
+"""What happens when the kernels cannot be had."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fxfuse import FxfuseWarning, judge
+from fxfuse.kernels.target import H100
+from fxfuse.options import Options
+from fxfuse.runtime import device, executor
+from tests.support.graphs import fuse_traced, trace
+
+
+@pytest.fixture
+def three_layers(monkeypatch):
+    """A graph on CPU tensors that the judge takes for those of an H100."""
+    monkeypatch.setattr("fxfuse.patterns.region.Region.device", torch.device("cuda", 0))
+    monkeypatch.setattr(device, "gpu_of", lambda index: H100)
+    monkeypatch.setattr(device, "unavailable", lambda: None)
+    return trace(lambda x, w: (((x @ w).relu() @ w).tanh() @ w).tanh(), torch.randn(64, 64), torch.randn(64, 64))
+
+
+def decide(gm):
+    return fuse_traced(gm, judge.Judge(Options(force=True)))
+
+
+def test_regions_whose_kernels_fail_stay_with_inductor(three_layers, monkeypatch):
+    events = []
+
+    def prepare(program, *_):
+        def result():
+            events.append("wait")
+            if "tanh" in str(program):
+                raise RuntimeError("ptxas gave up")
+
+        events.append("start")
+        return SimpleNamespace(result=result)
+
+    monkeypatch.setattr(executor, "prepare", prepare)
+    with pytest.warns(FxfuseWarning, match="ptxas gave up") as caught:
+        regions = decide(three_layers)
+    assert len(caught) == 1 and events == ["start"] * 3 + ["wait"] * 3
+    assert [region.fused for region in regions] == [True, False, False] and "ptxas" in regions[1].reason
+    assert (three_layers.code.count("fxfuse.fused"), three_layers.code.count("aten.mm")) == (1, 2)
+
+
+def test_no_compiler_is_one_warning(three_layers, monkeypatch):
+    monkeypatch.setattr(device, "unavailable", lambda: "NVRTC could not be loaded")
+    with pytest.warns(FxfuseWarning, match="NVRTC") as caught:
+        assert not any(region.fused for region in decide(three_layers))
+    assert len(caught) == 1
+
+
+def test_another_gpu_is_a_reason_and_no_warning(three_layers, monkeypatch):
+    monkeypatch.setattr(device, "gpu_of", lambda index: dataclasses.replace(H100, name="V100", capability=(7, 0)))
+    assert all(not region.fused and "V100" in region.reason for region in decide(three_layers))
