@@ -47,6 +47,10 @@ def _deviation(x: Tensor, dim: int) -> Tensor:
     return (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim=True)
 
 
+def _gelu_slope(x: Tensor, form: str) -> Tensor:
+    return torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate=form)
+
+
 _POINTWISE = (
     Pointwise("add", "aten.add", torch.add, "{0} + {1}", kinds="fi"),
     Pointwise("sub", "aten.sub", torch.sub, "{0} - {1}", kinds="fi"),
@@ -77,6 +81,8 @@ _POINTWISE = (
     Pointwise("silu", "aten.silu", F.silu, "{0} * sigmoid({0})", 8),
     Pointwise("gelu", "", F.gelu, "gelu({0})", 10),
     Pointwise("gelu_tanh", "", lambda x: F.gelu(x, approximate="tanh"), "gelu_tanh({0})", 10),
+    Pointwise("gelu_slope", "", lambda x: _gelu_slope(x, "none"), "gelu_slope({0})", 14),
+    Pointwise("gelu_tanh_slope", "", lambda x: _gelu_slope(x, "tanh"), "gelu_tanh_slope({0})", 12),
     Pointwise("maximum", "aten.maximum aten.clamp_min", torch.maximum, "maximum({0}, {1})", kinds="fi"),
     Pointwise("minimum", "aten.minimum aten.clamp_max", torch.minimum, "minimum({0}, {1})", kinds="fi"),
     Pointwise("eq", "aten.eq", torch.eq, "{0} == {1}", kinds="fib", predicate=True),

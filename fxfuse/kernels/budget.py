@@ -54,9 +54,10 @@ def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) 
     scratch = 2 * _scratch_bytes(epilogue, tiling)
     stores = any(uses_patches(value, tiling) for value in epilogue.stores)
     inputs = [value for value in epilogue.values if value.op == "input" and uses_patches(value, tiling)]
-    streams = tuple(value for value in inputs if layouts[value.position].vectorizable)[:_MAX_STREAMS]
+    # Of the CTAs that split K only one finishes the tile, and the rest could not leave with loads in flight.
+    streams = tuple(value for value in inputs if tiling.splits == 1 and layouts[value.position].fits_tma)[:_MAX_STREAMS]
     for store_patches, depth in ((2, 2), (1, 2), (1, 1)):
-        fixed = scratch + (store_patches * stores + len(streams) * depth) * _PATCH_BYTES
+        fixed = scratch + store_patches * stores * _PATCH_BYTES + len(streams) * depth * (_PATCH_BYTES + 8 * 8)
         stages = min((schedule.gpu.shared_memory - fixed) // stage, _MAX_STAGES)
         if stages >= _ENOUGH_STAGES:
             break

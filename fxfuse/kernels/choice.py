@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from fxfuse.ir.extent import ProgramError
 from fxfuse.ir.program import Program
-from fxfuse.kernels.budget import Budget, budget
-from fxfuse.kernels.durations import gemm_us, sweep_us
+from fxfuse.ir.value import Value
+from fxfuse.kernels.budget import Budget, budget, is_element
+from fxfuse.kernels.durations import RATES, Rates, gemm_us, sweep_us
 from fxfuse.kernels.stages import Stages, cut
 from fxfuse.kernels.target import Gpu, Layout
 from fxfuse.kernels.tiling import Matmul, Schedule, Tiling, candidates
@@ -24,7 +25,12 @@ class Choice:
     schedule: Schedule
     stages: Stages
     budget: Budget
-    microseconds: float
+
+    def microseconds(self, rates: Rates = RATES) -> float:
+        assert self.stages.epilogue is not None
+        m, n, _ = self.schedule.matmul.shape
+        sweeps = sum(sweep_us(sweep, m, n, rates) for sweep in self.stages.sweeps)
+        return gemm_us(self.schedule, self.stages.epilogue, self.budget, rates) + sweeps
 
 
 def check_limits(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> None:
@@ -43,14 +49,25 @@ def matmul_of(program: Program, layouts: Sequence[Layout]) -> Matmul:
 def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> list[Choice]:
     """The ways to run a lowered Program, fastest first."""
     matmul, choices = matmul_of(program, layouts), []
-    m, n, _ = matmul.shape
-    for tiling in [only] if only else candidates(matmul, gpu):
-        schedule, stages = Schedule(tiling, matmul, gpu), cut(program, tiling.chunk_columns)
+    for tiling in [only] if only else _variants(program, candidates(matmul, gpu)):
+        schedule, stages = Schedule(tiling, matmul, gpu), cut(program, tiling.chunk_columns, tiling.sweep_rows)
         assert stages.epilogue is not None
         if fit := budget(schedule, stages.epilogue, layouts):
-            time = gemm_us(schedule, stages.epilogue, fit) + sum(sweep_us(each, m, n, gpu) for each in stages.sweeps)
-            choices.append(Choice(schedule, stages, fit, time))
-    return sorted(choices, key=lambda choice: choice.microseconds)
+            choices.append(Choice(schedule, stages, fit))
+    return sorted(choices, key=Choice.microseconds)
+
+
+def _variants(program: Program, tilings: Iterable[Tiling]) -> Iterator[Tiling]:
+    """Rows are left to a sweep only where one reads the tile anyway."""
+    for tiling in tilings:
+        yield tiling
+        early, late = (cut(program, tiling.chunk_columns, flag) for flag in (False, True))
+        if early.epilogue != late.epilogue and _tiles_read(early) == _tiles_read(late):
+            yield replace(tiling, sweep_rows=True)
+
+
+def _tiles_read(stages: Stages) -> list[Value]:
+    return [value for sweep in stages.sweeps for value in sweep.values if value in sweep.loads and is_element(value)]
 
 
 def choose(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> Choice:

@@ -1,4 +1,4 @@
-"""Whether a region pays: our time beside that of cuBLAS and the kernels that Inductor would write."""
+"""Whether a region pays: our time beside that of cuBLAS and of the kernels that Inductor would write."""
 
 from __future__ import annotations
 
@@ -7,12 +7,23 @@ from dataclasses import dataclass
 
 import torch
 
-from fxfuse.ir.program import Program
-from fxfuse.kernels.choice import check_limits, choose, matmul_of
-from fxfuse.kernels.durations import BYTES_PER_US, LAUNCH_US, sweep_us, traffic
+from fxfuse.ir.extent import LEFT, RIGHT
+from fxfuse.ir.ops import REDUCTIONS
+from fxfuse.ir.program import Output, Program
+from fxfuse.ir.value import Value, dot, rounded, tensor
+from fxfuse.kernels.budget import is_element
+from fxfuse.kernels.choice import check_limits, choose
+from fxfuse.kernels.durations import RATES, megabytes, sweep_us
 from fxfuse.kernels.lowering import lower
+from fxfuse.kernels.plan import round_up
 from fxfuse.kernels.stages import cut
 from fxfuse.kernels.target import Gpu, Layout
+
+_MARGIN = 1.01
+# cuBLAS on an H100, in FLOP for each microsecond.
+_HALF_RATE, _TF32_RATE, _FLOAT_RATE = 810e6, 415e6, 51e6
+_MISALIGNED_SLOWDOWN = 1.25  # Inductor pads the operands, or cuBLAS takes an older kernel
+_CACHED_MEGABYTES = 20  # of a product, which Inductor's next kernel may still find in L2
 
 
 @dataclass(frozen=True)
@@ -25,27 +36,57 @@ class Estimate:
 def estimate(program: Program, layouts: Sequence[Layout], sizes: Sequence[int], gpu: Gpu) -> Estimate:
     """Raises ProgramError where the kernels cannot run the Program at all."""
     check_limits(program, layouts, sizes)
+    if 0 in sizes[:2] or not all(layout.bytes for layout in layouts):
+        return Estimate(0, 0, pays=False)
     m, n = sizes[:2]
+    ours = _our_us(program, layouts, m, n, gpu)
+    operands = dict.fromkeys(value.args[:2] for value in program.values if value.op in ("dot", "dot_sum"))
+    theirs = sum(_cublas_us(layouts[a.position], layouts[b.position], program.precision, gpu) for a, b in operands)
+    theirs += _triton_us(program, sum(left.dtype.itemsize for left, _ in operands) * m * n / 1e6, m, n)
+    return Estimate(ours, theirs, ours * _MARGIN < theirs)
+
+
+def _our_us(program: Program, layouts: Sequence[Layout], m: int, n: int, gpu: Gpu) -> float:
     lowered, sums = lower(program, len(layouts))
+    read = sum(layouts[operand.position].bytes for value in sums for operand in value.args[:2])
+    time = 3 * RATES.follow * len(sums) + RATES.memory * read / 1e6
+    if not lowered.products:
+        return time + RATES.launch + sum(sweep_us(sweep, m, n) for sweep in cut(lowered, 1).sweeps)
     extended = (*layouts, *(Layout(value.extent.shape(m, n), (1, 1), torch.float32) for value in sums))
-    ours = theirs = 0.0
-    for value in sums:
-        left, right = (layouts[arg.position] for arg in value.args[:2])
-        ours += 3 * LAUNCH_US + (left.bytes + right.bytes) / BYTES_PER_US
-        theirs = _cublas_us(m, n, left.shape[1], left.dtype, program.precision) + 2 * LAUNCH_US
-    if lowered.products:
-        choice = choose(lowered, extended, gpu)
-        matmul = matmul_of(lowered, extended)
-        ours += choice.microseconds
-        theirs = len(matmul.rights) * _cublas_us(*matmul.shape, matmul.dtype, program.precision)
-        if any(value.op not in ("input", "dot", "round", "add", "cast") for value in program.values):
-            read = len(matmul.rights) * m * n * matmul.dtype.itemsize
-            theirs += 2 * LAUNCH_US + (read + traffic(program.results, m, n)) / BYTES_PER_US
-    else:
-        ours += sum(sweep_us(sweep, m, n, gpu) for sweep in cut(lowered, 1).sweeps)
-    return Estimate(ours, theirs, ours < theirs)
+    return time + choose(lowered, extended, gpu).microseconds()
 
 
-def _cublas_us(m: int, n: int, k: int, dtype: torch.dtype, precision: str) -> float:
-    rate = 720e6 if dtype.itemsize == 2 else 360e6 if precision == "tf32" else 51e6
-    return 2 * LAUNCH_US + max(2 * m * n * k / rate, (m * k + k * n + m * n) * dtype.itemsize / BYTES_PER_US)
+def _cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu) -> float:
+    (m, k), n, dtype = left.shape, right.shape[1], left.dtype
+    memory = RATES.memory * (left.bytes + right.bytes + m * n * dtype.itemsize) / 1e6
+    if dtype == torch.float32 and precision != "tf32":
+        return RATES.launch + max(2 * m * n * k / _FLOAT_RATE, memory)
+    floor = RATES.launch + max(2 * m * n * k / (_HALF_RATE if dtype.itemsize == 2 else _TF32_RATE), memory)
+    # Our bare product ties cuBLAS where one of our tiles fits the shape, and cuBLAS has more tiles to choose from.
+    bare = Program((Output(rounded(dot(tensor(0, LEFT, dtype), tensor(1, RIGHT, dtype)), dtype), True),), precision)
+    depth = round_up(k, 8)
+    ideal = (Layout((m, k), (depth, 1), dtype), Layout((k, n), (1, depth), dtype))
+    time = min(choose(bare, ideal, gpu).microseconds(), 1.15 * floor)
+    return time * (_MISALIGNED_SLOWDOWN if m > 64 and (n % 8 or k % 8) else 1)
+
+
+def _triton_us(program: Program, product_megabytes: float, m: int, n: int) -> float:
+    """Inductor reads the products back once for each direction in which it reduces them, and once to apply those."""
+    if all(map(_in_cublas, program.results)):
+        return 0.0
+    reduced = {v.extent for v in program.values if v.op in REDUCTIONS and is_element(v.args[0])}
+    applied = any(map(is_element, program.results)) and not any(extent.rows for extent in reduced)
+    passes = max(1, len(reduced) + applied)
+    inputs = [value for value in program.values if value.op == "input" and is_element(value)]
+    written = [value for value in program.results if not _in_cublas(value)]
+    read = product_megabytes * (0.5 if product_megabytes < _CACHED_MEGABYTES else 1)
+    return passes * (RATES.follow + RATES.memory * read) + RATES.memory * megabytes([*inputs, *written], m, n)
+
+
+def _in_cublas(value: Value) -> bool:
+    """Whether this is a product with no more than the scales and the bias that cuBLAS applies."""
+    if value.op in ("round", "cast"):
+        return value.args[0].dtype == torch.float32 and _in_cublas(value.args[0])
+    if value.op in ("add", "mul") and value.dtype == torch.float32:
+        return any(_in_cublas(a) and not b.extent.rows and a.op != "round" for a, b in (value.args, value.args[::-1]))
+    return value.op == "dot"

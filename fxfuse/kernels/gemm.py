@@ -116,17 +116,18 @@ class _EpilogueWriter:
     def _request_inputs(self) -> None:
         """These loads are in flight during the main loop."""
         for value in (value for value in self.epilogue.values if value.op == "input"):
-            name, tensor = self.name(value), self._input(value)
+            name = self.name(value)
             if value.extent == SCALAR:
-                self.source.line(f"const auto {name}_fetched = fetch({tensor});")
+                self.source.line(f"const auto {name}_fetched = fetch({self._input(value)});")
             elif is_vector(value):
                 arguments = _axis(value) + f", {value.extent.span}" * (value.extent.span > 1)
-                self.source.line(f"const auto {name}_fetched = fetch<{arguments}>(tile, {tensor});")
+                self.source.line(f"const auto {name}_fetched = fetch<{arguments}>(tile, {self._input(value)});")
             elif value in self.budget.streams:
-                stream = f"Stream<G, {ELEMENT_TYPES[value.dtype]}>"
-                self.source.line(f"const {stream} {name}_stream(tile, {tensor}, {self.budget.streams.index(value)});")
+                stream = f"Stream<G, {ELEMENT_TYPES[value.dtype]}, {self.budget.streams.index(value)}>"
+                tensor_map = self.source.tensor_map(f"{name}_in", TensorMap(self.frame.view(value), _PATCH_ROWS))
+                self.source.line(f"const {stream} {name}_stream(tile, {tensor_map});")
             elif value.extent == TILE and self.frame.view(value).layout.vectorizable:
-                self.source.line(f"prefetch(tile, {tensor});")
+                self.source.line(f"prefetch(tile, {self._input(value)});")
 
     def _open_reductions(self) -> None:
         for accumulator, name in self.reductions.items():

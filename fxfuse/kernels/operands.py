@@ -38,13 +38,9 @@ def sides(matmul: Matmul, tiling: Tiling) -> tuple[Side, Side]:
 
 
 def _side(layouts: tuple[Layout, ...], may_transpose: bool, split: bool) -> Side:
-    if may_transpose and not all(map(_loadable, layouts)) and all(_loadable(each.transposed) for each in layouts):
+    if may_transpose and not all(each.fits_tma for each in layouts) and all(each.transposed.fits_tma for each in layouts):
         return Side(layouts, False, (False,) * len(layouts), split)
-    return Side(layouts, True, tuple(split or not _loadable(layout) for layout in layouts), split)
-
-
-def _loadable(layout: Layout) -> bool:
-    return layout.vectorizable and (layout.shape[0] == 1 or layout.strides[0] >= layout.shape[1])
+    return Side(layouts, True, tuple(split or not layout.fits_tma for layout in layouts), split)
 
 
 def load(

@@ -81,9 +81,14 @@ class Stages:
 
 
 @functools.lru_cache(maxsize=1024)
-def cut(program: Program, chunk_columns: int) -> Stages:
-    """Groups of columns that divide `chunk_columns` are reduced in registers."""
+def cut(program: Program, chunk_columns: int, sweep_rows: bool = False) -> Stages:
+    """Groups of columns that divide `chunk_columns` are reduced in registers.
+
+    `sweep_rows` moves the reductions along rows from the epilogue to a sweep. Where a sweep reads the tile anyway it
+    is waiting for memory, and has the arithmetic to spare.
+    """
     local, merged = _local_values(program, chunk_columns)
+    merged = [value for value in merged if not (sweep_rows and value.extent == ROW and value.op != "pick")]
     later = ancestry([*(v for v in program.results if v not in local), *_indices(merged)], {*local, *merged})
     spills = _cheapest_spills(program, local, [v for v in later if v in local], later) if local else []
     stores = tuple(dict.fromkeys([*(v for v in program.results if v in local), *spills]))

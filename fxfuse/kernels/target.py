@@ -56,5 +56,10 @@ class Layout:
         return self.aligned and self.strides[1] == 1 and (self.shape[0] == 1 or pitch % VECTOR_BYTES == 0)
 
     @property
+    def fits_tma(self) -> bool:
+        """TMA also wants rows that do not overlap, as those of an expanded tensor do."""
+        return self.vectorizable and (self.shape[0] == 1 or self.strides[0] >= self.shape[1])
+
+    @property
     def bytes(self) -> int:
         return self.shape[0] * self.shape[1] * self.dtype.itemsize

@@ -53,10 +53,12 @@ class Tiling:
     pingpong: bool = False
     multicast: int = 1
     splits: int = 1  # of K
+    sweep_rows: bool = False  # see stages.cut
 
     def __str__(self) -> str:
         flags = ["pingpong" if self.pingpong else "cooperative", *["swapped"] * self.swapped]
         flags += ["multicast"] * (self.multicast > 1) + [f"split {self.splits}"] * (self.splits > 1)
+        flags += ["rows swept"] * self.sweep_rows
         return f"{self.groups * self.slabs * 64}x{self.width} {' '.join(flags)}"
 
     @property

@@ -60,6 +60,9 @@ def every_schedule():
     for name in ("extremes", "add_norm", "gate_backward"):
         yield _case(name, BF16, (2200, 72, 20008), PINGPONG)
         yield _case(name, BF16, (2200, 72, 20008), COOPERATIVE)
+    for name in ("softmax", "add_norm", "stacked"):
+        for shape in ((2200, 72, 768), (300, 72, 8192), (40, 72, 40001)):
+            yield _case(name, BF16, shape, replace(PINGPONG, sweep_rows=True))
     yield _case("algebra", BF16, (3000, 520, 4104))
 
 

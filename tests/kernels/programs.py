@@ -93,6 +93,12 @@ def gate_backward(b):
 
 
 @program
+def gelu_backward(b):
+    result = b.op("mul", b.linear(bias=False), b.op("gelu_slope", b.input(TILE)))
+    return [result, b.reduce("sum", result, COLUMN)]
+
+
+@program
 def logsumexp(b):
     return [b.op("gelu", b.lse(b.linear(), ROW))]
 

@@ -13,7 +13,7 @@ template <class T, int COUNT, int SIZE> struct Loaded {
 
 // Positions past the edge read the edge. SPAN columns share an element of the tensor.
 template <int COUNT, int SPAN, class G, class T, bool ALIGNED>
-DEVICE auto load_direct(const Tile<G>& tile, int chunk, const Tensor<T, ALIGNED>& tensor) {
+DEVICE auto load_direct(const Tile<G>& tile, Chunk chunk, const Tensor<T, ALIGNED>& tensor) {
   Loaded<T, COUNT, Tile<G>::CHUNK_SIZE> loaded;
   UNROLL for (int e = 0; e < Tile<G>::CHUNK_SIZE; e += COUNT) {
     const int row = min(tile.template position<ROWS>(chunk, e), tile.problem.m - 1);
@@ -24,7 +24,7 @@ DEVICE auto load_direct(const Tile<G>& tile, int chunk, const Tensor<T, ALIGNED>
 }
 
 template <int COUNT, int SPAN, class G, class T, bool ALIGNED, class Wide, int SIZE>
-DEVICE void store_direct(const Tile<G>& tile, int chunk, const Tensor<T, ALIGNED>& tensor, const Wide (&values)[SIZE]) {
+DEVICE void store_direct(const Tile<G>& tile, Chunk chunk, const Tensor<T, ALIGNED>& tensor, const Wide (&values)[SIZE]) {
   using Down = Direction<G, ROWS>;
   using Across = Direction<G, COLUMNS>;
   if (Across::lane_offset() % SPAN) return;

@@ -15,7 +15,7 @@ constexpr int GEMM_THREADS = 3 * GROUP_THREADS;
 template <class G, class Scratch> struct SharedMemory {
   char stages[G::STAGES * G::STAGE_BYTES + 8 * WARP_PATCH_BYTES<G>];  // then the patches; both need 1024-byte alignment
   Scratch scratch[2];
-  alignas(16) char barriers[Ring<G>::BARRIER_BYTES];
+  alignas(16) char barriers[Ring<G>::BARRIER_BYTES + 8 * STREAM_PATCHES<G> * 8];
 };
 
 // Adds the cluster's accumulators into those of its first CTA, in order of rank. The stages, now drained, carry them.
@@ -51,10 +51,12 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
   const int first_block = depth * split / splits, last_block = depth * (split + 1) / splits;
   const u32 first_tile = blockIdx.x / (G::MULTICAST * splits), stride = gridDim.x / (G::MULTICAST * splits);
 
+  const u32 stream_barriers = ring.barriers + Ring<G>::BARRIER_BYTES;
+  if (int(threadIdx.x) < 8 * STREAM_PATCHES<G>) mbarrier_init(stream_barriers + 8 * threadIdx.x, 1), publish_mbarriers();
   if (threadIdx.x == 0) ring.initialize();
   if (threadIdx.x == 2 * GROUP_THREADS) tma_prefetch(maps.a[0]), tma_prefetch(maps.b[0]);
+  __syncthreads();
   if constexpr (G::MULTICAST > 1) cluster_meet();
-  else __syncthreads();
   follow_previous_kernel();
 
   if (group == 2) {
@@ -69,14 +71,14 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
     if constexpr (G::SPLIT_K) __syncwarp(), cluster_sync(), cluster_sync();  // those of gather_splits
   } else {
     claim_registers<240>();
-    const u32 patches = ring.stages + G::STAGES * G::STAGE_BYTES + warp * WARP_PATCH_BYTES<G>;
-    u32 stores = 0;
+    Patches patches{ring.stages + G::STAGES * G::STAGE_BYTES + warp * WARP_PATCH_BYTES<G>,
+                    stream_barriers + warp * 8 * STREAM_PATCHES<G>};
     // In ping-pong the warpgroups take turns at the tensor cores, so one's epilogue hides under the other's products.
     for (u32 turn = G::PINGPONG ? group : 0; first_tile + turn * stride < problem.tiles; turn += G::PINGPONG ? 2 : 1) {
       const u32 index = first_tile + turn * stride;
       Corner corner = problem.corner<G>(index, rank);
       if constexpr (!G::PINGPONG) corner.i += group * G::I;
-      Tile<G> tile(problem, corner, warp, patches, stores);
+      Tile<G> tile(problem, corner, warp, patches);
       const auto pass_turn = [&] {
         if (G::PINGPONG && index + stride < problem.tiles) barrier_arrive<2 * GROUP_THREADS>(TURN_BARRIER + 1 - group);
       };
@@ -88,9 +90,9 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
         if constexpr (G::SPLIT) multiply_split(tile.acc, ring, group, last_block - first_block, pass_turn);
         else multiply_shared(tile.acc, ring, group, last_block - first_block, pass_turn);
         if constexpr (G::SPLIT_K) gather_splits<G>(tile.acc, shared.stages);
-        if constexpr (G::STREAMS > 0) await_copies<0>();  // their first chunks
         return split == 0;
       });
+      ++patches.tiles;
     }
     if constexpr (G::STORE_PATCHES > 0) await_tma_stores<0>();
   }

@@ -81,6 +81,18 @@ DEVICE float gelu_tanh(float x) {
   return x * fast_reciprocal(1.f + fast_exp2(x * fmaf(x * x, SCALE * 0.044715f, SCALE)));
 }
 
+DEVICE float gelu_slope(float x) {
+  const float density = fast_exp2(fmaf(x * x, -0.5f * LOG2_E, -1.32574806f));  // the constant is log2 sqrt(2 pi)
+  return fmaf(x, density, fabsf(float(x > 0.f) - normal_tail(x)));
+}
+
+DEVICE float gelu_tanh_slope(float x) {
+  constexpr float SCALE = 2 * 0.7978845608028654f;
+  const float square = x * x;
+  const float gate = fast_reciprocal(1.f + fast_exp2(x * fmaf(square, -SCALE * LOG2_E * 0.044715f, -SCALE * LOG2_E)));
+  return fmaf(x * fmaf(-gate, gate, gate), fmaf(square, 3 * SCALE * 0.044715f, SCALE), gate);
+}
+
 DEVICE float error_function(float x) {
   if (PRECISE) return erff(x);
   const float square = x * x, far = copysignf(fmaf(-2.f, normal_tail(x * 1.41421356f), 1.f), x);

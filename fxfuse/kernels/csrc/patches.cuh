@@ -8,7 +8,8 @@
 namespace fxfuse {
 
 constexpr int PATCH_BYTES = 2048;
-template <class G> constexpr int WARP_PATCH_BYTES = (G::STORE_PATCHES + G::STREAMS * G::STREAM_DEPTH) * PATCH_BYTES;
+template <class G> constexpr int STREAM_PATCHES = G::STREAMS * G::STREAM_DEPTH;  // each has a barrier
+template <class G> constexpr int WARP_PATCH_BYTES = (G::STORE_PATCHES + STREAM_PATCHES<G>) * PATCH_BYTES;
 
 // This lane's row address for the matrices that hold elements 8 * quarter to 8 * quarter + 7.
 DEVICE u32 matrix_row(u32 patch, int quarter) {
@@ -18,14 +19,14 @@ DEVICE u32 matrix_row(u32 patch, int quarter) {
 
 template <class T, class G> DEVICE u32 fill_patch(const Tile<G>& tile, const float (&values)[32]) {
   const auto packed = Packet<T, 32>::of(values);
-  const u32 patch = tile.patches + tile.stores++ % G::STORE_PATCHES * PATCH_BYTES;
+  const u32 patch = tile.patches.address + tile.patches.stores++ % G::STORE_PATCHES * PATCH_BYTES;
   if (threadIdx.x % 32 == 0) await_tma_stores<G::STORE_PATCHES - 1>();
   __syncwarp();
   UNROLL for (int quarter = 0; quarter < 4; ++quarter) store_matrices(matrix_row(patch, quarter), packed.storage.at + 4 * quarter);
   return patch;
 }
 
-template <class T, class G> DEVICE void store_patch(const Tile<G>& tile, int chunk, const TensorMap& map, const float (&values)[32]) {
+template <class T, class G> DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const TensorMap& map, const float (&values)[32]) {
   const u32 patch = fill_patch<T>(tile, values);
   fence_before_tma();
   __syncwarp();
@@ -35,7 +36,7 @@ template <class T, class G> DEVICE void store_patch(const Tile<G>& tile, int chu
 }
 
 // For rows that TMA refuses because they are not aligned.
-template <class T, class G> DEVICE void store_patch(const Tile<G>& tile, int chunk, const Tensor<T>& tensor, const float (&values)[32]) {
+template <class T, class G> DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const Tensor<T>& tensor, const float (&values)[32]) {
   const u32 patch = fill_patch<T>(tile, values);
   const int lane = threadIdx.x % 32, rows = min(16, tile.template room<ROWS>(chunk)), columns = tile.template room<COLUMNS>(chunk);
   T* to = &tensor.at(tile.corner.i + tile.template start<ROWS>(chunk), 0) + tile.corner.j + tile.template start<COLUMNS>(chunk);
@@ -50,42 +51,46 @@ template <class T, class G> DEVICE void store_patch(const Tile<G>& tile, int chu
   }
 }
 
-// An input that is read ahead: its first chunks arrive during the main loop, and each `next` asks for another.
-// Every stream is read once in each chunk, always in the same order.
-template <class G, class T> struct Stream {
+// An input that is read ahead: its first chunks arrive during the main loop, the rest wait in L2, and each `next` asks
+// for another. It goes by TMA because the fence before a store would wait for any other kind of load to land.
+template <class G, class T, int NUMBER> struct Stream {
   const Tile<G>& tile;
-  const Tensor<T, true>& tensor;
-  const u32 patches;
+  const TensorMap& map;
 
-  DEVICE Stream(const Tile<G>& tile, const Tensor<T, true>& tensor, int number)
-      : tile(tile), tensor(tensor), patches(tile.patches + (G::STORE_PATCHES + number * G::STREAM_DEPTH) * PATCH_BYTES) {
-    prefetch(tile, tensor);
-    UNROLL for (int chunk = 0; chunk < G::STREAM_DEPTH; ++chunk) request(chunk);
+  DEVICE Stream(const Tile<G>& tile, const TensorMap& map) : tile(tile), map(map) {
+    if (threadIdx.x % 32 != 0) return;
+    UNROLL for (int ahead = 0; ahead < CHUNKS; ++ahead) {
+      const Chunk chunk = after({0, 0}, ahead);
+      if (ahead < G::STREAM_DEPTH) request(chunk);
+      else tma_prefetch_box(&map, column(chunk), row(chunk));
+    }
   }
 
-  DEVICE Packet<T, 32> next(int chunk) const {
+  DEVICE Packet<T, 32> next(Chunk chunk) const {
     Packet<T, 32> packed;
-    await_copies<G::STREAMS * G::STREAM_DEPTH - 1>();
-    __syncwarp();
+    mbarrier_wait(barrier(chunk), count(chunk) / G::STREAM_DEPTH % 2);
     UNROLL for (int quarter = 0; quarter < 4; ++quarter) load_matrices(packed.storage.at + 4 * quarter, matrix_row(patch(chunk), quarter));
     __syncwarp();
-    request(chunk + G::STREAM_DEPTH);
+    const Chunk later = after(chunk, G::STREAM_DEPTH);
+    if (threadIdx.x % 32 == 0 && later.slab < Tile<G>::SLABS) request(later);
     return packed;
   }
 
  private:
-  DEVICE u32 patch(int chunk) const { return patches + chunk % G::STREAM_DEPTH * PATCH_BYTES; }
+  static constexpr int ALONG = Tile<G>::CHUNKS_ALONG_J, CHUNKS = Tile<G>::SLABS * ALONG;
 
-  DEVICE void request(int chunk) const {
-    if (chunk < Tile<G>::CHUNKS) {
-      const int lane = threadIdx.x % 32, column = tile.corner.j + tile.template start<COLUMNS>(chunk) + lane % 8 * 8;
-      const int bytes = min(max(2 * (tile.problem.n - column), 0), 16);
-      UNROLL for (int pass = 0; pass < 4; ++pass) {
-        const int row = 4 * pass + lane / 8, source = min(tile.corner.i + tile.template start<ROWS>(chunk) + row, tile.problem.m - 1);
-        copy_async(patch(chunk) + swizzled(row, lane % 8), &tensor.at(source, bytes ? column : 0), bytes);
-      }
-    }
-    commit_copies();
+  DEVICE static Chunk after(Chunk chunk, int steps) { return {chunk.slab + (chunk.along + steps) / ALONG, (chunk.along + steps) % ALONG}; }
+  DEVICE int row(Chunk chunk) const { return tile.corner.i + tile.template start<ROWS>(chunk); }
+  DEVICE int column(Chunk chunk) const { return tile.corner.j + tile.template start<COLUMNS>(chunk); }
+  // The stream's chunks, counted over all tiles, go round its patches.
+  DEVICE u32 count(Chunk chunk) const { return tile.patches.tiles * CHUNKS + chunk.slab * ALONG + chunk.along; }
+  DEVICE u32 slot(Chunk chunk) const { return NUMBER * G::STREAM_DEPTH + count(chunk) % G::STREAM_DEPTH; }
+  DEVICE u32 patch(Chunk chunk) const { return tile.patches.address + (G::STORE_PATCHES + slot(chunk)) * PATCH_BYTES; }
+  DEVICE u32 barrier(Chunk chunk) const { return tile.patches.barriers + 8 * slot(chunk); }
+
+  DEVICE void request(Chunk chunk) const {
+    mbarrier_expect(barrier(chunk), PATCH_BYTES);
+    tma_load<1>(patch(chunk), &map, barrier(chunk), column(chunk), row(chunk));
   }
 };
 

@@ -104,6 +104,10 @@ DEVICE void mbarrier_arrive_in(int rank, u32 barrier) {
 
 DEVICE void tma_prefetch(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }
 
+DEVICE void tma_prefetch_box(const TensorMap* map, int inner, int outer) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" :: "l"(map), "r"(inner), "r"(outer) : "memory");
+}
+
 // The box lands at the same offset in each of the cluster's first CTAS members, and counts on each one's barrier.
 template <int CTAS> DEVICE void tma_load(u32 to, const TensorMap* map, u32 barrier, int inner, int outer) {
   if constexpr (CTAS == 1) {

@@ -45,19 +45,18 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
     }
   }
 
-  template <bool INSIDE, class T, int SIZE> DEVICE void add(Chunk<INSIDE> chunk, const T (&values)[SIZE]) {
+  template <bool INSIDE, class T, int SIZE> DEVICE void add(MaskedChunk<INSIDE> chunk, const T (&values)[SIZE]) {
     const ChunkLine<Over, OVER == COLUMNS ? SPAN : 1, INSIDE> line{
         tile.template origin<OVER>() + tile.template start<OVER>(chunk), tile.template room<OVER>(chunk)};
-    const int along = chunk % Tile<G>::CHUNKS_ALONG_J;
     UNROLL for (int k = 0; k < Kept::COUNT; ++k) {
       T v[Over::COUNT];
       UNROLL for (int t = 0; t < Over::COUNT; ++t) v[t] = values[Over::element(t, k)];
-      if (!Over::IS_J || along == 0) lines[k] = State{};
+      if (!Over::IS_J || chunk.along == 0) lines[k] = State{};
       accumulate(lines[k], v, line);
     }
     if constexpr (!Over::IS_J) {
       merge_lanes<Kept::COUNT, 16>(chunk, 0);
-    } else if (along == Tile<G>::CHUNKS_ALONG_J - 1) {
+    } else if (chunk.along == Tile<G>::CHUNKS_ALONG_J - 1) {
       UNROLL for (int k = 0; k < Kept::COUNT; ++k) {
         shared.states[tile.template local<KEPT>(chunk, Over::element(0, k))][threadIdx.x % 4] = lines[k];
       }
@@ -88,7 +87,7 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
 
   // Eight lanes each hold COUNT states. At every step a lane gives half of them away and merges the other half, which
   // takes a third of the shuffles that merging each state across all the lanes would.
-  template <int COUNT, int BIT> DEVICE void merge_lanes(int chunk, int first) {
+  template <int COUNT, int BIT> DEVICE void merge_lanes(Chunk chunk, int first) {
     if constexpr (BIT >= 4) {
       const bool upper = threadIdx.x & BIT;
       constexpr int HALF = COUNT / 2;
@@ -102,7 +101,7 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
       UNROLL for (int k = 0; k < COUNT; ++k) {
         const int position = tile.template start<KEPT>(chunk) + Kept::lane_offset() + Kept::offset(first + k);
         State& state = shared.states[position][tile.warp % 4];
-        if (chunk >= Tile<G>::CHUNKS_ALONG_J) lines[k].merge(state);
+        if (chunk.slab > 0) lines[k].merge(state);
         state = lines[k];
       }
     }
@@ -111,7 +110,7 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
 
 // Picks along the axis OVER. Only one thread of the whole grid holds each wanted element, and it writes the only slot.
 template <Axis OVER, int SPAN, class G, Axis KEPT, int SIZE>
-DEVICE void pick(const Tile<G>& tile, int chunk, const Partials<Pick>& picked, const SharedVector<G, KEPT, i64>& wanted,
+DEVICE void pick(const Tile<G>& tile, Chunk chunk, const Partials<Pick>& picked, const SharedVector<G, KEPT, i64>& wanted,
                  const float (&values)[SIZE]) {
   constexpr int OVER_SPAN = OVER == COLUMNS ? SPAN : 1, KEPT_EXTENT = Direction<G, KEPT>::EXTENT;
   const u32 first = u32(tile.template origin<OVER>() + tile.template start<OVER>(chunk)) / OVER_SPAN;

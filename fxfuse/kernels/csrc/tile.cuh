@@ -36,56 +36,70 @@ template <class G, Axis AXIS> struct Direction {
   }
 };
 
-// A chunk's number. INSIDE says that no edge of the product crosses the tile.
-template <bool INSIDE> struct Chunk {
-  int number;
-  DEVICE operator int() const { return number; }
+// The `along`th chunk of a slab of 64 positions along I.
+struct Chunk { int slab, along; };
+// INSIDE says that no edge of the product crosses the tile.
+template <bool INSIDE> struct MaskedChunk : Chunk {};
+
+// A warp's own part of shared memory; see patches.cuh.
+struct Patches {
+  u32 address, barriers;
+  u32 stores = 0, tiles = 0;  // so far
 };
 
 template <class Geo> struct Tile {
   using G = Geo;
   static constexpr int CHUNK_J = G::J < 64 ? G::J : 64, CHUNKS_ALONG_J = G::J / CHUNK_J;
-  static constexpr int CHUNKS = G::I / 64 * CHUNKS_ALONG_J, CHUNK_SIZE = CHUNK_J / 2;
+  static constexpr int SLABS = G::I / 64, CHUNK_SIZE = CHUNK_J / 2;
 
   const Problem& problem;
   const Corner corner;
-  const int warp;      // 0 to 7, the same in all lanes
-  const u32 patches;   // this warp's, in shared memory
-  u32& stores;         // patches that this warp has stored so far
+  const int warp;  // 0 to 7, the same in all lanes
+  Patches& patches;
   // Left undefined, the last tile's would count as live, and an epilogue could not reuse the registers it has drained.
   typename G::Accumulators acc = {};
 
-  DEVICE Tile(const Problem& problem, Corner corner, int warp, u32 patches, u32& stores)
-      : problem(problem), corner(corner), warp(warp), patches(patches), stores(stores) {}
+  DEVICE Tile(const Problem& problem, Corner corner, int warp, Patches& patches)
+      : problem(problem), corner(corner), warp(warp), patches(patches) {}
 
   template <Axis AXIS> DEVICE int origin() const { return Direction<G, AXIS>::IS_J ? corner.j : corner.i; }
   template <Axis AXIS> DEVICE int limit() const { return AXIS == ROWS ? problem.m : problem.n; }
 
   // Where the warp's chunk starts within the tile, and where a thread's element of it lies.
-  template <Axis AXIS> DEVICE int start(int chunk) const {
-    return Direction<G, AXIS>::IS_J ? chunk % CHUNKS_ALONG_J * CHUNK_J : chunk / CHUNKS_ALONG_J * 64 + warp % 4 * 16;
+  template <Axis AXIS> DEVICE int start(Chunk chunk) const {
+    return Direction<G, AXIS>::IS_J ? chunk.along * CHUNK_J : chunk.slab * 64 + warp % 4 * 16;
   }
-  template <Axis AXIS> DEVICE int local(int chunk, int e) const {
+  template <Axis AXIS> DEVICE int local(Chunk chunk, int e) const {
     using D = Direction<G, AXIS>;
     return start<AXIS>(chunk) + D::lane_offset() + D::offset(D::place_in_line(e));
   }
-  template <Axis AXIS> DEVICE int position(int chunk, int e) const { return origin<AXIS>() + local<AXIS>(chunk, e); }
+  template <Axis AXIS> DEVICE int position(Chunk chunk, int e) const { return origin<AXIS>() + local<AXIS>(chunk, e); }
   // How many positions lie between the start of the warp's chunk and the edge of the product.
-  template <Axis AXIS> DEVICE int room(int chunk) const { return limit<AXIS>() - origin<AXIS>() - start<AXIS>(chunk); }
+  template <Axis AXIS> DEVICE int room(Chunk chunk) const { return limit<AXIS>() - origin<AXIS>() - start<AXIS>(chunk); }
 
-  DEVICE float product(int which, int chunk, int e) const {
-    const int first = chunk % CHUNKS_ALONG_J * CHUNK_SIZE, slab = chunk / CHUNKS_ALONG_J;
-    return G::SWAPPED ? acc[slab + which][first + e] : acc[slab][which * G::J / 2 + first + e];
+  DEVICE float product(int which, Chunk chunk, int e) const {
+    const int first = chunk.along * CHUNK_SIZE;
+    return G::SWAPPED ? acc[which][first + e] : acc[0][which * G::J / 2 + first + e];
   }
 
   // With MASKED, tiles at an edge get their own copy of the body. Each scheduler has one warp of this warpgroup, so
   // the other tiles need straight code: a branch around every mask doubles the time of a reduction.
-  template <bool MASKED, class Body> DEVICE void each_chunk(Body body) const {
+  template <bool MASKED, class Body> DEVICE void each_chunk(Body body) {
     if (MASKED && origin<ROWS>() + Direction<G, ROWS>::LENGTH <= problem.m &&
         origin<COLUMNS>() + Direction<G, COLUMNS>::LENGTH <= problem.n) {
-      UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) body(Chunk<true>{chunk});
+      each_slab<true>(body);
     } else {
-      UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) body(Chunk<false>{chunk});
+      each_slab<false>(body);
+    }
+  }
+
+  // The second slab moves into the registers of the first, so that one copy of the code serves both: an epilogue that
+  // overflows the instruction cache loses more than the moves cost.
+  template <bool INSIDE, class Body> DEVICE void each_slab(Body body) {
+    ROLLED for (int slab = 0; slab < SLABS; ++slab) {
+      UNROLL for (int along = 0; along < CHUNKS_ALONG_J; ++along) body(MaskedChunk<INSIDE>{slab, along});
+      if (slab == SLABS - 1) break;
+      UNROLL for (int e = 0; e < G::WIDTH / 2; ++e) acc[0][e] = acc[SLABS - 1][e];
     }
   }
 

@@ -38,7 +38,7 @@ template <class G, Axis AXIS, class T> struct alignas(16) SharedVector {
     const int position = e * GROUP_THREADS + threadIdx.x % GROUP_THREADS;
     if (position < D::LENGTH) values[position] = value;
   }
-  DEVICE T at(const Tile<G>& tile, int chunk, int e) const {
+  DEVICE T at(const Tile<G>& tile, Chunk chunk, int e) const {
     if constexpr (!D::IS_J) return values[tile.template local<AXIS>(chunk, e)];
     else return reinterpret_cast<const Packet<T, 2>&>(values[tile.template local<AXIS>(chunk, e & ~1)])[e % 2];
   }
