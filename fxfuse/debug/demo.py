@@ -8,6 +8,7 @@ import itertools
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,7 @@ from fxfuse.kernels.target import H100
 from fxfuse.runtime import device
 
 _GPU_WIDTH, _CPU_WIDTH = 8192, 1024
-_REFERENCE = {"executor": "reference", "force": True}
+_REFERENCE: dict[str, Any] = {"executor": "reference", "force": True}
 
 
 class _Model(nn.Module):
