@@ -58,7 +58,7 @@ def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) 
     streams = tuple(value for value in inputs if tiling.splits == 1 and layouts[value.position].fits_tma)[:_MAX_STREAMS]
     for store_patches, depth in ((2, 2), (1, 2), (1, 1)):
         fixed = scratch + store_patches * stores * _PATCH_BYTES + len(streams) * depth * (_PATCH_BYTES + 8 * 8)
-        stages = min((schedule.gpu.shared_memory - fixed) // stage, _MAX_STAGES)
+        stages = min((schedule.gpu.shared_memory - fixed) // stage, _ENOUGH_STAGES if tiling.portable else _MAX_STAGES)
         if stages >= _ENOUGH_STAGES:
             break
     # The ring also carries the accumulators of a split K.

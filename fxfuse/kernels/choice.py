@@ -9,7 +9,8 @@ from fxfuse.ir.extent import ProgramError
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value
 from fxfuse.kernels.budget import Budget, budget, is_element
-from fxfuse.kernels.durations import RATES, Rates, gemm_us, sweep_us
+from fxfuse.kernels.durations import gemm_us, sweep_us
+from fxfuse.kernels.rates import Rates, rates_of
 from fxfuse.kernels.stages import Stages, cut
 from fxfuse.kernels.target import Gpu, Layout
 from fxfuse.kernels.tiling import Matmul, Schedule, Tiling, candidates
@@ -26,7 +27,8 @@ class Choice:
     stages: Stages
     budget: Budget
 
-    def microseconds(self, rates: Rates = RATES) -> float:
+    def microseconds(self, rates: Rates | None = None) -> float:
+        rates = rates or rates_of(self.schedule.gpu)
         assert self.stages.epilogue is not None
         m, n, _ = self.schedule.matmul.shape
         sweeps = sum(sweep_us(sweep, m, n, rates) for sweep in self.stages.sweeps)

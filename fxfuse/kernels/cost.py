@@ -13,15 +13,16 @@ from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value, dot, rounded, tensor
 from fxfuse.kernels.budget import is_element
 from fxfuse.kernels.choice import check_limits, choose
-from fxfuse.kernels.durations import RATES, megabytes, sweep_us
+from fxfuse.kernels.durations import megabytes, sweep_us
 from fxfuse.kernels.lowering import lower
 from fxfuse.kernels.plan import round_up
+from fxfuse.kernels.rates import Rates, rates_of, speeds_of
 from fxfuse.kernels.stages import cut
 from fxfuse.kernels.target import Gpu, Layout
 
-_MARGIN = 1.01
-# cuBLAS on an H100, in FLOP for each microsecond.
-_HALF_RATE, _TF32_RATE, _FLOAT_RATE = 810e6, 415e6, 51e6
+_MARGIN, _UNMEASURED_MARGIN = 1.01, 1.25
+# cuBLAS on an H100, in FLOP for each microsecond and multiprocessor.
+_HALF_RATE, _TF32_RATE, _FLOAT_RATE = 6.14e6, 3.14e6, 0.386e6
 _MISALIGNED_SLOWDOWN = 1.25  # Inductor pads the operands, or cuBLAS takes an older kernel
 _CACHED_MEGABYTES = 20  # of a product, which Inductor's next kernel may still find in L2
 
@@ -42,26 +43,29 @@ def estimate(program: Program, layouts: Sequence[Layout], sizes: Sequence[int], 
     ours = _our_us(program, layouts, m, n, gpu)
     operands = dict.fromkeys(value.args[:2] for value in program.values if value.op in ("dot", "dot_sum"))
     theirs = sum(_cublas_us(layouts[a.position], layouts[b.position], program.precision, gpu) for a, b in operands)
-    theirs += _triton_us(program, sum(left.dtype.itemsize for left, _ in operands) * m * n / 1e6, m, n)
-    return Estimate(ours, theirs, ours * _MARGIN < theirs)
+    theirs += _triton_us(program, sum(left.dtype.itemsize for left, _ in operands) * m * n / 1e6, m, n, rates_of(gpu))
+    return Estimate(ours, theirs, ours * (_MARGIN if gpu.hopper else _UNMEASURED_MARGIN) < theirs)
 
 
 def _our_us(program: Program, layouts: Sequence[Layout], m: int, n: int, gpu: Gpu) -> float:
-    lowered, sums = lower(program, len(layouts))
+    (lowered, sums), rates = lower(program, len(layouts)), rates_of(gpu)
     read = sum(layouts[operand.position].bytes for value in sums for operand in value.args[:2])
-    time = 3 * RATES.follow * len(sums) + RATES.memory * read / 1e6
+    time = 3 * rates.follow * len(sums) + rates.memory * read / 1e6
     if not lowered.products:
-        return time + RATES.launch + sum(sweep_us(sweep, m, n) for sweep in cut(lowered, 1).sweeps)
+        return time + rates.launch + sum(sweep_us(sweep, m, n, rates) for sweep in cut(lowered, 1).sweeps)
     extended = (*layouts, *(Layout(value.extent.shape(m, n), (1, 1), torch.float32) for value in sums))
     return time + choose(lowered, extended, gpu).microseconds()
 
 
 def _cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu) -> float:
     (m, k), n, dtype = left.shape, right.shape[1], left.dtype
-    memory = RATES.memory * (left.bytes + right.bytes + m * n * dtype.itemsize) / 1e6
+    rates, speeds, work = rates_of(gpu), speeds_of(gpu), 2 * m * n * k / gpu.multiprocessors
+    memory = rates.memory_us((left.bytes + right.bytes + m * n * dtype.itemsize) / 1e6)
     if dtype == torch.float32 and precision != "tf32":
-        return RATES.launch + max(2 * m * n * k / _FLOAT_RATE, memory)
-    floor = RATES.launch + max(2 * m * n * k / (_HALF_RATE if dtype.itemsize == 2 else _TF32_RATE), memory)
+        return rates.launch + max(work / _FLOAT_RATE / speeds.float32, memory)
+    floor = rates.launch + max(work / (_HALF_RATE if dtype.itemsize == 2 else _TF32_RATE) / speeds.cublas, memory)
+    if not gpu.hopper:
+        return floor
     # Our bare product ties cuBLAS where one of our tiles fits the shape, and cuBLAS has more tiles to choose from.
     bare = Program((Output(rounded(dot(tensor(0, LEFT, dtype), tensor(1, RIGHT, dtype)), dtype), True),), precision)
     depth = round_up(k, 8)
@@ -70,7 +74,7 @@ def _cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu) -> float:
     return time * (_MISALIGNED_SLOWDOWN if m > 64 and (n % 8 or k % 8) else 1)
 
 
-def _triton_us(program: Program, product_megabytes: float, m: int, n: int) -> float:
+def _triton_us(program: Program, product_megabytes: float, m: int, n: int, rates: Rates) -> float:
     """Inductor reads the products back once for each direction in which it reduces them, and once to apply those."""
     if all(map(_in_cublas, program.results)):
         return 0.0
@@ -80,7 +84,7 @@ def _triton_us(program: Program, product_megabytes: float, m: int, n: int) -> fl
     inputs = [value for value in program.values if value.op == "input" and is_element(value)]
     written = [value for value in program.results if not _in_cublas(value)]
     read = product_megabytes * (0.5 if product_megabytes < _CACHED_MEGABYTES else 1)
-    return passes * (RATES.follow + RATES.memory * read) + RATES.memory * megabytes([*inputs, *written], m, n)
+    return passes * (rates.follow + rates.memory * read) + rates.memory * megabytes([*inputs, *written], m, n)
 
 
 def _in_cublas(value: Value) -> bool:

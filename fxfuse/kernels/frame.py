@@ -53,7 +53,9 @@ class Frame:
             dtype = value.dtype if self.is_rounded(value) or value.kind != FLOAT else torch.float32
             shape = value.extent.shape(*self.sizes[:2])
             narrow = value.extent.span == WHOLE
-            self._spills[value] = self.workspace.vector(shape[0], dtype) if narrow else self.workspace.tensor(shape, dtype)
+            self._spills[value] = (
+                self.workspace.vector(shape[0], dtype) if narrow else self.workspace.tensor(shape, dtype)
+            )
         return self._spills[value]
 
     def is_rounded(self, value: Value) -> bool:

@@ -11,12 +11,12 @@ from fxfuse.ir.value import Value, ancestry
 from fxfuse.kernels import operands
 from fxfuse.kernels.budget import Budget, is_element, is_vector, shared_vectors, uses_patches
 from fxfuse.kernels.frame import Frame
+from fxfuse.kernels.operands import Side
 from fxfuse.kernels.plan import Launch, Struct, TensorMap, View, divisor
 from fxfuse.kernels.source import COMPUTE_TYPES, ELEMENT_TYPES, Source, kernel_name
 from fxfuse.kernels.stages import Accumulator
-from fxfuse.kernels.tiling import Schedule
+from fxfuse.kernels.tiling import ROW_BYTES, Schedule
 
-_THREADS = 384
 _PATCH_ROWS = 16
 
 
@@ -27,23 +27,22 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
     rights = [frame.view(product.args[1]).transposed for product in products]
     a, b = operands.sides(matmul, tiling)
     a_views, b_views = (rights, left) if tiling.swapped else (left, rights)
-    tf32 = matmul.dtype.itemsize == 4 and not matmul.split
-    a_packs, a_maps = operands.load(a, a_views, tiling.i * tiling.groups, 1, tf32, frame.workspace)
-    b_packs, b_maps = operands.load(b, b_views, tiling.j, tiling.multicast, tf32, frame.workspace)
+    a_packs, a_matrices = operands.prepare(a, a_views, frame.workspace)
+    b_packs, b_matrices = operands.prepare(b, b_views, frame.workspace)
 
-    source = Source("gemm.cuh", frame.precise)
+    source = Source("portable.cuh" if tiling.portable else "gemm.cuh", frame.precise)
     (down, across), band = schedule.grid, schedule.band
     divisors = (*divisor(band * across), *divisor(band), *divisor(down % band or band))
     source.parameter("problem", "Problem", Struct("3i10I", (*matmul.shape, schedule.tiles, *divisors)))
-    maps = []
-    for side, side_maps in (("a", a_maps), ("b", b_maps)):
-        names = [source.tensor_map(f"{side}{number}", each) for number, each in enumerate(side_maps)]
-        maps.append(f"{{&{names[0]}, &{names[-1]}}}")
+    a_names = _operand_parameters(source, "a", a, a_matrices, schedule)
+    b_names = _operand_parameters(source, "b", b, b_matrices, schedule)
+    holder = "Operands<decltype(a0), decltype(b0)>" if tiling.portable else "OperandMaps"
+    source.line(f"const {holder} operands{{{a_names}, {b_names}}};")
     epilogue = _EpilogueWriter(frame, source, schedule, budget)
-    head = f"gemm<G, Scratch>(problem, {{{', '.join(maps)}}}, [&](Tile<G>& tile, Scratch& scratch, auto multiply)"
+    head = "gemm<G, Scratch>(problem, operands, [&](Tile<G>& tile, Scratch& scratch, auto multiply) INLINE"
     with source.block(head, "});"):
         epilogue.write()
-    operand = "split_f32" if matmul.split else "tf32" if tf32 else ELEMENT_TYPES[matmul.dtype]
+    operand = "split_f32" if matmul.split else "tf32" if matmul.tf32 else ELEMENT_TYPES[matmul.dtype]
     source.preamble += [
         "",
         "struct Tiling {",
@@ -64,7 +63,22 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
     ]
     cluster = tiling.multicast * tiling.splits
     name = kernel_name("linear", epilogue.named)
-    return [*a_packs, *b_packs, source.launch(name, schedule.clusters * cluster, _THREADS, budget.bytes, cluster)]
+    threads = 256 if tiling.portable else 384
+    return [*a_packs, *b_packs, source.launch(name, schedule.clusters * cluster, threads, budget.bytes, cluster)]
+
+
+def _operand_parameters(source: Source, letter: str, side: Side, matrices: list[View], schedule: Schedule) -> str:
+    tiling, names = schedule.tiling, [f"{letter}{number}" for number in range(len(matrices))]
+    length, sharers = (tiling.i * tiling.groups, 1) if letter == "a" else (tiling.j, tiling.multicast)
+    for name, view in zip(names, matrices, strict=True):
+        layout = view.layout
+        if tiling.portable:
+            cuda_type = f"Matrix<{ELEMENT_TYPES[layout.dtype]}, {str(side.aligned).lower()}>"
+            source.parameter(name, cuda_type, Struct("Qqqii", (view.address, *layout.strides, *layout.shape)))
+        else:
+            rows = length if side.k_major else ROW_BYTES // layout.dtype.itemsize
+            source.tensor_map(name, TensorMap(view, rows // sharers, schedule.matmul.tf32))
+    return f"{{&{names[0]}, &{names[-1]}}}"
 
 
 def _constants(**values: int) -> str:
@@ -209,8 +223,12 @@ class _EpilogueWriter:
             return f"tile.product({self.frame.program.products.index(value)}, chunk, e)"
         if value.op in REDUCTIONS:
             states = self.groups[self.frame.stages.accumulators[value]]
-            return self.frame.as_read(value, f"{states}[e].{value.op}({value.extent.span // value.args[0].extent.span})")
-        return self.frame.computed(self.source, value, [self.name(v) + "[e]" * (v.extent != SCALAR) for v in value.args])
+            return self.frame.as_read(
+                value, f"{states}[e].{value.op}({value.extent.span // value.args[0].extent.span})"
+            )
+        return self.frame.computed(
+            self.source, value, [self.name(v) + "[e]" * (v.extent != SCALAR) for v in value.args]
+        )
 
     def _access(self, value: Value, view: View) -> str:
         """COUNT and SPAN, of `direct.cuh`."""
@@ -224,5 +242,7 @@ class _EpilogueWriter:
             to = self.source.tensor_map(f"{name}_out", TensorMap(view, _PATCH_ROWS))
         else:
             to = self.source.tensor(f"{name}_out", view)
-        store = f"store_patch<{ELEMENT_TYPES[value.dtype]}>" if patches else f"store_direct<{self._access(value, view)}>"
+        store = (
+            f"store_patch<{ELEMENT_TYPES[value.dtype]}>" if patches else f"store_direct<{self._access(value, view)}>"
+        )
         self.source.line(f"{store}(tile, chunk, {to}, {name});")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fxfuse.kernels.plan import Launch, TensorMap, View, Workspace, ceil_div, round_up
+from fxfuse.kernels.plan import Launch, View, Workspace, ceil_div, round_up
 from fxfuse.kernels.source import Source
 from fxfuse.kernels.target import Layout
 from fxfuse.kernels.tiling import ROW_BYTES, Matmul, Tiling
@@ -25,6 +25,12 @@ class Side:
     split: bool
 
     @property
+    def aligned(self) -> bool:
+        """Whether it can be read 16 bytes at a time."""
+        stored = (layout if self.k_major else layout.transposed for layout in self.layouts)
+        return all(packed or layout.vectorizable for packed, layout in zip(self.packed, stored, strict=True))
+
+    @property
     def packing_bytes(self) -> int:
         """The memory traffic of making the copies."""
         copied = sum(layout.bytes for layout, packed in zip(self.layouts, self.packed, strict=True) if packed)
@@ -34,27 +40,32 @@ class Side:
 def sides(matmul: Matmul, tiling: Tiling) -> tuple[Side, Side]:
     a, b = (matmul.rights, (matmul.left,)) if tiling.swapped else ((matmul.left,), matmul.rights)
     half = matmul.dtype.itemsize == 2  # TF32 instructions read only K-major operands from shared memory
-    return _side(a, half or matmul.split, False), _side(b, half and tiling.j % 64 == 0, matmul.split)
+    a_side = _side(a, half or matmul.split or tiling.portable, False, tiling.portable)
+    return a_side, _side(b, half and tiling.j % 64 == 0, matmul.split, tiling.portable)
 
 
-def _side(layouts: tuple[Layout, ...], may_transpose: bool, split: bool) -> Side:
-    if may_transpose and not all(each.fits_tma for each in layouts) and all(each.transposed.fits_tma for each in layouts):
+def _side(layouts: tuple[Layout, ...], may_transpose: bool, split: bool, portable: bool) -> Side:
+    if portable and not split:  # it reads any strides, though quickly only along the shorter one
+        k_major = not (may_transpose and all(0 < each.strides[0] < each.strides[1] for each in layouts))
+        return Side(layouts, k_major, (False,) * len(layouts), split)
+    if (
+        may_transpose
+        and not all(each.fits_tma for each in layouts)
+        and all(each.transposed.fits_tma for each in layouts)
+    ):
         return Side(layouts, False, (False,) * len(layouts), split)
     return Side(layouts, True, tuple(split or not layout.fits_tma for layout in layouts), split)
 
 
-def load(
-    side: Side, views: Sequence[View], length: int, sharers: int, tf32: bool, workspace: Workspace
-) -> tuple[list[Launch], list[TensorMap]]:
-    """The launches that pack a side, and its maps. `sharers` CTAs each load a part of a tile `length` long."""
-    launches, maps = [], []
+def prepare(side: Side, views: Sequence[View], workspace: Workspace) -> tuple[list[Launch], list[View]]:
+    """The launches that pack a side, and the matrices that the main loop then reads, row by row."""
+    launches, matrices = [], []
     for view, packed in zip(views, side.packed, strict=True):
         if packed:
             launch, view = _pack(view, side.split, workspace)
             launches.append(launch)
-        rows = length if side.k_major else ROW_BYTES // view.layout.dtype.itemsize
-        maps.append(TensorMap(view if side.k_major else view.transposed, rows // sharers, tf32))
-    return launches, maps
+        matrices.append(view if side.k_major else view.transposed)
+    return launches, matrices
 
 
 def _pack(view: View, split: bool, workspace: Workspace) -> tuple[Launch, View]:

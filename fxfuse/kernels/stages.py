@@ -143,7 +143,9 @@ def _cheapest_spills(program: Program, local: set[Value], wanted: list[Value], l
         if value in wanted:
             graph.add_edge((number, "out"), "sink")
     _, (before, after) = nx.minimum_cut(graph, "source", "sink")  # of equal cuts, the one nearest the sink
-    return [v for number, v in enumerate(values) if v in local and (number, "in") in before and (number, "out") in after]
+    return [
+        v for number, v in enumerate(values) if v in local and (number, "in") in before and (number, "out") in after
+    ]
 
 
 def _share_states(reductions: Iterable[Value]) -> dict[Value, Accumulator]:

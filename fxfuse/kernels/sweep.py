@@ -45,7 +45,9 @@ class _Writer:
         source, team = self.source, self.team
         rows = source.integer("rows", self.shape[0]) if self.segment.rows else 1
         columns = source.integer("columns", self.shape[1]) if self.segment.span else 1
-        source.line(f"const Team<{team.size}, {team.threads}, {str(team.interleaved).lower()}> team({rows}, {columns});")
+        source.line(
+            f"const Team<{team.size}, {team.threads}, {str(team.interleaved).lower()}> team({rows}, {columns});"
+        )
         for accumulators in self._passes():
             self._reduce(accumulators)
         for extent in dict.fromkeys(value.extent for value in self.swept):
@@ -92,7 +94,9 @@ class _Writer:
             if value not in self.sweep.loads and value not in self.sweep.merges:
                 depth[value] = max((depth[arg] for arg in value.args), default=0) + (value in reductions)
             if value in reductions:
-                passes.setdefault((depth[value], value.args[0].extent), {})[self.frame.stages.accumulators[value]] = None
+                passes.setdefault((depth[value], value.args[0].extent), {})[self.frame.stages.accumulators[value]] = (
+                    None
+                )
         return [list(passes[key]) for key in sorted(passes, key=lambda key: key[0])]
 
     def _reduce(self, accumulators: list[Accumulator]) -> None:
@@ -173,7 +177,9 @@ class _Writer:
             for value in stores:
                 source.line(f"{run}.store({tensor(value, 'out', frame.destination(value))}, {frame.name(value)});")
             for accumulator in accumulators:
-                source.line(f"{run}.add({self.states[accumulator]}, {', '.join(map(frame.name, accumulator.operands))});")
+                source.line(
+                    f"{run}.add({self.states[accumulator]}, {', '.join(map(frame.name, accumulator.operands))});"
+                )
             source.line(f"if (!{run}.advance()) break;")
             for value in streamed:
                 source.line(f"{run}_{frame.name(value)} = {load(value)};")

@@ -15,20 +15,27 @@ class Gpu:
     capability: tuple[int, int]
     multiprocessors: int
     shared_memory: int  # bytes that one CTA may ask for
+    portable: bool = False  # makes a Hopper card run the code that the other GPUs run
+
+    @property
+    def hopper(self) -> bool:
+        """Whether the kernels may use TMA, wgmma, clusters and overlapped launches."""
+        return self.capability == (9, 0) and not self.portable
 
     @property
     def architecture(self) -> str:
-        return "sm_{}{}".format(*self.capability) + "a" * (self.capability == (9, 0))
+        return "sm_{}{}".format(*self.capability) + "a" * self.hopper
 
     @property
     def refusal(self) -> str | None:
         """Why the kernels cannot run on this GPU, if they cannot."""
-        if self.capability == (9, 0):
+        if self.capability >= (8, 0):
             return None
-        return f"{self.name} is {self.architecture}, and the kernels need a Hopper GPU (sm_90)"
+        return f"{self.name} is {self.architecture}, and the kernels need sm_80 or later"
 
 
 H100 = Gpu("NVIDIA H100", (9, 0), 132, 232448)
+SMALLEST_SHARED_MEMORY = 101376  # of any supported GPU
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,12 @@ class Matmul:
         return self.left.dtype
 
     @property
+    def tf32(self) -> bool:
+        return self.dtype == torch.float32 and self.precision == "tf32"
+
+    @property
     def split(self) -> bool:
-        return self.dtype == torch.float32 and self.precision != "tf32"
+        return self.dtype == torch.float32 and not self.tf32
 
     @property
     def blocks(self) -> int:
@@ -54,9 +58,13 @@ class Tiling:
     multicast: int = 1
     splits: int = 1  # of K
     sweep_rows: bool = False  # see stages.cut
+    portable: bool = False  # the kernel of portable.cuh, not that of gemm.cuh
 
     def __str__(self) -> str:
-        flags = ["pingpong" if self.pingpong else "cooperative", *["swapped"] * self.swapped]
+        flags = [
+            "portable" if self.portable else "pingpong" if self.pingpong else "cooperative",
+            *["swapped"] * self.swapped,
+        ]
         flags += ["multicast"] * (self.multicast > 1) + [f"split {self.splits}"] * (self.splits > 1)
         flags += ["rows swept"] * self.sweep_rows
         return f"{self.groups * self.slabs * 64}x{self.width} {' '.join(flags)}"
@@ -89,7 +97,7 @@ class Tiling:
 
     @property
     def has_patches(self) -> bool:
-        return not self.swapped and self.j % 64 == 0
+        return not (self.swapped or self.portable) and self.j % 64 == 0
 
     def stage_bytes(self, split: bool) -> int:
         return (self.groups * self.slabs * 64 + self.width * (2 if split else 1)) * ROW_BYTES
@@ -139,11 +147,14 @@ class Schedule:
 
 def candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
     """Every tiling that is worth costing for this product."""
-    products = len(matmul.rights)
+    products, operands = len(matmul.rights), (matmul.left, *matmul.rights)
     for swapped in (False, True):
-        for slabs, width, pingpong in _shapes(matmul, swapped):
+        if not gpu.hopper or not all(each.fits_tma or each.transposed.fits_tma for each in operands):
+            shapes = _portable_shapes(matmul, swapped)
+            yield from filter(_is_legal, (Tiling(*shape, products, swapped, portable=True) for shape in shapes))
+        for slabs, width, pingpong in _shapes(matmul, swapped) if gpu.hopper else ():
             tiling = Tiling(slabs, width, products, swapped, pingpong)
-            if tiling.i % 64 or (tiling.j % 64 and (tiling.j > 64 or not swapped)):
+            if not _is_legal(tiling):
                 continue
             yield tiling
             length = matmul.shape[1 if swapped else 0]
@@ -153,6 +164,21 @@ def candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
             for splits in (2, 3, 4, 6, _MAX_SPLITS):
                 if not pingpong and splits <= min(room, matmul.blocks // 2):
                     yield Tiling(slabs, width, products, swapped, splits=splits)
+
+
+def _is_legal(tiling: Tiling) -> bool:
+    """A warpgroup's part is whole chunks, and only a swapped tile has narrow ones."""
+    return tiling.i % 64 == 0 and (tiling.j % 64 == 0 or (tiling.j < 64 and tiling.swapped))
+
+
+def _portable_shapes(matmul: Matmul, swapped: bool) -> list[tuple[int, int]]:
+    """Slabs and width."""
+    if not swapped:
+        return [(1, 128), (1, 64), *[(2, 128)] * (not matmul.split)]
+    widths = (128, 64, 32, 16)
+    return [
+        (len(matmul.rights), width) for width in widths if matmul.split or width < 2 * max(matmul.shape[0], 16) <= 128
+    ]
 
 
 def _shapes(matmul: Matmul, swapped: bool) -> list[tuple[int, int, bool]]:

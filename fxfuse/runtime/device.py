@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import os
 
 import torch
 
-from fxfuse.kernels.target import Gpu
+from fxfuse.kernels.target import SMALLEST_SHARED_MEMORY, Gpu
 
 
 @functools.cache
 def gpu_of(index: int) -> Gpu:
     properties = torch.cuda.get_device_properties(index)
     capability = (properties.major, properties.minor)
-    return Gpu(properties.name, capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    gpu = Gpu(properties.name, capability, properties.multi_processor_count, shared_memory)
+    if os.environ.get("FXFUSE_PORTABLE") == "1":
+        return dataclasses.replace(gpu, portable=True, shared_memory=min(gpu.shared_memory, SMALLEST_SHARED_MEMORY))
+    return gpu
 
 
 def current_stream(index: int) -> int:

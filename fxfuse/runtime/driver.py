@@ -57,15 +57,15 @@ def load(cubin: bytes, name: str, shared_bytes: int, device_index: int) -> cu.CU
 class Configured:
     """A launch on one stream."""
 
-    def __init__(self, launch: Launch, function: cu.CUfunction, stream: int) -> None:
+    def __init__(self, launch: Launch, function: cu.CUfunction, stream: int, overlapped: bool) -> None:
         self.launch, self._function = launch, function
-        # Every kernel waits for the one before it by itself, so its start-up can overlap that one's end.
+        # On Hopper a kernel waits for the one before it by itself, so its start-up can overlap that one's end.
         overlap, cluster = cu.CUlaunchAttribute(), cu.CUlaunchAttribute()
         overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
         cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
-        attributes = [overlap, cluster] if launch.cluster > 1 else [overlap]
+        attributes = [overlap] * overlapped + [cluster] * (launch.cluster > 1)
         config = self._config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
@@ -99,11 +99,15 @@ def _struct(argument: Struct, pointers: Sequence[int]) -> bytes:
 def _tensor_map(argument: TensorMap, pointers: Sequence[int]) -> cu.CUtensorMap:
     address, layout = argument.view.address, argument.view.layout
     pointer = pointers[address.buffer] + address.offset
-    return _encode(pointer, layout.shape, argument.pitch, layout.dtype.itemsize, argument.box_rows, argument.round_to_tf32)
+    return _encode(
+        pointer, layout.shape, argument.pitch, layout.dtype.itemsize, argument.box_rows, argument.round_to_tf32
+    )
 
 
 @functools.lru_cache(maxsize=4096)
-def _encode(pointer: int, shape: tuple[int, int], pitch: int, itemsize: int, box_rows: int, tf32: bool) -> cu.CUtensorMap:
+def _encode(
+    pointer: int, shape: tuple[int, int], pitch: int, itemsize: int, box_rows: int, tf32: bool
+) -> cu.CUtensorMap:
     element = "UINT16" if itemsize == 2 else "TFLOAT32" if tf32 else "UINT32"
     return _checked(
         cu.cuTensorMapEncodeTiled(

@@ -76,7 +76,8 @@ class Executable:
 
     def _configure(self, stream: int) -> list[driver.Configured]:
         pairs = zip(self._plan.launches, self._functions, strict=True)
-        configured = self._configured[stream] = [driver.Configured(launch, function, stream) for launch, function in pairs]
+        overlapped = gpu_of(self._index).hopper
+        configured = self._configured[stream] = [driver.Configured(*pair, stream, overlapped) for pair in pairs]
         return configured
 
     def _encode(self, pointers: tuple[int, ...]) -> list[driver.Arguments]:

@@ -35,7 +35,7 @@ def _runner(
     text: str, signature: _Signature, sizes: tuple[int, ...], device_index: int
 ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
     program = parse(text)
-    layouts = [Layout((shape[0], shape[1]), (strides[0], strides[1]), *rest) for shape, strides, *rest in signature]
+    layouts = [Layout((shape[0], shape[1]), (strides[0], strides[1]), t, ok) for shape, strides, t, ok in signature]
     check_inputs(program, layouts, sizes)
     if 0 not in sizes[:2] and all(layout.bytes for layout in layouts):
         try:

@@ -78,4 +78,19 @@ def every_layout():
         yield _case("algebra", F32, (328, 200, 520), layout=layout)
 
 
-CASES = [*every_program(), *every_schedule(), *every_layout()]
+def portable():
+    """The main loop for sm_80 and later."""
+    wide, swapped = Tiling(2, 128, portable=True), Tiling(1, 32, swapped=True, portable=True)
+    for name in ("side_inputs", "contrastive", "add_norm", "pools"):
+        yield _case(name, BF16, (1100, 200, 5000), wide)
+        yield _case(name, F32, (333, 100, 777), swapped)
+    for layout in ("rcr", "rrr", "ccr", "oor"):
+        yield _case("gelu", F16, (328, 204, 520), wide, layout=layout)
+        yield _case("swiglu", BF16, (328, 200, 520), wide, layout=layout)
+        yield _case("swiglu", BF16, (72, 200, 520), replace(swapped, width=64), layout=layout)
+        yield _case("gelu", BF16, (9, 56, 520), replace(swapped, width=16), layout=layout)
+        yield _case("swiglu", F32, (328, 200, 520), replace(wide, slabs=1), layout=layout)
+        yield _case("gelu", F32, (328, 200, 520), wide, layout=layout, precision="tf32")
+
+
+CASES = [*every_program(), *every_schedule(), *every_layout(), *portable()]

@@ -43,7 +43,8 @@ class Case:
         return program, [self._input(value, device, exact) for value in values]
 
     def plan(self, program, inputs, gpu=H100):
-        return plan(program, [Layout.of(each) for each in inputs], self.sizes, gpu, self.tiling)
+        tiling = self.tiling if gpu.hopper else None  # another GPU takes the planner's choice of portable tiling
+        return plan(program, [Layout.of(each) for each in inputs], self.sizes, gpu, tiling)
 
     def executable(self, program, inputs):
         from fxfuse.runtime.device import gpu_of

@@ -4,6 +4,7 @@ import torch
 
 from fxfuse.ir import value as v
 from fxfuse.ir.extent import COLUMN, LEFT, RIGHT, ROW, SCALAR, TILE, Extent, group
+from fxfuse.ir.ops import FLOAT, POINTWISE
 from fxfuse.ir.program import Output, Program
 
 PROGRAMS = {}
@@ -41,7 +42,9 @@ class Builder:
         return self.op("add", v.pointwise("log", v.reduce("sumexp", x, to)), v.reduce("max", x, to))
 
     def softmax(self, x, to):
-        return self.op("div", v.pointwise("exp", v.pointwise("sub", x, v.reduce("max", x, to))), v.reduce("sumexp", x, to))
+        return self.op(
+            "div", v.pointwise("exp", v.pointwise("sub", x, v.reduce("max", x, to))), v.reduce("sumexp", x, to)
+        )
 
     def normalize(self, x, to, length):
         variance = v.pointwise("div", v.reduce("deviation", x, to), v.cast(length, torch.float32))
@@ -193,3 +196,19 @@ def algebra(b):
 
 # What N must be a multiple of.
 COLUMN_MULTIPLE = {"pools": 16, "group_norm": 32, "wide_groups": 96}
+
+
+def applying(*names):
+    """A Program with one output for each of these rows of the table, on the product and on further inputs."""
+
+    def ops(b):
+        floats = [b.op("add", b.linear(bias=False), b.input(TILE)), b.input(TILE), b.input(TILE)]
+        bools = [b.op("lt", x, 0.0) for x in floats]
+        results = []
+        for op in map(POINTWISE.get, names):
+            operands = [bools[2], *floats] if op.name == "where" else floats if FLOAT in op.kinds else bools
+            results.append(b.op(op.name, *operands[: op.arity]))
+        return results
+
+    ops.__name__ = "_".join(names)
+    return ops

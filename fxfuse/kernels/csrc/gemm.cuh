@@ -1,4 +1,4 @@
-// The matmul kernel: persistent CTAs of two consumer warpgroups and a producer.
+// Hopper's matmul kernel: persistent CTAs of two consumer warpgroups and a producer.
 //
 // For each of its tiles a consumer calls `epilogue(tile, scratch, multiply)`. The epilogue asks for its inputs, calls
 // `multiply()`, and, if that returns true, finishes the tile. `scratch` is the warpgroup's own shared memory.

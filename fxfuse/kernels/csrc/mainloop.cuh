@@ -1,15 +1,14 @@
-// The main loops: one warpgroup multiplies `blocks` >= 1 stages of the ring into its accumulators, and calls
+// Hopper's main loops: one warpgroup multiplies `blocks` >= 1 stages of the ring into its accumulators, and calls
 // `issued` once the tensor cores have the last of them.
 //
 // They are do-while loops, and not unrolled, because a path around the loop makes ptxas serialise every wgmma.
 #pragma once
+#include "fragments.cuh"
 #include "pipeline.cuh"
 #include "split.cuh"
 #include "wgmma.cuh"
 
 namespace fxfuse {
-
-constexpr int STEPS = 4;  // wgmma instructions along K in one stage
 
 // Both operands come from shared memory. One stage's products run while the next one's are issued.
 template <class G, class Issued>
@@ -40,20 +39,6 @@ DEVICE void multiply_shared(typename G::Accumulators& acc, Ring<G>& ring, int gr
   }
 }
 
-// A warp's 16 x 8 float32 elements of A for one step: register r holds position lane / 4 + 8 (r % 2), at depth
-// lane % 4 + 4 (r / 2).
-template <bool K_MAJOR> DEVICE void load_a(u32 (&r)[4], u32 slab, int step) {
-  const int lane = threadIdx.x % 32, first = threadIdx.x / 32 % 4 * 16;
-  if constexpr (K_MAJOR) {
-    load_matrices(r, slab + swizzled(first + lane % 16, 2 * step + lane / 16));  // a pair of halves is a float
-  } else {
-    UNROLL for (int e = 0; e < 4; ++e) {
-      const int position = first + lane / 4 + e % 2 * 8, depth = lane % 4 + e / 2 * 4;
-      r[e] = load_shared(slab + position / 32 * 4096 + step * 1024 + swizzled(depth, position % 32 / 4) + position % 4 * 4);
-    }
-  }
-}
-
 // A is split in registers, so it is never copied; B arrives split. While one warpgroup splits, the other has the
 // tensor cores. These truncate as they accumulate, so every few stages their sum moves to `acc` by a rounding add.
 template <class G, class Issued>
@@ -68,7 +53,7 @@ DEVICE void multiply_split(typename G::Accumulators& acc, Ring<G>& ring, int gro
       UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
         UNROLL for (int step = 0; step < STEPS; ++step) {
           u32 words[4];
-          load_a<G::A_K_MAJOR>(words, ring.tile() + G::first_slab(group) + slab * G::SLAB_STRIDE, step);
+          load_a<4, G::A_K_MAJOR>(words, ring.tile() + G::first_slab(group) + slab * G::SLAB_STRIDE, step);
           UNROLL for (int e = 0; e < 4; ++e) {
             const Halves halves = split<true>(__uint_as_float(words[e]));
             pin(high[slab][step][e] = halves.high);

@@ -14,7 +14,7 @@ DEVICE void pin(u32& x) { asm volatile("" : "+r"(x) :: "memory"); }
 
 // A kernel may start before the one ahead of it ends. It touches no global memory until this returns.
 DEVICE void follow_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
+#ifdef HOPPER
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
@@ -38,6 +38,10 @@ template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_
 // Four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
 DEVICE void load_matrices(u32* r, u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
+}
+DEVICE void load_transposed_matrices(u32* r, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
 }
 DEVICE void store_matrices(u32 address, const u32* r) {

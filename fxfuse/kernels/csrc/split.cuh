@@ -12,7 +12,7 @@ struct Halves { u32 high, corrections; };
 template <bool LOW_FIRST> DEVICE Halves split(float x) {
   float whole;
   u32 high;
-#if __CUDA_ARCH__ >= 900
+#ifdef HOPPER
   asm("min.xorsign.abs.f32 %0, %1, 0f7f7f0000;" : "=f"(whole) : "f"(x));
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(high) : "f"(whole));
 #else

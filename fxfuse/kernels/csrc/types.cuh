@@ -1,6 +1,11 @@
 // Element types, and 2-D tensors of them. No system header is used, so NVRTC needs no toolkit.
 #pragma once
 
+// Plain sm_90 takes the same branches as every other GPU, which lets a Hopper card test them.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define HOPPER
+#endif
+
 #define DEVICE __device__ __forceinline__
 #define INLINE __attribute__((always_inline))  // for a lambda
 #define UNROLL _Pragma("unroll")

@@ -1,0 +1,145 @@
+// The matmul kernel for sm_80 and later, and for operands that TMA refuses: two warpgroups that both load with
+// cp.async and multiply with mma.sync. Stages and accumulators are laid out as on Hopper, so it takes the same
+// epilogues as gemm.cuh.
+#pragma once
+#include "fragments.cuh"
+#include "patches.cuh"
+#include "reductions.cuh"
+#include "split.cuh"
+
+namespace fxfuse {
+
+constexpr int PORTABLE_THREADS = 2 * GROUP_THREADS;
+
+// [length, K] if it is K-major, and otherwise [K, length].
+template <class T, bool ALIGNED> struct Matrix {
+  Tensor<T, ALIGNED> tensor;
+  int rows, columns;
+};
+
+// One matrix for each product of that side; a side with one product names its matrix twice.
+template <class A, class B> struct Operands { const A* a[2]; const B* b[2]; };
+
+template <class G, class Scratch> struct SharedMemory {
+  char stages[G::STAGES * G::STAGE_BYTES];
+  Scratch scratch[2];
+};
+
+// Copies LENGTH positions of one block of K, with zeros past the edges. Unaligned rows pass through registers.
+template <class G, bool K_MAJOR, int LENGTH, class T, bool ALIGNED>
+DEVICE void copy_block(u32 to, const Matrix<T, ALIGNED>& from, int position, int k) {
+  constexpr int COUNT = 16 / sizeof(T), LINES = PORTABLE_THREADS / 8;
+  const int unit = threadIdx.x % 8;
+  UNROLL for (int first = 0; first < LENGTH; first += LINES) {
+    const int line = first + threadIdx.x / 8;
+    if (LENGTH % LINES && line >= LENGTH) break;
+    const int row = K_MAJOR ? position + line : k + line % G::BLOCK_K;
+    const int column = (K_MAJOR ? k : position + line / G::BLOCK_K * G::BLOCK_K) + unit * COUNT;
+    const int count = row < from.rows ? min(max(from.columns - column, 0), COUNT) : 0;
+    if constexpr (ALIGNED) {
+      copy_async(to + swizzled(line, unit), count ? &from.tensor.at(row, column) : from.tensor.data, count * sizeof(T));
+    } else {
+      T elements[COUNT];
+      UNROLL for (int e = 0; e < COUNT; ++e) elements[e] = e < count ? from.tensor.at(row, column + e) : T{};
+      uint4 words;
+      memcpy(&words, elements, 16);
+      *static_cast<uint4*>(__cvta_shared_to_generic(to + swizzled(line, unit))) = words;
+    }
+  }
+}
+
+template <class G, class Operands> DEVICE void copy_stage(u32 a, const Operands& operands, Corner corner, int k) {
+  UNROLL for (int p = 0; p < G::A_PRODUCTS; ++p) {
+    copy_block<G, G::A_K_MAJOR, G::CTA_I>(a + p * G::CTA_I * 128, *operands.a[p], corner.i, k);
+  }
+  constexpr int PARTS = G::SPLIT ? 2 : 1;  // a split B holds each block's high parts, then its corrections
+  UNROLL for (int part = 0; part < PARTS; ++part) {
+    UNROLL for (int p = 0; p < G::B_PRODUCTS; ++p) {
+      copy_block<G, G::B_K_MAJOR, G::J>(a + G::A_BYTES + part * G::B_BYTES + p * G::J * 128, *operands.b[p], corner.j,
+                                        k * PARTS + part * G::BLOCK_K);
+    }
+  }
+}
+
+template <class G> DEVICE void multiply_stage(typename G::Accumulators& acc, u32 stage, int group) {
+  using T = typename G::Operand;
+  UNROLL for (int step = 0; step < STEPS; ++step) {
+    u32 a[G::SLABS][4], b[4];
+    UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
+      load_a<sizeof(T), G::A_K_MAJOR>(a[slab], stage + G::first_slab(group) + slab * G::SLAB_STRIDE, step);
+      if constexpr (same<T, tf32>) round_to_tf32(a[slab]);
+    }
+    UNROLL for (int j = 0; j < G::WIDTH; j += 16) {
+      load_b<G::B_K_MAJOR>(b, stage + G::A_BYTES, j, step);
+      if constexpr (same<T, tf32>) round_to_tf32(b);
+      UNROLL for (int slab = 0; slab < G::SLABS; ++slab) mma<T>(acc[slab] + j / 2, a[slab], b);
+    }
+  }
+}
+
+// Tensor cores truncate as they accumulate, so each stage's sum moves to `acc` by a rounding add.
+template <class G> DEVICE void multiply_split_stage(typename G::Accumulators& acc, u32 stage, int group) {
+  UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
+    u32 high[STEPS][4], corrections[STEPS][4], b[4];
+    UNROLL for (int step = 0; step < STEPS; ++step) {
+      load_a<4, G::A_K_MAJOR>(high[step], stage + G::first_slab(group) + slab * G::SLAB_STRIDE, step);
+      UNROLL for (int e = 0; e < 4; ++e) {
+        const Halves halves = split<true>(__uint_as_float(high[step][e]));
+        high[step][e] = halves.high, corrections[step][e] = halves.corrections;
+      }
+    }
+    UNROLL for (int j = 0; j < G::WIDTH; j += 16) {
+      float recent[8] = {};
+      UNROLL for (int step = 0; step < STEPS; ++step) {
+        load_b<true>(b, stage + G::A_BYTES + G::B_BYTES, j, step);
+        mma<bf16>(recent, corrections[step], b);
+      }
+      UNROLL for (int step = 0; step < STEPS; ++step) {
+        load_b<true>(b, stage + G::A_BYTES, j, step);
+        mma<tf32>(recent, high[step], b);
+      }
+      UNROLL for (int e = 0; e < 8; ++e) acc[slab][j / 2 + e] += recent[e];
+    }
+  }
+}
+
+template <class G, class Scratch, class Operands, class Epilogue>
+DEVICE void gemm(const Problem& problem, const Operands& operands, Epilogue epilogue) {
+  static_assert(!G::PINGPONG && G::MULTICAST == 1 && !G::SPLIT_K && G::STORE_PATCHES == 0 && G::STREAMS == 0);
+  extern __shared__ __align__(128) char memory[];
+  auto& shared = *reinterpret_cast<SharedMemory<G, Scratch>*>(memory);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
+  const auto address = [&](u32 stage) { return shared_address(shared.stages) + stage * G::STAGE_BYTES; };
+  follow_previous_kernel();
+
+  // The loads run STAGES - 1 blocks ahead, from one tile into the next, so they are in flight during an epilogue.
+  u32 next_tile = blockIdx.x, stage = 0;
+  int next_k = 0;
+  Corner next_corner = problem.corner<G>(next_tile, 0);
+  const auto load = [&](u32 to) INLINE {
+    if (next_tile < problem.tiles) copy_stage<G>(address(to), operands, next_corner, next_k);
+    commit_copies();
+    if ((next_k += G::BLOCK_K) >= problem.k) next_k = 0, next_corner = problem.corner<G>(next_tile += gridDim.x, 0);
+  };
+  ROLLED for (int s = 0; s < G::STAGES - 1; ++s) load(s);
+
+  Patches none{};
+  for (u32 index = blockIdx.x; index < problem.tiles; index += gridDim.x) {
+    Corner corner = problem.corner<G>(index, 0);
+    corner.i += group * G::I;
+    Tile<G> tile(problem, corner, warp, none);
+    epilogue(tile, shared.scratch[group], [&]() INLINE {
+      ROLLED for (int k = 0; k < problem.k; k += G::BLOCK_K) {
+        await_copies<G::STAGES - 2>();
+        __syncthreads();  // this stage has landed, and every warp has left the one before it
+        load(stage ? stage - 1 : G::STAGES - 1);
+        if constexpr (G::SPLIT) multiply_split_stage<G>(tile.acc, address(stage), group);
+        else multiply_stage<G>(tile.acc, address(stage), group);
+        stage = stage + 1 < G::STAGES ? stage + 1 : 0;
+      }
+      return true;
+    });
+  }
+}
+
+}  // namespace fxfuse

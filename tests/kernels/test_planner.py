@@ -1,0 +1,129 @@
+"""What Plans look like. Planning is pure, so none of this needs CUDA."""
+
+import random
+
+import pytest
+import torch
+
+from fxfuse.ir.extent import ProgramError
+from fxfuse.kernels.choice import matmul_of
+from fxfuse.kernels.cost import estimate
+from fxfuse.kernels.plan import divisor
+from fxfuse.kernels.target import H100, SMALLEST_SHARED_MEMORY, Gpu, Layout
+from fxfuse.kernels.tiling import Schedule, candidates
+from tests.kernels.cases import BF16, CASES, F32
+from tests.kernels.harness import Case
+
+MIB = 2**20
+A100, RTX_4090 = Gpu("A100", (8, 0), 108, 166912), Gpu("RTX 4090", (8, 9), 128, SMALLEST_SHARED_MEMORY)
+
+
+def plan_of(*arguments, **keywords):
+    case = Case(*arguments, **keywords)
+    return case.plan(*case.build("meta"))
+
+
+def roles(plan):
+    return [launch.kernel.name.split("_")[1] for launch in plan.launches]
+
+
+def pays(case, gpu=H100):
+    program, inputs = case.build("meta")
+    return estimate(program, tuple(map(Layout.of, inputs)), case.sizes, gpu).pays
+
+
+def test_every_case_has_a_plan_whose_kernels_are_named_for_a_profile():
+    for case in CASES:
+        assert all(launch.kernel.name.startswith("fxfuse_") for launch in case.plan(*case.build("meta")).launches)
+
+
+@pytest.mark.parametrize(
+    ("program", "kernels"),
+    [
+        ("gelu", ["linear"]),
+        ("swiglu", ["linear"]),
+        ("logsumexp", ["linear", "finish"]),
+        ("softmax", ["linear", "finish"]),
+        ("cross_entropy", ["linear", "finish", "finish"]),
+        ("batch_norm_softmax", ["linear", "finish", "finish"]),
+    ],
+)
+def test_a_program_is_cut_only_at_reductions_that_cross_tiles(program, kernels):
+    assert roles(plan_of(program, BF16, (4096, 1024, 4096))) == kernels
+
+
+def test_algebra_runs_no_matmul():
+    assert "linear" not in roles(plan_of("algebra", F32, (2048, 8192, 8192)))
+
+
+@pytest.mark.parametrize(
+    ("program", "shape"),
+    [("argmax", (65536, 128, 16384)), ("contrastive", (16384, 512, 16384)), ("cross_entropy", (8192, 2048, 128256))],
+)
+def test_a_reduction_stores_no_tile(program, shape):
+    assert plan_of(program, BF16, shape).workspace_bytes < 64 * MIB
+
+
+@pytest.mark.parametrize("program", ["softmax", "add_norm"])
+def test_a_normalised_tile_is_finished_in_its_output(program):
+    assert plan_of(program, BF16, (4096, 1024, 8192)).workspace_bytes < 4 * MIB
+
+
+def test_split_float32_copies_only_the_smaller_operand():
+    assert plan_of("gelu", F32, (1024, 8192, 8192)).workspace_bytes == 2 * 1024 * 8192 * 4
+    assert plan_of("gelu", F32, (16384, 768, 3072)).workspace_bytes == 2 * 768 * 3072 * 4
+
+
+@pytest.mark.parametrize("layout", ["rcr", "rrr", "crr", "ccr"])
+def test_aligned_half_precision_operands_are_read_in_place(layout):
+    assert plan_of("gelu", BF16, (4096, 1024, 4096), layout=layout).workspace_bytes == 0
+
+
+def test_batch_sizes_share_a_few_kernels():
+    sizes = [*range(1, 200, 7), *range(200, 20000, 397)]
+    plans = [plan_of("logsumexp", BF16, (m, 1024, 4096)) for m in sizes]
+    assert len({launch.kernel for plan in plans for launch in plan.launches}) <= 16
+
+
+def test_tiles_that_share_a_slot_belong_to_one_warpgroup():
+    """Otherwise they would race. This walks the tiles as `Problem::corner` does."""
+    draw = random.Random(0)
+    for _ in range(30):
+        program, inputs = Case("logsumexp", BF16, (draw.randint(1, 6000), 64, draw.randint(1, 30000))).build("meta")
+        matmul = matmul_of(program, [*map(Layout.of, inputs)])
+        tiling = draw.choice(list(candidates(matmul, H100)))
+        schedule = Schedule(tiling, matmul, H100)
+        (down, across), band, owners = schedule.grid, schedule.band, {}
+        parts = tiling.cluster_shape[1] // tiling.group_shape[1]
+        for tile in range(schedule.tiles):
+            top = tile // (band * across) * band
+            column, row = divmod(tile - top * across, min(band, down - top))
+            worker = tile % (schedule.clusters * (2 if tiling.pingpong else 1))
+            assert owners.setdefault((top + row, column * parts % schedule.slots("COLUMNS")), worker) == worker
+
+
+def test_a_divisor_divides():
+    draw = random.Random(0)
+    for number in [1, 2, 3, 7, 2**16, 2**31 - 1, *(draw.randint(1, 10**6) for _ in range(200))]:
+        _, multiplier, shift = divisor(number)
+        for n in (0, number - 1, number, 2**31 - 1, draw.randrange(2**31)):
+            assert multiplier < 2**32 and ((n * multiplier >> 32) + n) >> shift == n // number
+
+
+def test_dimensions_past_the_limit_are_declined():
+    with pytest.raises(ProgramError, match="dimensions up to"):
+        pays(Case("gelu", BF16, (2**31, 8, 8)))
+
+
+def test_what_pays():
+    assert pays(Case("gelu", BF16, (16384, 768, 3072)))
+    assert pays(Case("bare", F32, (4096, 4096, 4096)))
+    assert not pays(Case("bare", BF16, (4096, 4096, 4096)))
+    assert not pays(Case("bare", F32, (4096, 4096, 4096), precision="tf32"))
+
+
+def test_an_unmeasured_gpu_takes_only_wide_margins():
+    assert pays(Case("bare", F32, (4096, 4096, 4096)), A100)
+    assert not pays(Case("bare", F32, (4096, 4096, 4096)), RTX_4090)  # its float32 is as fast as its TF32
+    assert not pays(Case("gelu", torch.bfloat16, (16384, 2048, 3072)), A100)
+    assert pays(Case("algebra", BF16, (2048, 8192, 8192)), RTX_4090)

@@ -1,0 +1,58 @@
+"""Calls of the op itself."""
+
+import pytest
+import torch
+
+from fxfuse.failure import FxfuseWarning
+from fxfuse.ir import reference
+from fxfuse.runtime import op
+from tests.kernels.harness import Case
+
+pytestmark = pytest.mark.gpu
+
+
+def call_of(name, shape):
+    case = Case(name, torch.bfloat16, shape)
+    program, inputs = case.build("cuda", exact=False)
+    text = str(program)
+    return (lambda: op.fused(inputs, case.sizes, text)), program, inputs
+
+
+def test_ten_thousand_calls_on_two_streams_give_the_same_bits_and_hold_no_memory():
+    call, _, _ = call_of("batch_norm_softmax", (300, 264, 1000))
+    wanted, streams = call()[0], [torch.cuda.Stream(), torch.cuda.Stream()]
+    wrong = [torch.zeros((), dtype=torch.bool, device="cuda") for _ in streams]
+    torch.cuda.synchronize()
+    before = torch.cuda.memory_allocated()
+    for turn in range(10_000):
+        with torch.cuda.stream(streams[turn % 2]):
+            wrong[turn % 2] |= (call()[0] != wanted).any()
+    torch.cuda.synchronize()
+    assert not any(wrong)
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_a_call_does_not_wait_for_the_device():
+    call, _, _ = call_of("cross_entropy", (300, 264, 1000))
+    call()
+    torch.cuda._sleep(10**9)
+    call()
+    assert not torch.cuda.current_stream().query()
+
+
+def test_a_tensor_that_belies_the_program_is_an_error():
+    call, _, inputs = call_of("gelu", (64, 64, 64))
+    inputs[2] = inputs[2][:, :32]
+    with pytest.raises(ValueError, match=r"input 2 is .* and must be"):
+        call()
+
+
+def test_kernels_that_fail_at_a_new_size_leave_a_right_result_and_one_warning(monkeypatch):
+    from fxfuse.runtime import executor
+
+    monkeypatch.setattr(executor, "plan", lambda *_: 1 / 0)
+    call, program, inputs = call_of("gelu", (65, 72, 88))
+    with pytest.warns(FxfuseWarning, match="division by zero") as caught:
+        results = [call()[0], call()[0]]
+    assert len(caught) == 1
+    assert all(torch.equal(result, reference.run(program, inputs, (65, 88))[0]) for result in results)
