@@ -40,11 +40,11 @@ def configure(
         for module in gm.modules():
             if isinstance(module, fx.GraphModule) and make_masks_contiguous(module.graph):
                 module.recompile()
-    passes = {
+    passes: dict[str, inductor.GraphPass] = {
         "joint_custom_post_pass": contained()(steer),
         "post_grad_custom_pre_pass": functools.partial(fuse, judge=Judge(ours)),
     }
-    return ours, inductor.settings(mode, theirs, passes, functools.partial(fingerprint, ours))  # type: ignore[arg-type]
+    return ours, inductor.settings(mode, theirs, passes, functools.partial(fingerprint, ours))
 
 
 def fuse_graph(gm: fx.GraphModule, options: Mapping[str, Any] | None = None) -> fx.GraphModule:

@@ -49,7 +49,9 @@ def option_names() -> frozenset[str]:
     return frozenset(config.get_config_copy())
 
 
-def settings(mode: str | None, options: Mapping[str, Any], passes: Mapping[str, GraphPass], key: Any) -> dict[str, Any]:
+def settings(
+    mode: str | None, options: Mapping[str, Any], passes: Mapping[str, GraphPass], key: Callable[[], str]
+) -> dict[str, Any]:
     """Inductor's configuration for one compile. `passes` maps the names of its hooks to what we hang on them."""
     patches = {**(list_mode_options(mode) if mode and mode != "default" else {}), **options}
     for hook, ours in passes.items():
@@ -80,8 +82,9 @@ def trace_graph(gm: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, An
         kind = "inference" if inference else "backward" if details.get("is_backward") else "forward"
         return make_boxed_func(runner(graph, kind))
 
-    no_cache = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
-    with autograd_config.patch(force_non_lazy_backward_lowering=True, **no_cache):
+    with autograd_config.patch(
+        force_non_lazy_backward_lowering=True, enable_autograd_cache=False, enable_remote_autograd_cache=False
+    ):
         return compiler.compile_fx(gm, inputs, inner_compile=inner, config_patches=patches)
 
 

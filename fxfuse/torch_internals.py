@@ -1,6 +1,6 @@
 """The private PyTorch APIs that matching needs: symbolic sizes, fake tensors and operator schemas.
 
-The only other file that uses private APIs is `inductor.py`.
+Those of the compiler itself are in `inductor.py`.
 """
 
 from __future__ import annotations

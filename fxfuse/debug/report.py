@@ -80,7 +80,7 @@ def describe(match: Match, graph: str) -> RegionReport:
         fused=match.refusal is None,
         reason=match.refusal or _ending(match),
         ops=tuple(value.op for value in values if value.op in (*POINTWISE, *REDUCTIONS, "dot_sum")),
-        program=region and region.program,
+        program=region.program if region else None,
         paired=region is not None and node is not region.matmuls[0],
         layouts=layouts(region) if region else (),
         sizes=region.example_sizes if region else (),

@@ -98,13 +98,17 @@ class Frame:
         """The frame of a pointwise op on two tensors of one shape."""
         return Frame(tuple(merged(_join(a, b)) for a, b in zip(self.axes, other.axes, strict=True)))
 
-    def spread_groups(self) -> Frame:
-        """Where a value for each group is repeated once for each of its columns, takes the repeats as the columns."""
-        span = self.extent().span
-        repeat, columns = Factor(REPEAT, span, 0), Factor(COLUMNS, span, 1)
-        if self.factors.count(repeat) != 1:
+    def spread(self, m: Size, n: Size) -> Frame:
+        """Takes the repeats for the columns or the rows that the value was reduced over, if there are as many."""
+        extent, repeats = self.extent(), [factor.size for factor in self.factors if factor.along == REPEAT]
+        if extent.span != 1 and product(repeats) == (extent.span or n):
+            along = COLUMNS
+        elif not extent.rows and product(repeats) == m:
+            along = ROWS
+        else:
             return self
-        return Frame(tuple(merged(columns if factor == repeat else factor for factor in axis) for axis in self.axes))
+        taken = (Factor(along, size, product(repeats[i + 1 :])) for i, size in enumerate(repeats))
+        return Frame(tuple(merged(next(taken) if f.along == REPEAT else f for f in axis) for axis in self.axes))
 
     def fills(self, extent: Extent, m: Size, n: Size) -> bool:
         """Whether the tensor meets each element of the extent once, repeats aside."""

@@ -15,7 +15,7 @@ from fxfuse import torch_internals
 from fxfuse.ir import idioms
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import TILE, ProgramError
-from fxfuse.ir.ops import BOOLEAN, FLOAT, INTEGER
+from fxfuse.ir.ops import FLOAT, INTEGER, POINTWISE
 from fxfuse.ir.value import KINDS, Value
 from fxfuse.patterns import nodes
 from fxfuse.patterns.frame import REPEAT, Frame
@@ -24,6 +24,7 @@ from fxfuse.patterns.scope import Placed, Scope
 from fxfuse.patterns.sizes import shape_of, size_of
 
 MAX_PRODUCER_DEPTH = 24
+_ON_BOOLS = {"mul": "and", "minimum": "and", "add": "or", "maximum": "or"}
 _FILLS = {"aten.full": "fill_value", "aten.scalar_tensor": "s"}
 
 
@@ -42,7 +43,12 @@ def lift_pointwise(scope: Scope, node: fx.Node) -> Placed:
 
     outside = [arg for arg in node.all_input_nodes if arg not in scope.placed and nodes.is_tensor(arg)]
     if any(factor.along == REPEAT for arg in outside for factor in frame.narrow(shape_of(arg)).factors):
-        frame = frame.spread_groups()  # such as a group's statistic times a weight for each feature
+        # A reduced value meets a wider tensor. That belongs here if the region reads the tensor anyway, as in the
+        # backward of a norm. Any other is a tail that merely has the product's size.
+        frame = frame.spread(scope.m, scope.n)
+        leaves = ir.ancestry(_Producers(scope).read(arg, frame.narrow(shape_of(arg))) for arg in outside)
+        if any(leaf.op == "input" and leaf.extent == TILE and leaf not in scope.loaded for leaf in leaves):
+            raise ProgramError("its other operand varies along an axis that is not one of the product's")
 
     def read(arg: fx.Node) -> Value:
         return scope.placed[arg].value if arg in scope.placed else read_outside(scope, arg, frame)
@@ -56,7 +62,7 @@ def read_outside(scope: Scope, node: fx.Node, frame: Frame) -> Value:
 
     Its pointwise producers are computed in the region too, unless that would read more bytes than the tensor has.
     """
-    value = _Producers(scope).read(node, frame.narrow(shape_of(node)), MAX_PRODUCER_DEPTH)
+    value = _Producers(scope).read(node, frame.narrow(shape_of(node)))
     scope.loaded.update(leaf for leaf in ir.ancestry([value]) if leaf.op == "input")
     return value
 
@@ -67,7 +73,7 @@ class _Producers:
         self.known: dict[tuple[fx.Node, Frame, bool], Value] = {}
         self.bytes: dict[Value, int] = {}  # of each input that the region does not read yet
 
-    def read(self, node: fx.Node, frame: Frame, depth: int, thrifty: bool = True) -> Value:
+    def read(self, node: fx.Node, frame: Frame, depth: int = MAX_PRODUCER_DEPTH, thrifty: bool = True) -> Value:
         """Without `thrifty`, computes all the producers that it can, whatever their inputs cost."""
         if (node, frame, thrifty) not in self.known:
             # All of them may be cheap where some are not: where(label != -100, label, 0) reads only the labels.
@@ -123,6 +129,8 @@ def _compute(scope: Scope, node: fx.Node, read: Callable[[fx.Node], Value]) -> V
     if nodes.name(node) == nodes.CAST:
         return ir.cast(idioms.widened(read(nodes.source(node))), result)
     op, named = nodes.TABLE[nodes.name(node)], nodes.arguments(node)
+    if result == torch.bool:
+        op = POINTWISE[_ON_BOOLS.get(op.name, op.name)]
     alpha = named.pop("alpha", 1)
     if named.pop("rounding_mode", None) is not None:
         raise ProgramError("division with a rounding mode is not supported")
@@ -132,7 +140,7 @@ def _compute(scope: Scope, node: fx.Node, read: Callable[[fx.Node], Value]) -> V
 
     dtype = result
     if op.predicate:
-        dtype = torch.bool if op.kinds == BOOLEAN and "logical" in nodes.name(node) else _common_dtype(args)
+        dtype = _common_dtype(args)
 
     def operand(arg: Any, dtype: torch.dtype) -> Value:
         if not nodes.is_tensor(arg):

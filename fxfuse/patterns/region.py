@@ -76,7 +76,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
     program = Program(tuple(map(Output, values, padded)), precision)
 
     left_out = (node for node in growth.members if node not in members and not nodes.is_view(node))
-    stops = dict.fromkeys(itertools.islice(left_out, 1), _RECOMPUTED) | growth.stops
+    stops = growth.stops | dict.fromkeys(itertools.islice(left_out, 1), _RECOMPUTED)
     return Region(
         program=program,
         matmuls=tuple(matmul.node for matmul in growth.matmuls if matmul.node in members),

@@ -91,6 +91,7 @@ EXACT = {
     "comparisons": lambda y: (y > 0.3, y <= y.T.amin(1) + 4, y.relu() != 0),
     "equal-to-its-max": lambda y: y == y.amax(1, keepdim=True),
     "count": lambda y: ((y > 0).sum(1), (y > 4).any(0), (y > -9).all()),
+    "logic": lambda y: (torch.logical_and(y, y > 1), y.isfinite(), (y > 1) + (y < -1)),
     "to-integer": lambda y: y.long() * 3 + 1,
 }
 
@@ -179,8 +180,9 @@ def test_a_sum_of_an_affine_function_needs_no_matmul(target, row, dtype):
     assert not tracer.report.regions[0].program.products
 
 
-def test_a_tail_that_leaves_the_extents_stays_outside(target):
-    tracer = target.check(lambda x, w, b: F.linear(x, w, b).amax(1, keepdim=True) + x, *linear(), whole=False)
+@pytest.mark.parametrize("n", [N, K])
+def test_a_tail_that_leaves_the_extents_stays_outside(target, n):
+    tracer = target.check(lambda x, w, b: F.linear(x, w, b).amax(1, keepdim=True) + x, *linear(n=n), whole=False)
     assert tracer.report.regions[0].fused
     assert leftovers(tracer) == ["aten.add"]
 

@@ -69,6 +69,13 @@ def test_swiglu(target):
     assert any("silu" in region.ops for region in report.regions if region.graph == "backward")
 
 
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm, nn.BatchNorm1d])
+def test_the_backward_of_a_norm_joins_the_matmul_before_it(target, norm):
+    report = target.check(nn.Sequential(norm(K), nn.Linear(K, N)), torch.randn(M, K), train=True).report
+    (region,) = (region for region in report.regions if "sum" in region.ops)
+    assert region.reason == "runs to the end of the graph"
+
+
 def test_batch_norm_updates_its_statistics(target):
     model = nn.Sequential(nn.Linear(K, N, bias=False), nn.BatchNorm1d(N), nn.Tanh())
     assert "deviation" in target.check(model, torch.randn(M, K), train=True).report.regions[0].ops

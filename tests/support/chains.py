@@ -106,7 +106,8 @@ class Chain:
             y = F.glu(y)
         results = []
         for i, (name, argument) in enumerate(self.steps):
-            results += [y] * (i == self.escapes)
+            if i == self.escapes:
+                results.append(y)
             y = POINTWISE[name](y, side) if name in POINTWISE else {**ALONG_AN_AXIS, **IN_GROUPS}[name](y, argument)
         return [*results, y]
 
