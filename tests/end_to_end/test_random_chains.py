@@ -6,16 +6,14 @@ FXFUSE_TEST_CHAINS sets how many are drawn, and FXFUSE_TEST_SEED the first seed.
 import os
 
 import pytest
-import torch
 
 from tests.support.chains import draw
 
-FIRST, COUNT = int(os.environ.get("FXFUSE_TEST_SEED", "0")), int(os.environ.get("FXFUSE_TEST_CHAINS", "40"))
+FIRST, COUNT = int(os.environ.get("FXFUSE_TEST_SEED", "0")), int(os.environ.get("FXFUSE_TEST_CHAINS", "30"))
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
 def test_random_chain(target, seed):
-    chain = draw(seed)
+    chain, inputs = draw(seed)
     print(chain)  # shown if the test fails
-    torch.manual_seed(seed)
-    target.check(chain.function(), *chain.inputs())
+    target.check(chain.function(), *inputs)

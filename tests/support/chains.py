@@ -113,7 +113,17 @@ class Chain:
 
 
 def draw(seed):
+    """A chain and its inputs. Never one that cancels to zero, such as the mean of a centred row: that is all noise."""
     rng = random.Random(seed)
+    torch.manual_seed(seed)
+    while True:
+        chain = _draw(rng)
+        inputs = chain.inputs()
+        if all(y.abs().max() > 1e-4 for y in chain.function()(*(x.float() for x in inputs))):
+            return chain, inputs
+
+
+def _draw(rng):
     m = rng.choice([1, 2, 7, 64, 129, 300, 520])
     k = rng.choice([2, 8, 50, 64, 136, 777])
     n = rng.choice([64, 96, 257, 520, 1024, 1536, *([1, 10] if m > 1 else [])])  # Inductor unrolls tiny matmuls
