@@ -77,6 +77,11 @@ class Program:
     def names(self) -> dict[Value, str]:
         return {value: f"v{i}" for i, value in enumerate(self.values)}
 
+    @property
+    def line(self) -> str:
+        """The text on one line, as the op carries it: Inductor quotes an op's arguments in comments of its code."""
+        return "; ".join(map(str.strip, str(self).splitlines()))
+
     def __str__(self) -> str:
         lines = [f"program {self.precision}"]
         for value, name in self.names.items():
@@ -89,9 +94,9 @@ class Program:
 
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Program:
-    """The inverse of `str(program)`."""
+    """The inverse of `str(program)`, and of `program.line`."""
     try:
-        head, *body, tail = (line.strip() for line in text.strip().splitlines())
+        head, *body, tail = (line.strip() for line in re.split("[;\n]", text.strip()))
         values: dict[str, Value] = {}
         for line in body:
             match = _LINE.fullmatch(line)

@@ -14,28 +14,28 @@ _CACHE_MEGABYTES = 40
 class Rates:
     """Microseconds, unless it says otherwise."""
 
-    launch: float = 5.91  # of the first kernel, with its first loads
-    follow: float = 2.1  # of each later one
-    memory: float = 0.325  # for a MB of device memory
-    evict: float = 0.15  # more for each of the first MBs, which push written lines out of L2
-    cache: float = 0.0325  # for a MB from L2, all multiprocessors together
-    load: float = 0.00926  # for a KB into one multiprocessor
-    latency: float = 0.495  # of a stage's loads
-    multiply: float = 0.404  # one stage of a 128 x 256 tile
-    split: float = 1.47  # times that, for split float32
-    read: float = 0.00301  # for a KB that the tensor cores read from shared memory
-    turn: float = 0.169  # for each stage of split float32, which the warpgroups wait for
-    tile: float = 0.16  # between two tiles' main loops
-    instruction: float = 0.222  # for each element of a 128 x 256 tile, with both warpgroups at work
-    alone: float = 2.24  # times that, beside the other warpgroup's main loop
-    drag: float = 0.0689  # the share of an epilogue that ping-pong does not hide
-    store: float = 1.22  # instructions, in effect, for each byte of an element that is stored or streamed
-    gather: float = 2.53  # for a split K
-    partial: float = 2.56  # for each 128 x 256 of its accumulators
-    fetch: float = 0.2  # the slowdown of an epilogue for each KiB of its code past the instruction cache, in tenths
-    portable: float = 1.6  # times the tensor cores' time, through mma.sync
-    unaligned: float = 0.05  # for a KB of a stage that is loaded element by element
-    sweep: float = 0.0403  # for an instruction on each of a million elements
+    launch: float = 4.84  # of the first kernel, with its first loads
+    follow: float = 3.09  # of each later one
+    memory: float = 0.346  # for a MB of device memory
+    evict: float = 0.185  # more for each of the first MBs, which push written lines out of L2
+    cache: float = 0.0237  # for a MB from L2, all multiprocessors together
+    load: float = 0.00894  # for a KB into one multiprocessor
+    latency: float = 0.459  # of a stage's loads
+    multiply: float = 0.188  # one stage of a 128 x 256 tile
+    split: float = 1.13  # times that, for split float32
+    read: float = 0.00539  # for a KB that the tensor cores read from shared memory
+    turn: float = 0.144  # for each stage of split float32, which the warpgroups wait for
+    tile: float = 0.0712  # between two tiles' main loops
+    instruction: float = 0.212  # for each element of a 128 x 256 tile, with both warpgroups at work
+    alone: float = 2.19  # times that, beside the other warpgroup's main loop
+    drag: float = 0.0667  # the share of an epilogue that ping-pong does not hide
+    store: float = 1.51  # instructions, in effect, for each byte of an element that is stored or streamed
+    gather: float = 2.71  # for a split K
+    partial: float = 3.92  # for each 128 x 256 of its accumulators
+    fetch: float = 0.0992  # the slowdown of an epilogue for each KiB of its code past the instruction cache, in tenths
+    portable: float = 1.74  # times the tensor cores' time, through mma.sync
+    unaligned: float = 0.0726  # for a KB of a stage that is loaded element by element
+    sweep: float = 0.0239  # for an instruction on each of a million elements
 
     def memory_us(self, megabytes: float) -> float:
         return self.memory * megabytes + self.evict * min(megabytes, _CACHE_MEGABYTES)

@@ -89,7 +89,7 @@ class _Emitter:
 
     def region(self, region: Region, op: Callable[..., Any]) -> dict[fx.Node, fx.Node]:
         inputs = [self.operand(operand) for operand in region.inputs]
-        call = self.call(op, inputs, [self.size(size) for size in region.sizes], str(region.program))
+        call = self.call(op, inputs, [self.size(size) for size in region.sizes], region.program.line)
         outputs: dict[int, fx.Node] = {}
         replacements = {}
         for result in region.results:

@@ -19,7 +19,8 @@ def test_the_text_form_loses_nothing():
     pooled = ir.reduce("argmax", ir.rounded(PRODUCT, torch.bfloat16), group(4))
     values += [ir.pointwise("where", ir.constant(True), pooled, ir.size(2)), ir.dot_sum(PRODUCT, ir.constant(1.0), ROW)]
     program = Program(tuple(Output(value, padded=i == 0) for i, value in enumerate(values)), "tf32")
-    assert parse(str(program)) == program
+    assert parse(str(program)) == program == parse(program.line)
+    assert "\n" not in program.line
 
 
 @pytest.mark.parametrize(

@@ -47,8 +47,11 @@ template <class T> DEVICE float unpack(u32 word, bool high) {
   else return widen(f16{u16(high ? word >> 16 : word)});
 }
 
+// A lone f16 is converted in the high half. In the low one, ptxas takes it to read an accumulator too early, and
+// serialises the main loop.
 template <class T, class Wide> DEVICE T narrow(Wide x) {
-  if constexpr (sizeof(T) == 2) return T{u16(pack<T>(x, 0.f))};
+  if constexpr (same<T, f16>) return T{u16(pack<T>(0.f, x) >> 16)};
+  else if constexpr (same<T, bf16>) return T{u16(pack<T>(x, 0.f))};
   else return x;
 }
 
