@@ -12,6 +12,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "executor": ("auto", "reference"),
     "force": (False, True),
     "fp32": ("split", "native"),
+    "memory": ("default", "low"),
 }
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
@@ -21,6 +22,7 @@ class Options:
     executor: str = "auto"  # "reference" rewrites on any device, and interprets each Program in PyTorch
     force: bool = False  # fuse every legal region, even where it does not pay
     fp32: str = "split"  # "native" leaves float32 products to cuBLAS, unless PyTorch allows TF32
+    memory: str = "default"  # "low" never lets a training head hold all its logits
 
 
 def parse(given: Mapping[str, Any] | None, others: Collection[str] = ()) -> tuple[Options, dict[str, Any]]:
