@@ -10,6 +10,10 @@ class FxfuseWarning(UserWarning):
     """Something of ours failed, and the result came from Inductor or from PyTorch instead."""
 
 
+class UsageError(Exception):
+    """A command cannot do what was asked of it. The message is all that its user needs to see."""
+
+
 @functools.cache
 def warn_once(message: str) -> None:
     warnings.warn(f"fxfuse: {message}", FxfuseWarning, stacklevel=2)

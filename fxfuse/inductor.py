@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,6 +99,17 @@ def fresh_dynamo() -> Iterator[None]:
         torch.compiler.reset()
 
 
+@contextlib.contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """They log a traceback for each error that they raise, such as a model's mismatched shapes."""
+    log = logging.getLogger(FakeTensor.__module__)
+    before, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = before
+
+
 def reset_cuda_graphs() -> None:
     if torch.cuda.is_initialized():
         from torch._inductor.cudagraph_trees import reset_cudagraph_trees
@@ -105,10 +117,10 @@ def reset_cuda_graphs() -> None:
         reset_cudagraph_trees()
 
 
-def decompose(gm: fx.GraphModule) -> fx.GraphModule:
+def decompose(gm: fx.GraphModule, keep: Container[str] = ()) -> fx.GraphModule:
     """An ATen graph in the form that Inductor gives its passes: functional, decomposed, with fake tensors.
 
-    The result is called as `gm` is, and holds the same parameters and buffers.
+    The result is called as `gm` is, and holds the same parameters and buffers. `keep` names operators to leave whole.
     """
     inputs = gm.graph.find_nodes(op="placeholder")
     attributes = {node: operator.attrgetter(str(node.target))(gm) for node in gm.graph.find_nodes(op="get_attr")}
@@ -119,9 +131,10 @@ def decompose(gm: fx.GraphModule) -> fx.GraphModule:
         known = dict(zip([*inputs, *state], args, strict=True))
         return fx.Interpreter(gm).run(initial_env=known, enable_io_processing=False)
 
+    table = {op: rule for op, rule in select_decomp_table().items() if str(op) not in keep}
     # The state goes in as inputs, because functionalization follows the mutations of nothing else.
     with mode, enable_python_dispatcher(), torch.no_grad():
-        traced = make_fx(torch.func.functionalize(run), select_decomp_table())(*examples)
+        traced = make_fx(torch.func.functionalize(run), table)(*examples)
     root = {str(node.target): getattr(traced, str(node.target)) for node in traced.graph.find_nodes(op="get_attr")}
     graph = fx.Graph()
     graph.output(graph.graph_copy(traced.graph, {}))
@@ -138,6 +151,17 @@ def decompose(gm: fx.GraphModule) -> fx.GraphModule:
     result = fx.GraphModule(root | {str(node.target): tensor for node, tensor in state.items()}, graph)
     view_to_reshape(result)
     return result
+
+
+def trace_on_fakes(
+    function: Callable[..., Any], like: Sequence[torch.Tensor], devices: Sequence[torch.device]
+) -> fx.GraphModule:
+    """The ATen graph of an inference call, on tensors with these layouts and devices. It needs no GPU."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    with mode, enable_python_dispatcher(), torch.no_grad():
+        pairs = zip(like, devices, strict=True)
+        inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) for x, device in pairs]
+        return make_fx(function)(*inputs)
 
 
 def _in_one_fake_mode(inputs: list[Any], state: list[torch.Tensor]) -> tuple[FakeTensorMode, list[Any]]:

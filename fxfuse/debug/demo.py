@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
-import textwrap
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxfuse.debug import timing
+from fxfuse.debug.console import field, say, show_errors, showing_fallbacks, why_no_gpu
 from fxfuse.debug.explain import explain
-from fxfuse.debug.numerics import check_numerics, relative_error, split_allowance
 from fxfuse.debug.report import RegionReport
 from fxfuse.kernels.planner import plan
 from fxfuse.kernels.target import H100
@@ -76,36 +73,24 @@ MODELS = {"lse-chain": LseChain, "gelu-softmax": GeluSoftmax, "mean-residual": M
 
 def run(dtypes: Sequence[str], use_gpu: bool = True) -> bool:
     """Prints the demo. Returns whether every check passed."""
-    no_gpu = _why_no_gpu() if use_gpu else "The GPU is not used."
+    no_gpu = why_no_gpu() if use_gpu else "The GPU is not used."
     if no_gpu is None:
-        _say(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Errors are relative, against float64.")
+        say(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Errors are relative, against float64.")
     else:
-        _say(f"{no_gpu} The regions run on the reference executor, on the CPU, with torch {torch.__version__}.")
+        say(f"{no_gpu} The regions run on the reference executor, on the CPU, with torch {torch.__version__}.")
         if missing := device.unavailable():
-            _say(f"No kernel is compiled: {missing}.")
+            say(f"No kernel is compiled: {missing}.")
     failed = []
     for (name, model), dtype in itertools.product(MODELS.items(), dtypes):
-        _say(f"\n{name}, {dtype}: {model.__doc__}")
-        with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        say(f"\n{name}, {dtype}: {model.__doc__}")
+        with torch.no_grad(), showing_fallbacks() as fallbacks:
             passed = _show(model, getattr(torch, dtype), on_gpu=no_gpu is None)
-        # After a failure of its own fxfuse still gives the right answer, which must not pass for success here.
-        fallbacks = [str(warning.message) for warning in caught if str(warning.message).startswith("fxfuse")]
-        for fallback in fallbacks:
-            _field("FAILED", fallback)
         if fallbacks or not passed:
             failed.append(f"{name} in {dtype}")
-    _say(f"\nFAILED: {', '.join(failed)}." if failed else "\nEvery result passes the numerics test.")
+    say(f"\nFAILED: {', '.join(failed)}." if failed else "\nEvery result passes the numerics test.")
     if no_gpu:
-        _say("Nothing was timed, and no kernel was run: that needs a Hopper GPU (H100 or H200).")
+        say("Nothing was timed, and no kernel was run: that needs a Hopper GPU (H100 or H200).")
     return not failed
-
-
-def _why_no_gpu() -> str | None:
-    if not torch.cuda.is_available() or torch.version.hip:
-        return "PyTorch sees no NVIDIA GPU."
-    reason = device.gpu_of(torch.cuda.current_device()).refusal or device.unavailable()
-    return reason and f"The GPU is not used: {reason}."
 
 
 def _show(make: type[_Model], dtype: torch.dtype, on_gpu: bool) -> bool:
@@ -116,15 +101,15 @@ def _show(make: type[_Model], dtype: torch.dtype, on_gpu: bool) -> bool:
 
     regions = explain(model, options=options)(x).regions
     if not regions:
-        _field("FAILED", "the matmul was not found")
+        field("FAILED", "the matmul was not found")
         return False
     (region,) = regions
-    _field("M x K x N", " x ".join(map(str, region.shape)))
+    field("M x K x N", " x ".join(map(str, region.shape)))
     if region.fused and region.program is not None:
         start = "matmul" if region.program.products else "no matmul (by algebra)"
-        _field("fused", " > ".join([start, *region.ops]))
+        field("fused", " > ".join([start, *region.ops]))
     else:
-        _field("not fused", region.reason)
+        field("not fused", region.reason)
     built = not region.fused or device.unavailable() is not None or _show_kernels(region, on_gpu)
 
     contenders: dict[str, Callable[[Tensor], Tensor]] = {"eager": model}
@@ -132,7 +117,7 @@ def _show(make: type[_Model], dtype: torch.dtype, on_gpu: bool) -> bool:
         contenders["Inductor"] = torch.compile(model)
     contenders["fxfuse"] = torch.compile(model, backend="fxfuse", options=options)
     calls = {name: functools.partial(contender, x) for name, contender in contenders.items()}
-    accurate = _show_errors({name: call() for name, call in calls.items()}, model, x)
+    accurate = show_errors({name: call() for name, call in calls.items()}, model, [x])
     if on_gpu:
         _show_times(calls, region)
     return built and accurate
@@ -147,40 +132,19 @@ def _show_kernels(region: RegionReport, on_gpu: bool) -> bool:
         try:
             binary = compiler.build(launch.kernel, gpu.architecture)
         except compiler.CompileError as error:
-            _field("FAILED", str(error))
+            field("FAILED", str(error))
             return False
         spills = f", {binary.spill_bytes} bytes spilled" if binary.spill_bytes else ""
-        _field("compiled", f"{launch.kernel.name} ({gpu.architecture}, {binary.registers} registers{spills})")
-    return True
-
-
-def _show_errors(results: dict[str, Tensor], model: nn.Module, x: Tensor) -> bool:
-    run_exact = functools.partial(copy.deepcopy(model).double(), x.double())
-    exact = run_exact()
-    _field("error", ", ".join(f"{name} {relative_error(result, exact):.1e}" for name, result in results.items()))
-    allowance = split_allowance(run_exact) if x.dtype == torch.float32 else 0
-    try:
-        check_numerics(results["fxfuse"], results["eager"], exact, allowance=allowance)
-    except AssertionError as error:
-        _field("FAILED", str(error))
-        return False
+        field("compiled", f"{launch.kernel.name} ({gpu.architecture}, {binary.registers} registers{spills})")
     return True
 
 
 def _show_times(calls: dict[str, functools.partial[Tensor]], region: RegionReport) -> None:
     times = timing.device_times(calls)
-    _field("time", ", ".join(f"{name} {microseconds:.0f} us" for name, microseconds in times.items()))
+    field("time", ", ".join(f"{name} {microseconds:.0f} us" for name, microseconds in times.items()))
     ratios = ", ".join(f"{times[name] / times['fxfuse']:.2f}x over {name}" for name in ("eager", "Inductor"))
     if region.fused and region.program is not None:
         split = region.program.precision == "split"
         source = "algebra" if not region.program.products else "float32 on tensor cores" if split else "fusion"
         ratios += f" ({source})"
-    _field("speedup", ratios)
-
-
-def _field(label: str, text: str) -> None:
-    _say(textwrap.fill(text, 120, initial_indent=f"  {label:11}", subsequent_indent=" " * 13))
-
-
-def _say(text: str) -> None:
-    print(text, flush=True)  # compiling is slow, so show progress through a pipe too
+    field("speedup", ratios)

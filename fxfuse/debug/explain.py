@@ -19,17 +19,21 @@ from fxfuse.patterns import nodes
 
 
 def explain(
-    model: Callable[..., Any], *, options: Mapping[str, Any] | None = None, dynamic: bool | None = None
+    model: Callable[..., Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    dynamic: bool | None = None,
+    judge: Judge | None = None,
 ) -> Callable[..., Report]:
     """`explain(model)(*inputs)` runs the model once and reports on each matmul, forward and backward.
 
     Buffers, inputs, gradients and random generators are left as they were. Like `torch._dynamo.explain`, it resets
-    Dynamo, so compiled functions are traced again at their next call.
+    Dynamo, so compiled functions are traced again at their next call. `judge` replaces the one that `options` imply.
     """
     parse(options, inductor.option_names())  # a wrong option fails here, and not from deep inside Dynamo
 
     def run(*args: Any, **kwargs: Any) -> Report:
-        tracer = Tracer(options)
+        tracer = Tracer(options, judge)
         with inductor.fresh_dynamo(), _undone(model, tracer):
             torch.compile(model, backend=tracer, dynamic=dynamic)(*args, **kwargs)
         return tracer.report
