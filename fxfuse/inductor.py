@@ -16,10 +16,13 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import config as autograd_config
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import compile_fx as compiler
-from torch._inductor import config, list_mode_options
+from torch._inductor import config, ir, list_mode_options, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import reorder_for_locality, view_to_reshape
+from torch._inductor.lowering import fallback_handler, register_lowering
+from torch._inductor.select_algorithm import extern_kernels
+from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -110,6 +113,15 @@ def quiet_fake_tensors() -> Iterator[None]:
         log.disabled = before
 
 
+def lower_to_row_stride(op: Any) -> None:
+    """Makes `op(matrix, pitch)` no kernel of its own: the one that computes the matrix writes it with that stride."""
+
+    def lower(matrix: Any, pitch: int) -> Any:
+        return ir.ExternKernel.require_exact_strides(matrix, [pitch, 1])
+
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+
+
 def reset_cuda_graphs() -> None:
     if torch.cuda.is_initialized():
         from torch._inductor.cudagraph_trees import reset_cudagraph_trees
@@ -177,3 +189,23 @@ def _in_one_fake_mode(inputs: list[Any], state: list[torch.Tensor]) -> tuple[Fak
             return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 
     return mode, [fake(x) for x in (*inputs, *state)]
+
+
+def autotunes() -> bool:
+    """Whether the compile in progress was asked to time its choices."""
+    return bool(config.max_autotune or config.max_autotune_gemm)
+
+
+def call_directly(operator: Any, function: Callable[..., Any]) -> None:
+    """Makes Inductor's code call an operator's Python function, which saves the dispatcher's round trip through C++."""
+    name = operator.name().replace("::", "_")
+    setattr(extern_kernels, name, function)
+
+    @register_lowering(operator, type_promotion_kind=None)
+    def lower(*args: Any) -> Any:
+        outputs = fallback_handler(operator, add_to_fallback_set=False)(*args)
+        for output in outputs:  # they are new tensors, so aligned even where an input is not
+            V.graph.unaligned_buffers.discard(output.get_name())
+        if not (V.graph.cpp_wrapper or V.graph.fx_wrapper):
+            outputs[0].data.data.inputs[0].set_python_kernel_name(f"extern_kernels.{name}")
+        return outputs

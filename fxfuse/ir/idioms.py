@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from fxfuse.ir import gelu
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import WHOLE, Extent
 from fxfuse.ir.ops import FLOAT, POINTWISE, REDUCTIONS
@@ -72,8 +73,7 @@ def _rule(*ops: str) -> Callable[[Rule], Rule]:
 
 
 def _is(value: Value, number: float) -> bool:
-    """Models spell constants such as sqrt(2/pi) with as few digits as float32 needs."""
-    return value.op == "constant" and math.isclose(value.literal or 0, number, rel_tol=1e-7)
+    return value.op == "constant" and value.literal == number
 
 
 def _either_way(value: Value, op: str) -> Iterator[tuple[Value, ...]]:
@@ -112,54 +112,39 @@ def _small_power(value: Value) -> Value | None:
     return powers[exponent.literal]() if exponent.op == "constant" and exponent.literal in powers else None
 
 
-@_rule("mul", "div")
+@_rule("reciprocal", "div")
+def _sigmoid(value: Value) -> Value | None:
+    """Also x / (1 + exp(-x)), which is SiLU."""
+    numerator = value.args[0] if value.op == "div" else ir.constant(1.0)
+    for one, term in _either_way(value.args[-1], "add"):
+        if _is(one, 1) and term.op == "exp" and term.args[0].op == "neg":
+            (x,) = term.args[0].args
+            if numerator is x or _is(numerator, 1):
+                return apply("silu" if numerator is x else "sigmoid", x, dtype=value.dtype)
+    return None
+
+
+@_rule("mul")
 def _silu(value: Value) -> Value | None:
     for x, gate in _either_way(value, "mul"):
         if gate.op == "sigmoid" and gate.args[0] is x:
             return apply("silu", x, dtype=value.dtype)
-    x, divisor = value.args
-    for one, term in _either_way(divisor, "add") if value.op == "div" else ():
-        if _is(one, 1) and term.op == "exp" and term.args[0].op == "neg" and term.args[0].args[0] is x:
-            return apply("silu", x, dtype=value.dtype)
     return None
-
-
-# x/2 * (1 + f(p(x))): for each f, the op that this is, and the coefficients of p.
-_GELUS = {
-    "erf": ("gelu", {1: math.sqrt(0.5)}),
-    "tanh": ("gelu_tanh", {1: math.sqrt(2 / math.pi), 3: 0.044715 * math.sqrt(2 / math.pi)}),
-}
 
 
 @_rule("mul")
 def _gelu(value: Value) -> Value | None:
-    for pair, third in _either_way(value, "mul"):
-        for first, second in _either_way(pair, "mul"):
-            for half, x, gate in ((first, second, third), (first, third, second), (third, first, second)):
-                for one, curve in _either_way(gate, "add"):
-                    if _is(half, 0.5) and _is(one, 1) and curve.op in _GELUS:
-                        name, wanted = _GELUS[curve.op]
-                        found = _polynomial(curve.args[0], x, depth=6) or {}
-                        if found.keys() == wanted.keys() and all(_is(ir.constant(found[i]), wanted[i]) for i in found):
-                            return apply(name, x, dtype=value.dtype)
-    return None
+    found = gelu.activation(value)
+    return found and apply(*found, dtype=value.dtype)
 
 
-def _polynomial(value: Value, x: Value, depth: int) -> dict[int, float] | None:
-    """The coefficient of each power of x, if the value is a short polynomial in it."""
-    if value is x:
-        return {1: 1.0}
-    if value.op == "constant":
-        return {0: float(value.literal or 0)}
-    if depth == 0 or value.op not in ("add", "mul", "div", "cast"):
+@_rule("add")
+def _gelu_slope(value: Value) -> Value | None:
+    """Where the incoming gradient is infinite, autograd's sum of terms may give NaN, and this an infinity."""
+    if (found := gelu.slope(value)) is None:
         return None
-    a, b = _polynomial(value.args[0], x, depth - 1), _polynomial(value.args[-1], x, depth - 1)
-    if a is None or b is None or value.op == "cast":
-        return a if b else None
-    if value.op == "div":
-        return {i: c / b[0] for i, c in a.items()} if b.keys() == {0} and b[0] else None
-    terms = [*a.items(), *b.items()] if value.op == "add" else [(i + j, a[i] * b[j]) for i in a for j in b]
-    return {power: sum(c for i, c in terms if i == power) for power, _ in terms}
+    name, x, gradient = found
+    return apply(name, x) if gradient is None else apply("mul", gradient, apply(name, x), dtype=value.dtype)
 
 
 # Softmax and its relatives

@@ -5,17 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import fx
 
 from fxfuse.ir.extent import ProgramError
 from fxfuse.ir.ops import FLOAT
 from fxfuse.ir.value import KINDS
 from fxfuse.patterns import nodes
+from fxfuse.patterns.alignment import before_padding
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.sizes import Size, product, shape_of, strides_of
-
-_ALIGNMENT = 16  # bytes; Inductor pads a matmul's operands to a multiple of this
 
 
 @dataclass(frozen=True)
@@ -66,40 +64,8 @@ def recognise(node: fx.Node) -> Matmul:
     return Matmul(node, left, right, bias if beta != 0 else None, float(alpha), float(beta))
 
 
-def unpadded(operand: Operand) -> Operand:
-    """Reads the tensor that Inductor padded, where the operand slices all of the padding off again.
-
-    A matrix with unaligned rows keeps its padded copy, which the kernels load faster.
-    """
-    inner = _before_padding(operand.node)
-    if inner is None or not operand.steps:
-        return operand
-    shape = list(shape_of(operand.node))
-    for view, *args in operand.steps:
-        if view is torch.ops.aten.slice.Tensor and (args[1], args[3]) == (0, 1):
-            shape[args[0]] = args[2]
-        else:
-            return operand
-    if tuple(shape) != shape_of(inner):
-        return operand
-    pitches = [stride for stride, size in zip(strides_of(inner), shape, strict=True) if size != 1 and stride != 1]
-    aligned = all(isinstance(pitch, int) and pitch * operand.dtype.itemsize % _ALIGNMENT == 0 for pitch in pitches)
-    return Operand.of(inner) if aligned else operand
-
-
-def _before_padding(node: fx.Node) -> fx.Node | None:
-    """The tensor that this node extends with zeros at the ends of its axes."""
-    if nodes.name(node) != "aten.constant_pad_nd":
-        return None
-    named = nodes.arguments(node)
-    widths = named["pad"]
-    if named["value"] != 0 or not all(isinstance(width, int) and width >= 0 for width in widths) or any(widths[::2]):
-        return None
-    return nodes.source(node)
-
-
 def _depth_before_padding(left: fx.Node, right: fx.Node) -> Size | None:
-    a, b = _before_padding(left), _before_padding(right)
+    a, b = before_padding(left), before_padding(right)
     return shape_of(a)[1] if a is not None and b is not None and shape_of(a)[1] == shape_of(b)[0] else None
 
 

@@ -10,14 +10,14 @@ from torch import Tensor, fx
 
 from fxfuse.ir import algebra
 from fxfuse.ir import value as ir
-from fxfuse.ir.extent import TILE
+from fxfuse.ir.extent import DEPTH, TILE
 from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value
 from fxfuse.patterns import nodes
+from fxfuse.patterns.alignment import aligned
 from fxfuse.patterns.frame import Frame
 from fxfuse.patterns.growth import Growth
-from fxfuse.patterns.matmul import unpadded
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.outputs import choose_outputs, outside_readers
 from fxfuse.patterns.sizes import Size
@@ -70,8 +70,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
     operands = {value: operand for (operand, _), value in scope.inputs.items()}
     used = [value for value in ir.ancestry(values) if value.op == "input"]
     renumbered = {value: ir.tensor(position, value.extent, value.dtype) for position, value in enumerate(used)}
-    inputs = [operands[value] for value in used]
-    inputs = [unpadded(x) if scope.order.undisturbed(x.node, scope.seed) else x for x in inputs]
+    inputs = [_cheapest(growth, operands[value], may_pad and value.extent.span == DEPTH) for value in used]
     values = ir.transform(values, lambda value: renumbered.get(value, value))
     program = Program(tuple(map(Output, values, padded)), precision)
 
@@ -89,6 +88,11 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         example_sizes=tuple(map(scope.symbols.example, scope.sizes)),
         saves_traffic=_saves_traffic(growth, program, stored),
     )
+
+
+def _cheapest(growth: Growth, operand: Operand, may_pad: bool) -> Operand:
+    scope, better = growth.scope, aligned(operand, may_pad)
+    return better if all(scope.order.undisturbed(x.node, scope.seed) for x in (operand, better)) else operand
 
 
 def _needed(growth: Growth, stored: list[fx.Node]) -> set[fx.Node]:

@@ -17,6 +17,7 @@ from torch import fx
 from fxfuse import torch_internals
 from fxfuse.ir.extent import ProgramError
 from fxfuse.patterns import nodes
+from fxfuse.patterns.alignment import SPACED
 from fxfuse.patterns.growth import Context
 from fxfuse.patterns.operand import Operand, unflatten
 from fxfuse.patterns.region import Region, Result
@@ -130,8 +131,15 @@ class _Emitter:
             return self.call(aten.reshape.default, node, [1, 1])
         for view, *args in operand.steps:
             sized = ([self.size(size) for size in arg] if isinstance(arg, tuple) else self.size(arg) for arg in args)
-            node = self.call(view, node, *sized)
+            node = self.spaced(node, *args) if view is SPACED else self.call(view, node, *sized)
         return node
+
+    def spaced(self, matrix: fx.Node, pitch: int) -> fx.Node:
+        """One for all regions, and ahead of the matrix's other users, which would settle its layout."""
+        if shared := next((user for user in matrix.users if user.target is SPACED), None):
+            return shared
+        with self.graph.inserting_after(matrix):
+            return self.call(SPACED, matrix, pitch)
 
     def size(self, size: Size) -> Any:
         if isinstance(size, int) or size.is_Integer:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch._inductor.fx_passes import pad_mm
 
 from fxfuse.ir.extent import TILE
+from fxfuse.patterns.alignment import SPACED
 from tests.support.data import K, linear
 from tests.support.target import compare
 
@@ -17,7 +18,7 @@ def always_pad(monkeypatch):
     """Inductor would decide by timing, and never pads on the CPU."""
     padded, pad = [], pad_mm.pad_mat2
     monkeypatch.setattr(
-        pad_mm, "should_pad", lambda match, left, right, *args, **kwargs: any(size % 2 for size in right.shape)
+        pad_mm, "should_pad", lambda match, left, right, *_, **__: any(size % 2 for size in (*left.shape, *right.shape))
     )
     monkeypatch.setattr(pad_mm, "pad_mat2", lambda right, **kwargs: padded.append(right.shape) or pad(right, **kwargs))
     with torch._inductor.config.patch(force_shape_pad=True, force_disable_caches=True):
@@ -49,6 +50,14 @@ def test_a_training_head_still_fuses_its_loss(target):
     region = target.check(loss, *head(), train=True).report.regions[0]
     assert "sumexp" in region.ops and region.layouts[1].shape == (K, VOCABULARY)
     assert [output.padded for output in region.program.outputs if output.value.extent == TILE] == [True]
+
+
+def test_both_gradients_read_one_aligned_gradient_of_the_logits(target):
+    tracer = target.check(loss, *head(), train=True)
+    backward = tracer.graphs[1].graph
+    assert not backward.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)
+    assert len(backward.find_nodes(op="call_function", target=SPACED)) == 1
+    assert {region.layouts[0].strides for region in tracer.report.regions[1:]} == {(1008, 1), (1, 1008)}
 
 
 def test_the_backward_leaves_returned_logits_alone(target):

@@ -1,5 +1,7 @@
 """Forward and backward graphs go through the same matcher, and the gradients meet the numerics test."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,11 +55,22 @@ def test_the_backward_of_a_max_compares_the_values_that_it_was_taken_of(target, 
 def test_an_mlp_fuses_the_derivative_and_the_bias_gradient(target, dtype):
     model = nn.Sequential(nn.Linear(K, N), nn.GELU(), nn.Linear(N, K)).to(dtype)
     report = target.check(model, torch.randn(M, K).to(dtype), train=True).report
-    first, derivative = report.regions[0], next(region for region in report.regions[2:] if "erf" in region.ops)
+    first, derivative = report.regions[0], next(region for region in report.regions[2:] if "gelu_slope" in region.ops)
     assert [(value.extent, value.dtype) for value in first.program.results] == [(TILE, dtype)] * 2
     assert {value.extent for value in derivative.program.results} == {TILE, COLUMN}
     # It reads the saved product, and no float32 tile that Inductor would have had to write for it.
     assert [layout.dtype for layout in derivative.layouts] == [dtype] * 3
+
+
+def spelt_out_gelu(x):
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
+@pytest.mark.parametrize("gelu", [lambda x: F.gelu(x, approximate="tanh"), spelt_out_gelu], ids=["pytorch", "gpt2"])
+def test_the_derivative_of_the_tanh_form_is_one_op(target, gelu):
+    inputs = *linear(BF16), linear(BF16)[1]
+    report = target.check(lambda x, w, b, v: gelu(F.linear(x, w, b)) @ v, *inputs, train=True).report
+    assert ("gelu_tanh_slope", "mul", "sum") in [region.ops for region in report.regions]
 
 
 def test_swiglu(target):
@@ -66,7 +79,8 @@ def test_swiglu(target):
 
     report = target.check(model, linear(BF16)[0], *(linear(BF16)[1] for _ in range(3)), train=True).report
     assert len(report.regions[0].program.products) == 2
-    assert any("silu" in region.ops for region in report.regions if region.graph == "backward")
+    (gate,) = (region for region in report.regions if region.graph == "backward" and "silu" in region.ops)
+    assert "sigmoid" in gate.ops and "exp" not in gate.ops
 
 
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm, nn.BatchNorm1d])

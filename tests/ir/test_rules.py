@@ -68,6 +68,20 @@ def cubic(x, coefficient=0.044715):
     return op("mul", math.sqrt(2 / math.pi), op("add", x, op("mul", coefficient, op("pow", x, 3))))
 
 
+def erf_slope(x, density=0.3989422804014327):
+    gate = op("mul", op("add", op("erf", op("mul", x, math.sqrt(0.5))), 1), 0.5)
+    return op("add", gate, op("mul", x, op("mul", op("exp", op("mul", op("mul", x, x), -0.5)), density)))
+
+
+def spelt_out_slope(x, gradient):
+    """As autograd differentiates GPT-2's GELU: the incoming gradient is a factor of each term."""
+    curve = op("tanh", cubic(x))
+    through = op("mul", op("mul", gradient, op("mul", x, 0.5)), op("sub", 1, op("mul", curve, curve)))
+    inner = op("mul", through, math.sqrt(2 / math.pi))
+    cube = op("mul", op("mul", inner, 0.044715), op("mul", op("pow", x, 2), 3))
+    return op("add", op("add", inner, cube), op("mul", op("mul", gradient, op("add", curve, 1)), 0.5))
+
+
 SIGN = op("where", op("ge", R, 0), 1, op("neg", 1))
 
 # Each with the ops that must be left.
@@ -76,6 +90,11 @@ IDIOMS = {
     "gelu-of-a-product": (gelu(h := op("mul", Y, 0.5), "erf", op("mul", h, math.sqrt(0.5))), "mul gelu"),
     "gpt2-gelu": (gelu(Y, "tanh", cubic(Y)), "gelu_tanh"),
     "nearly-gelu": (gelu(Y, "tanh", cubic(Y, 0.045)), "mul add tanh"),
+    "gelu-slope": (erf_slope(T), "gelu_slope"),
+    "gelu-slope-of-a-sum": (erf_slope(op("add", T, C)), "add gelu_slope"),
+    "nearly-gelu-slope": (erf_slope(T, 0.4), "mul add erf exp"),
+    "gpt2-gelu-slope": (spelt_out_slope(T, op("add", Y, R)), "add mul gelu_tanh_slope"),
+    "sigmoid": (op("reciprocal", op("add", op("exp", op("neg", T)), 1)), "sigmoid"),
     "silu": (op("div", T, op("add", op("exp", op("neg", T)), 1)), "silu"),
     "powers": (op("add", op("pow", T, 4), op("pow", T, -2)), "mul reciprocal add"),
     "softmax": (op("sum", op("exp", shifted(T, COLUMN)), COLUMN), "sumexp max sub add"),

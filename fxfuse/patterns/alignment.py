@@ -1,0 +1,89 @@
+"""Gives a matmul's operands aligned rows without a pass of their own over memory.
+
+Inductor pads an odd matmul by copying its operands. The kernels take any size in place, if each row starts at a
+multiple of 16 bytes. So they read the tensor that Inductor padded, and where one of Inductor's kernels computes that
+tensor, the kernel writes it with gaps between the rows.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, fx
+
+from fxfuse import inductor
+from fxfuse.ir.program import ROW_PADDING
+from fxfuse.patterns import nodes
+from fxfuse.patterns.operand import Operand
+from fxfuse.patterns.sizes import Size, is_contiguous, shape_of, strides_of
+
+_ALIGNMENT = 16  # bytes
+_WIDE = 64 * ROW_PADDING  # from this width on, whole cache lines for each row cost under 2% of memory
+
+
+def _allocate(matrix: Tensor, pitch: int) -> Tensor:
+    return matrix.new_empty_strided(matrix.shape, (pitch, 1))
+
+
+_library = torch.library.Library("fxfuse", "FRAGMENT")
+_library.define("spaced(Tensor matrix, int pitch) -> Tensor")
+_library.impl("spaced", lambda matrix, pitch: _allocate(matrix, pitch).copy_(matrix), "CompositeExplicitAutograd")
+torch.library.register_fake("fxfuse::spaced", _allocate, lib=_library)
+SPACED = torch.ops.fxfuse.spaced.default  # the same matrix, with its rows `pitch` elements apart
+inductor.lower_to_row_stride(SPACED)
+
+
+def aligned(operand: Operand, may_pad: bool) -> Operand:
+    """The operand, from where it is cheapest to read. A matrix that cannot be aligned keeps Inductor's padded copy."""
+    inner = _under_padding(operand)
+    if inner is not None and all(_is_aligned(pitch, operand.dtype) for pitch in _pitches(inner)):
+        return Operand.of(inner)
+    whole = inner or (None if operand.steps else operand.node)
+    return (_respaced(whole) if may_pad and whole is not None else None) or operand
+
+
+def before_padding(node: fx.Node) -> fx.Node | None:
+    """The tensor that this node extends with zeros at the ends of its axes."""
+    if nodes.name(node) != "aten.constant_pad_nd":
+        return None
+    named = nodes.arguments(node)
+    widths = named["pad"]
+    if named["value"] != 0 or not all(isinstance(width, int) and width >= 0 for width in widths) or any(widths[::2]):
+        return None
+    return nodes.source(node)
+
+
+def _under_padding(operand: Operand) -> fx.Node | None:
+    """The tensor that Inductor padded, if the operand slices all of the padding off again."""
+    inner = before_padding(operand.node)
+    if inner is None or not operand.steps:
+        return None
+    shape = list(shape_of(operand.node))
+    for view, *args in operand.steps:
+        if view is not torch.ops.aten.slice.Tensor or (args[1], args[3]) != (0, 1):
+            return None
+        shape[args[0]] = args[2]
+    return inner if tuple(shape) == shape_of(inner) else None
+
+
+def _respaced(matrix: fx.Node) -> Operand | None:
+    if len(shape_of(matrix)) != 2:
+        return None
+    order = [0, 1]
+    while nodes.name(matrix) == "aten.permute":
+        order = [nodes.arguments(matrix)["dims"][axis] % 2 for axis in order]
+        matrix = nodes.source(matrix)
+    shape, dtype = shape_of(matrix), nodes.dtype_of(matrix)
+    if not isinstance(width := shape[1], int) or 1 in shape or _is_aligned(width, dtype):
+        return None
+    if not is_contiguous(matrix) or not nodes.is_pointwise(nodes.under_views(matrix)):
+        return None
+    step = ROW_PADDING if width >= _WIDE else _ALIGNMENT // dtype.itemsize
+    return Operand(matrix, shape, ((SPACED, -(-width // step) * step),)).permute(order)
+
+
+def _pitches(node: fx.Node) -> list[Size]:
+    return [stride for stride, size in zip(strides_of(node), shape_of(node), strict=True) if size != 1 and stride != 1]
+
+
+def _is_aligned(pitch: Size, dtype: torch.dtype) -> bool:
+    return isinstance(pitch, int) and pitch * dtype.itemsize % _ALIGNMENT == 0
