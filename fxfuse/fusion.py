@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import fx
 
+from fxfuse import inductor
 from fxfuse.failure import warn_once
 from fxfuse.judge import Judge, allows_tf32
 from fxfuse.options import Options
@@ -21,6 +22,9 @@ from fxfuse.patterns.saving import remove_marks
 from fxfuse.runtime import device, op
 
 log = logging.getLogger("fxfuse")
+
+for _name, _function in op.IMPLEMENTATIONS.items():
+    inductor.call_directly(getattr(torch.ops.fxfuse, _name).default, _function)
 
 Observer = Callable[[Sequence[Match]], None]
 
@@ -42,7 +46,7 @@ def fuse(graph: fx.Graph, judge: Judge, observer: Observer | None = None) -> Non
         if observer is not None:
             observer(matches)
         ready = [region for region in regions if not failures[id(region)]]
-        rewrite(graph, context, ready, op.fused if judge.uses_kernels else op.interpreted)
+        rewrite(graph, context, ready, judge.operator)
 
 
 @contextlib.contextmanager

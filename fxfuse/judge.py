@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import fx
 
+from fxfuse import inductor
 from fxfuse.failure import warn_once
 from fxfuse.ir.extent import ProgramError
 from fxfuse.kernels.cost import estimate
 from fxfuse.kernels.target import VECTOR_BYTES, Gpu, Layout
 from fxfuse.options import Options
 from fxfuse.patterns.region import Region
-from fxfuse.runtime import device
+from fxfuse.runtime import device, op
+
+# Rotary embeddings get their angles from a product with K = 1, and need every bit of it.
+_MIN_SPLIT_DEPTH = 16
 
 
 def allows_tf32() -> bool:
@@ -40,6 +45,11 @@ class Judge:
         self.options, self.may_pad, self.gpu = options, may_pad, gpu
         self.uses_kernels = options.executor != "reference"
 
+    @property
+    def operator(self) -> Callable[..., Any]:
+        """What stands for a region in the graph."""
+        return op.interpreted if not self.uses_kernels else op.tuned if inductor.autotunes() else op.fused
+
     def precision(self, matmul: fx.Node) -> str:
         if matmul.meta["val"].dtype != torch.float32:
             return "native"
@@ -57,7 +67,11 @@ class Judge:
             return str(error)
         if self.options.force:
             return None
-        if not region.saves_traffic and program.precision != "split":
+        depth = region.example_inputs[program.products[0].args[0].position].shape[1] if program.products else None
+        if program.precision == "split" and depth is not None and depth < _MIN_SPLIT_DEPTH:
+            return f"a float32 product with K = {depth} gains nothing from tensor cores, and would lose its last bits"
+        unaligned = any(size % 8 for size in region.example_sizes[:2])  # cuBLAS may then take a far slower kernel
+        if not region.saves_traffic and program.precision != "split" and not unaligned:
             return "it would save no memory traffic, as Inductor fuses the same work into its next kernel"
         if not cost.pays:
             return f"it would not pay: about {cost.ours_us:.0f} us, against Inductor's {cost.inductor_us:.0f} us"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fxfuse.ir.extent import SCALAR, TILE, WHOLE
 from fxfuse.ir.ops import FLOAT
-from fxfuse.ir.value import Value
+from fxfuse.ir.value import Value, ancestry
 from fxfuse.kernels.plan import round_up
 from fxfuse.kernels.stages import STATE_BYTES, Epilogue
 from fxfuse.kernels.target import Layout
@@ -51,9 +51,12 @@ def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) 
     """None if the epilogue leaves the main loop too little."""
     tiling = schedule.tiling
     stage = tiling.stage_bytes(schedule.matmul.split) + _BARRIER_BYTES
-    scratch = 2 * _scratch_bytes(epilogue, tiling)
-    stores = any(uses_patches(value, tiling) for value in epilogue.stores)
-    inputs = [value for value in epilogue.values if value.op == "input" and uses_patches(value, tiling)]
+    scratch = 2 * (_scratch_bytes(epilogue, tiling) + _BARRIER_BYTES)
+    stores = any(uses_patches(value, tiling) for value in epilogue.all_stores)
+    kept = [epilogue.finish.kept] if epilogue.finish and epilogue.finish.kept else []
+    reduced = [each.operands[0] for each in epilogue.partials + (epilogue.finish.reductions if epilogue.finish else ())]
+    first_pass = ancestry([*epilogue.stores, *kept, *reduced])
+    inputs = [value for value in first_pass if value.op == "input" and uses_patches(value, tiling)]
     # Of the CTAs that split K only one finishes the tile, and the rest could not leave with loads in flight.
     streams = tuple(value for value in inputs if tiling.splits == 1 and layouts[value.position].fits_tma)[:_MAX_STREAMS]
     for store_patches, depth in ((2, 2), (1, 2), (1, 1)):
@@ -74,4 +77,6 @@ def _scratch_bytes(epilogue: Epilogue, tiling: Tiling) -> int:
         for value in shared_vectors(epilogue)
     ]
     sizes += [(rows if each.to.rows else columns) * 4 * STATE_BYTES[each.state] for each in epilogue.reductions]
+    if epilogue.finish:
+        sizes += [2 * tiling.row_ctas * rows * STATE_BYTES[each.state] for each in epilogue.finish.reductions]
     return max(16, sum(round_up(size, 16) for size in sizes))

@@ -10,10 +10,11 @@ from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value
 from fxfuse.kernels.budget import Budget, budget, is_element
 from fxfuse.kernels.durations import gemm_us, sweep_us
+from fxfuse.kernels.plan import ceil_div
 from fxfuse.kernels.rates import Rates, rates_of
-from fxfuse.kernels.stages import Stages, cut
+from fxfuse.kernels.stages import Stages, cut, cut_whole_rows
 from fxfuse.kernels.target import Gpu, Layout
-from fxfuse.kernels.tiling import Matmul, Schedule, Tiling, candidates
+from fxfuse.kernels.tiling import MAX_CLUSTER, Matmul, Schedule, Tiling, candidates
 
 MAX_DIMENSION = 2**31 - 2**16  # positions are 32-bit, and a tile may overhang the edge
 MAX_ELEMENTS = 2**40  # so that tiles and CTAs can be numbered in 31 bits
@@ -51,18 +52,26 @@ def matmul_of(program: Program, layouts: Sequence[Layout]) -> Matmul:
 def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> list[Choice]:
     """The ways to run a lowered Program, fastest first."""
     matmul, choices = matmul_of(program, layouts), []
-    for tiling in [only] if only else _variants(program, candidates(matmul, gpu)):
-        schedule, stages = Schedule(tiling, matmul, gpu), cut(program, tiling.chunk_columns, tiling.sweep_rows)
-        assert stages.epilogue is not None
-        if fit := budget(schedule, stages.epilogue, layouts):
+    for tiling in [only] if only else _variants(program, matmul, candidates(matmul, gpu)):
+        schedule, stages = Schedule(tiling, matmul, gpu), _stages(program, tiling)
+        if stages and stages.epilogue and (fit := budget(schedule, stages.epilogue, layouts)):
             choices.append(Choice(schedule, stages, fit))
     return sorted(choices, key=Choice.microseconds)
 
 
-def _variants(program: Program, tilings: Iterable[Tiling]) -> Iterator[Tiling]:
-    """Rows are left to a sweep only where one reads the tile anyway."""
+def _stages(program: Program, tiling: Tiling) -> Stages | None:
+    if tiling.row_ctas:
+        return cut_whole_rows(program, tiling.chunk_columns)
+    return cut(program, tiling.chunk_columns, tiling.sweep_rows)
+
+
+def _variants(program: Program, matmul: Matmul, tilings: Iterable[Tiling]) -> Iterator[Tiling]:
+    """Rows may also be finished in a cluster that they fit, or left to a sweep that reads the tile anyway."""
     for tiling in tilings:
         yield tiling
+        row_ctas = ceil_div(matmul.shape[1], tiling.j)
+        if row_ctas <= MAX_CLUSTER and tiling.cluster == 1 and not (tiling.swapped or tiling.portable):
+            yield replace(tiling, row_ctas=row_ctas)
         early, late = (cut(program, tiling.chunk_columns, flag) for flag in (False, True))
         if early.epilogue != late.epilogue and _tiles_read(early) == _tiles_read(late):
             yield replace(tiling, sweep_rows=True)

@@ -14,7 +14,7 @@ from fxfuse.ir.value import Value, dot, rounded, tensor
 from fxfuse.kernels.budget import is_element
 from fxfuse.kernels.choice import check_limits, choose
 from fxfuse.kernels.durations import megabytes, sweep_us
-from fxfuse.kernels.lowering import lower
+from fxfuse.kernels.lowering import lower, with_sums
 from fxfuse.kernels.plan import round_up
 from fxfuse.kernels.rates import Rates, rates_of, speeds_of
 from fxfuse.kernels.stages import cut
@@ -40,21 +40,25 @@ def estimate(program: Program, layouts: Sequence[Layout], sizes: Sequence[int], 
     if 0 in sizes[:2] or not all(layout.bytes for layout in layouts):
         return Estimate(0, 0, pays=False)
     m, n = sizes[:2]
-    ours = _our_us(program, layouts, m, n, gpu)
+    ours, sweeps = _our_us(program, layouts, m, n, gpu)
     operands = dict.fromkeys(value.args[:2] for value in program.values if value.op in ("dot", "dot_sum"))
     theirs = sum(_cublas_us(layouts[a.position], layouts[b.position], program.precision, gpu) for a, b in operands)
-    theirs += _triton_us(program, sum(left.dtype.itemsize for left, _ in operands) * m * n / 1e6, m, n, rates_of(gpu))
-    return Estimate(ours, theirs, ours * (_MARGIN if gpu.hopper else _UNMEASURED_MARGIN) < theirs)
+    rates = rates_of(gpu)
+    triton = _triton_us(program, sum(left.dtype.itemsize for left, _ in operands) * m * n / 1e6, m, n, rates)
+    faster = ours * (_MARGIN if gpu.hopper else _UNMEASURED_MARGIN) < theirs + triton
+    # A gain in the matmul must not hide sweeps that lose to Inductor's: a smaller region would have the gain alone.
+    return Estimate(ours, theirs + triton, faster and sweeps < 1.2 * triton + 2 * rates.follow)
 
 
-def _our_us(program: Program, layouts: Sequence[Layout], m: int, n: int, gpu: Gpu) -> float:
+def _our_us(program: Program, layouts: Sequence[Layout], m: int, n: int, gpu: Gpu) -> tuple[float, float]:
+    """In all, and for the sweeps that follow a matmul."""
     (lowered, sums), rates = lower(program, len(layouts)), rates_of(gpu)
     read = sum(layouts[operand.position].bytes for value in sums for operand in value.args[:2])
     time = 3 * rates.follow * len(sums) + rates.memory * read / 1e6
     if not lowered.products:
-        return time + rates.launch + sum(sweep_us(sweep, m, n, rates) for sweep in cut(lowered, 1).sweeps)
-    extended = (*layouts, *(Layout(value.extent.shape(m, n), (1, 1), torch.float32) for value in sums))
-    return time + choose(lowered, extended, gpu).microseconds()
+        return time + rates.launch + sum(sweep_us(sweep, m, n, rates) for sweep in cut(lowered, 1).sweeps), 0.0
+    choice = choose(*with_sums(program, layouts, (m, n)), gpu)
+    return time + choice.microseconds(), sum(sweep_us(sweep, m, n, rates) for sweep in choice.stages.sweeps)
 
 
 def _cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu) -> float:

@@ -41,6 +41,10 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, rates: Rates
     work = _epilogue_work(schedule, epilogue, rates)
     overflow = max(0, work * tiling.j / 2 * 16 / 1024 - _INSTRUCTION_CACHE_KIB)
     finish = rates.instruction * work * area / tiling.products * (1 + rates.fetch / 10 * min(overflow, 32))
+    held = len(budget.streams) + 2 * bool(epilogue.finish and epilogue.finish.kept)
+    if held > 1 and tiling.slabs * tiling.width > 256:  # the largest tile leaves an epilogue 48 registers
+        finish *= rates.spill
+    finish += rates.exchange * (tiling.row_ctas > 1)
     waves = ceil_div(schedule.tiles, schedule.clusters)
     if tiling.pingpong:
         alone = rates.tile + rates.alone * finish
@@ -48,11 +52,9 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, rates: Rates
     else:
         busy = waves * (loop + rates.tile + finish)
     if tiling.splits > 1:
-        # Large clusters leave some multiprocessors of each processing cluster idle.
-        crowded = schedule.tiles * tiling.splits > schedule.gpu.multiprocessors * (1 if tiling.splits == 2 else 0.85)
-        busy = (busy + rates.gather + rates.partial * tiling.splits * area) * (2 if crowded else 1)
+        busy += rates.gather + rates.partial * tiling.splits * area
     moved = (matmul.left.bytes + sum(right.bytes for right in matmul.rights)) / 1e6
-    moved += megabytes([*epilogue.stores, *(v for v in epilogue.values if v.op == "input" and is_element(v))], m, n)
+    moved += megabytes([*epilogue.all_stores, *(v for v in epilogue.values if v.op == "input" and is_element(v))], m, n)
     packing = sum(rates.follow * sum(s.packed) + rates.memory * s.packing_bytes / 1e6 for s in sides(matmul, tiling))
     return rates.launch + slowest(busy, rates.memory_us(moved)) + packing
 
@@ -68,7 +70,7 @@ def _stage_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> 
         multiply = (
             multiply * rates.portable + rates.unaligned * slow_rows * ROW_BYTES / 1e3 + rates.latency * bool(slow_rows)
         )
-    ctas = schedule.clusters * tiling.multicast * tiling.splits
+    ctas = schedule.clusters * tiling.cluster
     cache = rates.cache * ctas * (slabs * 64 + b_rows / tiling.multicast) * ROW_BYTES / 1e6
     return slowest(multiply, cache, rates.load * tiling.stage_bytes(split) / 1e3, rates.latency / (budget.stages - 1))
 
@@ -77,10 +79,10 @@ def _epilogue_work(schedule: Schedule, epilogue: Epilogue, rates: Rates) -> floa
     """Instructions for each element."""
     tiling, elements = schedule.tiling, [value for value in epilogue.values if is_element(value)]
     work = instructions(elements)
-    for accumulator in epilogue.partials:
+    for accumulator in epilogue.partials + (epilogue.finish.reductions if epilogue.finish else ()):
         across_lanes = (accumulator.axis == "ROWS") != tiling.swapped and accumulator.state != "Pick"
         work += _STATE_COSTS.get(accumulator.state, 1) + across_lanes * STATE_BYTES[accumulator.state] * 0.75
-    for value in (*epilogue.stores, *(value for value in elements if value.op == "input")):
+    for value in (*filter(is_element, epilogue.all_stores), *(value for value in elements if value.op == "input")):
         direct = value.dtype.itemsize < 4 and not (value.dtype.itemsize == 2 and tiling.has_patches)
         work += rates.store * (4 if direct else value.dtype.itemsize) / value.extent.span**0.5
     return work

@@ -12,6 +12,7 @@ from fxfuse.ir.extent import SCALAR
 from fxfuse.ir.ops import FLOAT
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value, constant, expand, pointwise, tensor, transform
+from fxfuse.kernels.target import Layout
 
 ONE = constant(1.0)
 
@@ -34,6 +35,12 @@ def lower(program: Program, inputs: int) -> tuple[Program, tuple[Value, ...]]:
 
     extracted = _with_results(program, transform(program.results, extract))
     return _contract(extracted), tuple(sums)
+
+
+def with_sums(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> tuple[Program, tuple[Layout, ...]]:
+    """The lowered Program, and layouts for all its inputs."""
+    lowered, sums = lower(program, len(layouts))
+    return lowered, (*layouts, *(Layout(value.extent.shape(*sizes[:2]), (1, 1), torch.float32) for value in sums))
 
 
 def _contract(program: Program) -> Program:

@@ -73,6 +73,7 @@ class Launch:
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
+    elastic: bool = False  # whether fewer clusters would do the same work, as they should if not all can run at once
 
 
 @dataclass(frozen=True)

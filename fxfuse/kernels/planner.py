@@ -9,11 +9,11 @@ import torch
 from fxfuse.ir.extent import COLUMN, ROW, TILE
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value, cast, expand, pointwise, reduce, tensor
-from fxfuse.kernels.choice import check_limits, choose
+from fxfuse.kernels.choice import check_limits, choose, ranked
 from fxfuse.kernels.fold import fold_launches
 from fxfuse.kernels.frame import Frame
 from fxfuse.kernels.gemm import gemm_launches
-from fxfuse.kernels.lowering import ONE, lower
+from fxfuse.kernels.lowering import ONE, lower, with_sums
 from fxfuse.kernels.plan import Address, Launch, Plan, View, Workspace
 from fxfuse.kernels.stages import cut
 from fxfuse.kernels.sweep import sweep_launch
@@ -34,6 +34,12 @@ def plan(
     planner = _Planner(gpu, Workspace(len(inputs) + len(outputs)), tiling)
     planner.run(program, inputs, outputs, sizes)
     return Plan(tuple(planner.launches), planner.workspace.bytes)
+
+
+def tilings(program: Program, layouts: Sequence[Layout], sizes: Sequence[int], gpu: Gpu) -> list[Tiling]:
+    """What `plan` may be given, with the cost model's favourite first. A Program with no matmul has none."""
+    lowered, extended = with_sums(program, layouts, sizes)
+    return [choice.schedule.tiling for choice in ranked(lowered, extended, gpu)] if lowered.products else []
 
 
 class _Planner:

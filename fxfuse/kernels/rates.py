@@ -32,6 +32,8 @@ class Rates:
     store: float = 1.51  # instructions, in effect, for each byte of an element that is stored or streamed
     gather: float = 2.71  # for a split K
     partial: float = 3.92  # for each 128 x 256 of its accumulators
+    exchange: float = 0.3  # for the CTAs that share a tile's rows to hear from each other
+    spill: float = 1.2  # the slowdown of an epilogue that runs out of registers
     fetch: float = 0.0992  # the slowdown of an epilogue for each KiB of its code past the instruction cache, in tenths
     portable: float = 1.74  # times the tensor cores' time, through mma.sync
     unaligned: float = 0.0726  # for a KB of a stage that is loaded element by element

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import networkx as nx
 
 from fxfuse.ir.extent import DEPTH, ROW, SCALAR, TILE, WHOLE, Extent
-from fxfuse.ir.ops import INTEGER, REDUCTIONS
+from fxfuse.ir.ops import FLOAT, INTEGER, REDUCTIONS
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value, ancestry
 
@@ -43,10 +43,25 @@ class Accumulator:
 
 
 @dataclass(frozen=True)
+class Finish:
+    """A sweep along rows that the epilogue does itself, in a second pass over a tile that is still in registers."""
+
+    kept: Value | None  # what that pass starts from
+    reductions: tuple[Accumulator, ...]
+    values: frozenset[Value]  # those that wait for the reductions
+    stores: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
 class Epilogue:
     values: tuple[Value, ...]  # operands first, down to the products and the inputs
     stores: tuple[Value, ...]  # outputs, and what the sweeps read; all are rounded to their dtype
     partials: tuple[Accumulator, ...]
+    finish: Finish | None = None
+
+    @property
+    def all_stores(self) -> tuple[Value, ...]:
+        return self.stores + (self.finish.stores if self.finish else ())
 
     @property
     def picks(self) -> list[Accumulator]:
@@ -98,6 +113,36 @@ def cut(program: Program, chunk_columns: int, sweep_rows: bool = False) -> Stage
     epilogue = Epilogue(tuple(ancestry(roots, program.products)), stores, partials) if local else None
     sweeps = _sweeps(program, set(stores), local, merged)
     return Stages(epilogue, sweeps, accumulators, _in_place(program, spills, sweeps))
+
+
+@functools.lru_cache(maxsize=1024)
+def cut_whole_rows(program: Program, chunk_columns: int) -> Stages | None:
+    """As `cut`, for a cluster that holds whole rows: the epilogue takes over the first sweep. None if it cannot."""
+    stages = cut(program, chunk_columns)
+    if stages.epilogue is None or not stages.sweeps:
+        return None
+    epilogue, (sweep, *rest) = stages.epilogue, stages.sweeps
+    reductions = tuple(each for each in epilogue.partials if each.to == ROW)
+    kept = [value for value in sweep.values if value in sweep.loads and value.op != "input"]
+    if sweep.segment != ROW or sweep.reductions or not sweep.merges or len(kept) > 1:
+        return None
+    if any(each.state == "Pick" or each.source != TILE for each in reductions):
+        return None
+    if any((value.extent, value.kind) != (TILE, FLOAT) for value in kept):
+        return None
+    if any(value.op == "input" or value.extent not in (TILE, ROW) for value in sweep.stores):
+        return None
+    needed = {*program.results, *(value for later in rest for value in later.loads)}
+    waiting = set(sweep.merges)
+    for value in sweep.values:
+        if value not in sweep.loads and not waiting.isdisjoint(value.args):
+            waiting.add(value)
+    finish = Finish(next(iter(kept), None), reductions, frozenset(waiting), sweep.stores)
+    values = tuple(dict.fromkeys([*epilogue.values, *sweep.values]))
+    partials = tuple(each for each in epilogue.partials if each not in reductions)
+    merged = Epilogue(values, tuple(value for value in epilogue.stores if value in needed), partials, finish)
+    in_place = {spill: output for spill, output in stages.in_place.items() if output not in sweep.stores}
+    return Stages(merged, tuple(rest), stages.accumulators, in_place)
 
 
 def _indices(reductions: Iterable[Value]) -> list[Value]:

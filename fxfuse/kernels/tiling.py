@@ -14,7 +14,7 @@ from fxfuse.kernels.target import Gpu, Layout
 ROW_BYTES = 128  # of K, in one stage
 _BAND_BYTES = 16 << 20  # of the left operand, which L2 has to keep while a band is crossed
 _BAND_ROWS = 2048
-_MAX_SPLITS = 8  # the largest cluster that every Hopper GPU can launch
+MAX_CLUSTER = 8  # the largest that every Hopper GPU can launch
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Tiling:
     multicast: int = 1
     splits: int = 1  # of K
     sweep_rows: bool = False  # see stages.cut
+    row_ctas: int = 0  # if not 0, so many CTAs hold whole rows between them; see stages.cut_whole_rows
     portable: bool = False  # the kernel of portable.cuh, not that of gemm.cuh
 
     def __str__(self) -> str:
@@ -66,7 +67,7 @@ class Tiling:
             *["swapped"] * self.swapped,
         ]
         flags += ["multicast"] * (self.multicast > 1) + [f"split {self.splits}"] * (self.splits > 1)
-        flags += ["rows swept"] * self.sweep_rows
+        flags += ["rows swept"] * self.sweep_rows + [f"rows in {self.row_ctas}"] * bool(self.row_ctas)
         return f"{self.groups * self.slabs * 64}x{self.width} {' '.join(flags)}"
 
     @property
@@ -89,7 +90,12 @@ class Tiling:
     @property
     def cluster_shape(self) -> tuple[int, int]:
         along_i = self.i * self.groups * self.multicast
-        return (self.j, along_i) if self.swapped else (along_i, self.j)
+        return (self.j, along_i) if self.swapped else (along_i, self.j * max(self.row_ctas, 1))
+
+    @property
+    def cluster(self) -> int:
+        """CTAs in a cluster."""
+        return self.multicast * self.splits * max(self.row_ctas, 1)
 
     @property
     def chunk_columns(self) -> int:
@@ -125,7 +131,13 @@ class Schedule:
     def clusters(self) -> int:
         if self.tiling.splits > 1:
             return self.tiles
-        return min(self.tiles, self.gpu.multiprocessors // self.tiling.multicast)
+        return min(self.tiles, self.resident_clusters)
+
+    @property
+    def resident_clusters(self) -> int:
+        """How many run at once. A cluster lies within a group of 16 or 18 multiprocessors."""
+        size, count = self.tiling.cluster, self.gpu.multiprocessors
+        return count // size if size <= 2 else count // 16 * (16 // size)
 
     @property
     def band(self) -> int:
@@ -160,10 +172,10 @@ def candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
             length = matmul.shape[1 if swapped else 0]
             if length > tiling.i * tiling.groups and tiling.width >= 128:
                 yield Tiling(slabs, width, products, swapped, pingpong, multicast=2)
-            room = gpu.multiprocessors // Schedule(tiling, matmul, gpu).tiles
-            for splits in (2, 3, 4, 6, _MAX_SPLITS):
-                if not pingpong and splits <= min(room, matmul.blocks // 2):
-                    yield Tiling(slabs, width, products, swapped, splits=splits)
+            for splits in (2, 3, 4, 6, MAX_CLUSTER):
+                split = Schedule(Tiling(slabs, width, products, swapped, splits=splits), matmul, gpu)
+                if not pingpong and splits <= matmul.blocks // 2 and split.tiles <= split.resident_clusters:
+                    yield split.tiling
 
 
 def _is_legal(tiling: Tiling) -> bool:

@@ -10,6 +10,8 @@ import os
 import tempfile
 from pathlib import Path
 
+from fxfuse.failure import warn_once
+
 _DIGEST_BYTES = 32
 
 
@@ -33,12 +35,18 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, payload: bytes) -> None:
-    """Raises OSError if the folder is full or cannot be written."""
-    directory().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=directory()) as staging:
-        draft = Path(staging, "draft")
-        draft.write_bytes(hashlib.sha256(payload).digest() + payload)
-        draft.replace(_path(key))
+    """A folder that is full, or cannot be written, is only a warning."""
+    try:
+        directory().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=directory()) as staging:
+            draft = Path(staging, "draft")
+            draft.write_bytes(hashlib.sha256(payload).digest() + payload)
+            draft.replace(_path(key))
+    except OSError as error:
+        warn_once(
+            f"the kernel cache in {directory()} cannot be written ({error.strerror}), so every process compiles its "
+            "kernels again. Set FXFUSE_CACHE_DIR to a folder that can."
+        )
 
 
 def _path(key: str) -> Path:

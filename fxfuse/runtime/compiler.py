@@ -11,7 +11,6 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from fxfuse.failure import warn_once
 from fxfuse.kernels.plan import Kernel
 from fxfuse.runtime import cache
 
@@ -59,11 +58,7 @@ def build(kernel: Kernel, architecture: str) -> Binary:
         return Binary(cubin, report.decode())
     log.info("compiling %s for %s", kernel.name, architecture)
     binary = _compile(kernel, architecture)
-    try:
-        cache.write(key, binary.report.encode() + b"\0" + binary.cubin)
-    except OSError as error:
-        warn_once(f"the kernel cache in {cache.directory()} cannot be written ({error.strerror}), so every process "
-                  "compiles its kernels again. Set FXFUSE_CACHE_DIR to a folder that can.")  # fmt: skip
+    cache.write(key, binary.report.encode() + b"\0" + binary.cubin)
     return binary
 
 

@@ -71,6 +71,9 @@ class Configured:
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         config.sharedMemBytes, config.hStream = launch.shared_bytes, stream
         config.attrs, config.numAttrs = attributes, len(attributes)
+        if launch.elastic:
+            resident = _checked(cu.cuOccupancyMaxActiveClusters(function, config))
+            config.gridDimX = min(launch.blocks, resident * launch.cluster)
 
     def __call__(self, arguments: Arguments) -> None:
         (status,) = cu.cuLaunchKernelEx(self._config, self._function, arguments.address, 0)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from fxfuse.failure import warn_once
@@ -14,35 +12,47 @@ from fxfuse.ir.extent import LEFT, RIGHT
 from fxfuse.ir.program import Program, parse
 from fxfuse.kernels.planner import plan
 from fxfuse.kernels.target import VECTOR_BYTES, Layout
+from fxfuse.kernels.tiling import Tiling
 from fxfuse.runtime.device import gpu_of
 from fxfuse.runtime.executable import Pending
+from fxfuse.runtime.tuning import tuned_tiling
 
-_Signature = tuple[tuple[torch.Size, tuple[int, ...], torch.dtype, bool], ...]
+_REMEMBERED_SIGNATURES = 8192
+
+_Runner = Callable[[Sequence[Tensor]], list[Tensor]]
+_runners: dict[tuple[object, ...], _Runner] = {}
 
 
-def prepare(program: Program, layouts: Sequence[Layout], sizes: Sequence[int], device_index: int) -> Pending:
+def prepare(
+    program: Program, layouts: Sequence[Layout], sizes: Sequence[int], device_index: int, tiling: Tiling | None = None
+) -> Pending:
     """Starts to compile the kernels for these layouts. `result()` waits for them, and raises if one failed."""
-    return Pending(program, plan(program, layouts, sizes, gpu_of(device_index)), sizes, device_index)
+    return Pending(program, plan(program, layouts, sizes, gpu_of(device_index), tiling), sizes, device_index)
 
 
-def execute(inputs: Sequence[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:
-    signature = tuple([(t.shape, t.stride(), t.dtype, t.data_ptr() % VECTOR_BYTES == 0) for t in inputs])
-    return _runner(program, signature, tuple(sizes), inputs[0].get_device())(inputs)
+def execute(inputs: Sequence[Tensor], sizes: Sequence[int], program: str, tune: bool = False) -> list[Tensor]:
+    """This is on every call's path, where a microsecond counts."""
+    signature = [(t.shape, t.stride(), t.dtype, t.data_ptr() % VECTOR_BYTES == 0) for t in inputs]
+    key = (program, tune, inputs[0].get_device(), *sizes, *signature)
+    if (runner := _runners.get(key)) is None:
+        if len(_runners) >= _REMEMBERED_SIGNATURES:
+            _runners.clear()
+        runner = _runners[key] = _runner(parse(program), inputs, tuple(sizes), tune)
+    return runner(inputs)
 
 
-@functools.lru_cache(maxsize=4096)
-def _runner(
-    text: str, signature: _Signature, sizes: tuple[int, ...], device_index: int
-) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-    program = parse(text)
-    layouts = [Layout((shape[0], shape[1]), (strides[0], strides[1]), t, ok) for shape, strides, t, ok in signature]
+def _runner(program: Program, inputs: Sequence[Tensor], sizes: tuple[int, ...], tune: bool) -> _Runner:
+    layouts = [Layout.of(tensor) for tensor in inputs]
     check_inputs(program, layouts, sizes)
+    if len({tensor.device for tensor in inputs}) > 1 or not inputs[0].is_cuda:
+        raise ValueError("the inputs of a fused region must all be on one GPU")
     if 0 not in sizes[:2] and all(layout.bytes for layout in layouts):
         try:
-            return prepare(program, layouts, sizes, device_index).result()
+            tiling = tuned_tiling(program, inputs, sizes) if tune else None
+            return prepare(program, layouts, sizes, inputs[0].get_device(), tiling).result()
         except Exception as error:  # the graph is compiled, so it is too late to leave this region to Inductor
             warn_once(f"a region runs unfused, because its kernels failed: {error}")
-    return lambda inputs: reference.run(program, inputs, sizes)
+    return lambda tensors: reference.run(program, tensors, sizes)
 
 
 def check_inputs(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> None:

@@ -5,7 +5,8 @@ Each takes the Program as text, which survives Inductor's disk cache into a new 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,10 +18,19 @@ _SCHEMA = "(Tensor[] inputs, SymInt[] sizes, str program) -> Tensor[]"
 _library = torch.library.Library("fxfuse", "DEF")
 
 
-def _launch(inputs: Sequence[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:
-    from fxfuse.runtime.executor import execute
+@functools.cache
+def _execute() -> Callable[..., list[Tensor]]:
+    from fxfuse.runtime.executor import execute  # it needs the CUDA bindings, which only a GPU calls for
 
-    return execute(inputs, sizes, program)
+    return execute
+
+
+def _launch(inputs: Sequence[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:
+    return _execute()(inputs, sizes, program)
+
+
+def _launch_tuned(inputs: Sequence[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:
+    return _execute()(inputs, sizes, program, tune=True)
 
 
 def _interpret(inputs: Sequence[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:
@@ -31,11 +41,14 @@ def _allocate(inputs: Sequence[Tensor], sizes: Sequence[int], program: str) -> l
     return reference.allocate(parse(program), sizes, inputs[0].device)
 
 
-for _name, _function in (("fused", _launch), ("reference", _interpret)):
+IMPLEMENTATIONS = {"fused": _launch, "tuned": _launch_tuned, "reference": _interpret}
+
+for _name, _function in IMPLEMENTATIONS.items():
     # The Plan is made for the strides that arrive, so Inductor need not copy an input into any given layout.
     _library.define(_name + _SCHEMA, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
     _library.impl(_name, _function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fxfuse::{_name}", _allocate, lib=_library)
 
 fused = torch.ops.fxfuse.fused.default  # runs the CUDA kernels
+tuned = torch.ops.fxfuse.tuned.default  # the same, with the tiling that was timed to be fastest
 interpreted = torch.ops.fxfuse.reference.default  # runs the reference interpreter, on any device

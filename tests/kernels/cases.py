@@ -66,6 +66,16 @@ def every_schedule():
     yield _case("algebra", BF16, (3000, 520, 4104))
 
 
+def whole_rows():
+    """Rows that are finished in registers, by one CTA or by a cluster."""
+    for name in ("softmax", "add_norm", "logsumexp", "gated_norm"):
+        yield _case(name, BF16, (20000, 72, 760), Tiling(2, 192, pingpong=True, row_ctas=4))
+        yield _case(name, F16, (20000, 72, 101), Tiling(1, 128, pingpong=True, row_ctas=1))
+        yield _case(name, F32, (9000, 72, 333), Tiling(1, 128, row_ctas=3))
+    yield _case("argmax", BF16, (9000, 72, 2000), Tiling(1, 256, row_ctas=8))
+    yield _case("softmax", BF16, (9000, 72, 512), Tiling(1, 256, pingpong=True, row_ctas=2))
+
+
 def every_layout():
     for layout in ("rrr", "ccr", "crr", "oor"):
         yield _case("gelu", BF16, (328, 200, 520), PINGPONG, layout=layout)
@@ -93,4 +103,4 @@ def portable():
         yield _case("gelu", F32, (328, 200, 520), wide, layout=layout, precision="tf32")
 
 
-CASES = [*every_program(), *every_schedule(), *every_layout(), *portable()]
+CASES = [*every_program(), *every_schedule(), *whole_rows(), *every_layout(), *portable()]

@@ -148,6 +148,14 @@ def add_norm(b):
 
 
 @program
+def gated_norm(b):
+    skip = b.input(TILE)
+    x = b.op("add", b.linear(), skip)
+    gated = b.op("mul", b.normalize(x, ROW, v.size(1)), b.op("add", skip, b.input(ROW)))
+    return [x, gated, b.reduce("max", x, ROW), v.reduce("mean", x, ROW)]
+
+
+@program
 def batch_norm_softmax(b):
     x = b.linear()
     return [b.softmax(b.normalize(x, COLUMN, v.size(0)), ROW), v.reduce("mean", x, COLUMN)]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fxfuse.backend import backend
 from fxfuse.failure import FxfuseWarning
 from fxfuse.ir import reference
 from fxfuse.runtime import op
@@ -56,3 +57,19 @@ def test_kernels_that_fail_at_a_new_size_leave_a_right_result_and_one_warning(mo
         results = [call()[0], call()[0]]
     assert len(caught) == 1
     assert all(torch.equal(result, reference.run(program, inputs, (65, 88))[0]) for result in results)
+
+
+def test_max_autotune_times_once_and_keeps_its_choice_on_disk(monkeypatch, tmp_path):
+    from fxfuse.runtime import executor, tuning
+
+    monkeypatch.setenv("FXFUSE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("FXFUSE_FORCE", "1")
+    timed, device_times = [], tuning.device_times
+    monkeypatch.setattr(tuning, "device_times", lambda calls, s: timed.append(calls) or device_times(calls, s))
+    layer, x = torch.nn.Linear(256, 512).cuda().bfloat16(), torch.randn(300, 256).cuda().bfloat16()
+    compiled = torch.compile(lambda x: layer(x).relu(), backend=backend, mode="max-autotune")
+    with torch.no_grad():
+        for _ in range(3):  # a warm-up, a capture and a replay
+            torch.testing.assert_close(compiled(x), layer(x).relu())
+            executor._runners.clear()
+    assert len(timed) == 1 and len(timed[0]) > 1

@@ -5,17 +5,19 @@
 #pragma once
 #include "mainloop.cuh"
 #include "patches.cuh"
-#include "reductions.cuh"
-#include "vectors.cuh"
+#include "rows.cuh"
 
 namespace fxfuse {
 
 constexpr int GEMM_THREADS = 3 * GROUP_THREADS;
 
+// Beside the ring's: one for each patch of a stream, and two for each warpgroup's rows.
+template <class G> constexpr int EPILOGUE_BARRIERS = 8 * STREAM_PATCHES<G> + 4;
+
 template <class G, class Scratch> struct SharedMemory {
   char stages[G::STAGES * G::STAGE_BYTES + 8 * WARP_PATCH_BYTES<G>];  // then the patches; both need 1024-byte alignment
   Scratch scratch[2];
-  alignas(16) char barriers[Ring<G>::BARRIER_BYTES + 8 * STREAM_PATCHES<G> * 8];
+  alignas(16) char barriers[Ring<G>::BARRIER_BYTES + 8 * EPILOGUE_BARRIERS<G>];
 };
 
 // Adds the cluster's accumulators into those of its first CTA, in order of rank. The stages, now drained, carry them.
@@ -49,14 +51,14 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
   const int splits = G::SPLIT_K ? cluster_size() : 1, split = G::SPLIT_K ? cluster_rank() : 0;
   const int rank = blockIdx.x % G::MULTICAST, depth = (problem.k + G::BLOCK_K - 1) / G::BLOCK_K;
   const int first_block = depth * split / splits, last_block = depth * (split + 1) / splits;
-  const u32 first_tile = blockIdx.x / (G::MULTICAST * splits), stride = gridDim.x / (G::MULTICAST * splits);
+  const u32 ctas = G::MULTICAST * G::ROW_CTAS * splits, first_tile = blockIdx.x / ctas, stride = gridDim.x / ctas;
 
-  const u32 stream_barriers = ring.barriers + Ring<G>::BARRIER_BYTES;
-  if (int(threadIdx.x) < 8 * STREAM_PATCHES<G>) mbarrier_init(stream_barriers + 8 * threadIdx.x, 1), publish_mbarriers();
+  const u32 barriers = ring.barriers + Ring<G>::BARRIER_BYTES;
+  if (threadIdx.x < EPILOGUE_BARRIERS<G>) mbarrier_init(barriers + 8 * threadIdx.x, 1), publish_mbarriers();
   if (threadIdx.x == 0) ring.initialize();
   if (threadIdx.x == 2 * GROUP_THREADS) tma_prefetch(maps.a[0]), tma_prefetch(maps.b[0]);
   __syncthreads();
-  if constexpr (G::MULTICAST > 1) cluster_meet();
+  if constexpr (G::MULTICAST * G::ROW_CTAS > 1) cluster_meet();
   follow_previous_kernel();
 
   if (group == 2) {
@@ -71,14 +73,14 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
     if constexpr (G::SPLIT_K) __syncwarp(), cluster_sync(), cluster_sync();  // those of gather_splits
   } else {
     claim_registers<240>();
-    Patches patches{ring.stages + G::STAGES * G::STAGE_BYTES + warp * WARP_PATCH_BYTES<G>,
-                    stream_barriers + warp * 8 * STREAM_PATCHES<G>};
+    Own own{ring.stages + G::STAGES * G::STAGE_BYTES + warp * WARP_PATCH_BYTES<G>,
+            barriers + 8 * (4 + warp * STREAM_PATCHES<G>), barriers + 16 * group};
     // In ping-pong the warpgroups take turns at the tensor cores, so one's epilogue hides under the other's products.
     for (u32 turn = G::PINGPONG ? group : 0; first_tile + turn * stride < problem.tiles; turn += G::PINGPONG ? 2 : 1) {
       const u32 index = first_tile + turn * stride;
       Corner corner = problem.corner<G>(index, rank);
       if constexpr (!G::PINGPONG) corner.i += group * G::I;
-      Tile<G> tile(problem, corner, warp, patches);
+      Tile<G> tile(problem, corner, warp, own);
       const auto pass_turn = [&] {
         if (G::PINGPONG && index + stride < problem.tiles) barrier_arrive<2 * GROUP_THREADS>(TURN_BARRIER + 1 - group);
       };
@@ -92,7 +94,7 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
         if constexpr (G::SPLIT_K) gather_splits<G>(tile.acc, shared.stages);
         return split == 0;
       });
-      ++patches.tiles;
+      ++own.tiles;
     }
     if constexpr (G::STORE_PATCHES > 0) await_tma_stores<0>();
   }

@@ -19,6 +19,7 @@ struct split_f32 { u32 bits; };
 //     PINGPONG                whether the two warpgroups take alternate tiles, or halves of one
 //     MULTICAST               CTAs that are neighbours along I and share their loads of B
 //     SPLIT_K                 whether the CTAs of a cluster share one tile, and divide K
+//     ROW_CTAS                CTAs that are neighbours along J and together hold whole rows; see rows.cuh
 //     A_K_MAJOR, B_K_MAJOR    whether an operand is contiguous along K
 //     STAGES                  blocks of K in flight
 //     STORE_PATCHES, STREAMS, STREAM_DEPTH    see patches.cuh
@@ -54,7 +55,8 @@ struct Problem {
     const bool last = (band + 1) * band_tiles.value > tiles;
     const u32 across = last ? rest / last_height : rest / band_height;
     const u32 down = band * band_height.value + rest - across * (last ? last_height.value : band_height.value);
-    return {int(G::SWAPPED ? across : down) * G::CLUSTER_I + rank * G::CTA_I, int(G::SWAPPED ? down : across) * G::J};
+    const int j = (G::SWAPPED ? down : across + blockIdx.x % G::ROW_CTAS) * G::J;
+    return {int(G::SWAPPED ? across : down) * G::CLUSTER_I + rank * G::CTA_I, j};
   }
 };
 

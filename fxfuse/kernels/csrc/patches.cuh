@@ -5,6 +5,9 @@
 #pragma once
 #include "direct.cuh"
 
+#ifndef PREFETCH
+#define PREFETCH !G::PINGPONG
+#endif
 namespace fxfuse {
 
 constexpr int PATCH_BYTES = 2048;
@@ -19,7 +22,7 @@ DEVICE u32 matrix_row(u32 patch, int quarter) {
 
 template <class T, class G> DEVICE u32 fill_patch(const Tile<G>& tile, const float (&values)[32]) {
   const auto packed = Packet<T, 32>::of(values);
-  const u32 patch = tile.patches.address + tile.patches.stores++ % G::STORE_PATCHES * PATCH_BYTES;
+  const u32 patch = tile.own.patches + tile.own.stores++ % G::STORE_PATCHES * PATCH_BYTES;
   if (threadIdx.x % 32 == 0) await_tma_stores<G::STORE_PATCHES - 1>();
   __syncwarp();
   UNROLL for (int quarter = 0; quarter < 4; ++quarter) store_matrices(matrix_row(patch, quarter), packed.storage.at + 4 * quarter);
@@ -62,7 +65,7 @@ template <class G, class T, int NUMBER> struct Stream {
     UNROLL for (int ahead = 0; ahead < CHUNKS; ++ahead) {
       const Chunk chunk = after({0, 0}, ahead);
       if (ahead < G::STREAM_DEPTH) request(chunk);
-      else tma_prefetch_box(&map, column(chunk), row(chunk));
+      else if (PREFETCH) tma_prefetch_box(&map, column(chunk), row(chunk));
     }
   }
 
@@ -83,14 +86,20 @@ template <class G, class T, int NUMBER> struct Stream {
   DEVICE int row(Chunk chunk) const { return tile.corner.i + tile.template start<ROWS>(chunk); }
   DEVICE int column(Chunk chunk) const { return tile.corner.j + tile.template start<COLUMNS>(chunk); }
   // The stream's chunks, counted over all tiles, go round its patches.
-  DEVICE u32 count(Chunk chunk) const { return tile.patches.tiles * CHUNKS + chunk.slab * ALONG + chunk.along; }
+  DEVICE u32 count(Chunk chunk) const { return tile.own.tiles * CHUNKS + chunk.slab * ALONG + chunk.along; }
   DEVICE u32 slot(Chunk chunk) const { return NUMBER * G::STREAM_DEPTH + count(chunk) % G::STREAM_DEPTH; }
-  DEVICE u32 patch(Chunk chunk) const { return tile.patches.address + (G::STORE_PATCHES + slot(chunk)) * PATCH_BYTES; }
-  DEVICE u32 barrier(Chunk chunk) const { return tile.patches.barriers + 8 * slot(chunk); }
+  DEVICE u32 patch(Chunk chunk) const { return tile.own.patches + (G::STORE_PATCHES + slot(chunk)) * PATCH_BYTES; }
+  DEVICE u32 barrier(Chunk chunk) const { return tile.own.stream_barriers + 8 * slot(chunk); }
 
   DEVICE void request(Chunk chunk) const {
     mbarrier_expect(barrier(chunk), PATCH_BYTES);
+    
+#ifdef HINT_LOAD
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%3, %4}], [%2], %5;"
+                 :: "r"(patch(chunk)), "l"(&map), "r"(barrier(chunk)), "r"(column(chunk)), "r"(row(chunk)), "l"(0x12F0000000000000ull) : "memory");
+#else
     tma_load<1>(patch(chunk), &map, barrier(chunk), column(chunk), row(chunk));
+#endif
   }
 };
 

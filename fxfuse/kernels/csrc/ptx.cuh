@@ -94,6 +94,15 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
   asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
                :: "r"(barrier), "r"(parity) : "memory");
 }
+DEVICE void mbarrier_wait_for_cluster(u32 barrier, u32 parity) {
+  asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
+               " @!done bra AGAIN; }" :: "r"(barrier), "r"(parity) : "memory");
+}
+// Stores a word in a CTA of the cluster, and counts its bytes on that CTA's barrier.
+DEVICE void send_to(int rank, u32 address, u32 word, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+               :: "r"(address_in(rank, address)), "r"(word), "r"(address_in(rank, barrier)) : "memory");
+}
 DEVICE void mbarrier_expect(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
 }
@@ -125,6 +134,11 @@ template <int CTAS> DEVICE void tma_load(u32 to, const TensorMap* map, u32 barri
 }
 DEVICE void fence_before_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void tma_store(const TensorMap* map, u32 from, int inner, int outer) {
+#ifdef HINT_STORE
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3}], [%1], %4; cp.async.bulk.commit_group;"
+               :: "l"(map), "r"(from), "r"(inner), "r"(outer), "l"(0x12F0000000000000ull) : "memory");
+  return;
+#endif
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1]; cp.async.bulk.commit_group;"
                :: "l"(map), "r"(from), "r"(inner), "r"(outer) : "memory");
 }

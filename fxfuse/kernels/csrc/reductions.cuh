@@ -17,6 +17,20 @@ template <class D, int SPAN, bool INSIDE> struct ChunkLine {
   DEVICE int index(int t) const { return u32(first + D::lane_offset()) / SPAN + D::offset(t) / SPAN; }
 };
 
+// Adds a chunk to the states of a thread's lines along OVER. A line along J runs on through the slab's chunks.
+template <class G, Axis OVER, int SPAN, class State, int COUNT, bool INSIDE, class T, int SIZE>
+DEVICE void add_lines(State (&lines)[COUNT], const Tile<G>& tile, MaskedChunk<INSIDE> chunk, const T (&values)[SIZE]) {
+  using Over = Direction<G, OVER>;
+  const ChunkLine<Over, OVER == COLUMNS ? SPAN : 1, INSIDE> line{tile.template origin<OVER>() + tile.template start<OVER>(chunk),
+                                                                 tile.template room<OVER>(chunk)};
+  UNROLL for (int k = 0; k < COUNT; ++k) {
+    T v[Over::COUNT];
+    UNROLL for (int t = 0; t < Over::COUNT; ++t) v[t] = values[Over::element(t, k)];
+    if (!Over::IS_J || chunk.along == 0) lines[k] = State{};
+    accumulate(lines[k], v, line);
+  }
+}
+
 // Reduces the axis OVER of a value that SPAN columns share, to partial states in global memory.
 //
 // Each result of the tile is held by four parties: the lanes of a quad when J is reduced, the warps when I is. They
@@ -46,14 +60,7 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
   }
 
   template <bool INSIDE, class T, int SIZE> DEVICE void add(MaskedChunk<INSIDE> chunk, const T (&values)[SIZE]) {
-    const ChunkLine<Over, OVER == COLUMNS ? SPAN : 1, INSIDE> line{
-        tile.template origin<OVER>() + tile.template start<OVER>(chunk), tile.template room<OVER>(chunk)};
-    UNROLL for (int k = 0; k < Kept::COUNT; ++k) {
-      T v[Over::COUNT];
-      UNROLL for (int t = 0; t < Over::COUNT; ++t) v[t] = values[Over::element(t, k)];
-      if (!Over::IS_J || chunk.along == 0) lines[k] = State{};
-      accumulate(lines[k], v, line);
-    }
+    add_lines<G, OVER, SPAN>(lines, tile, chunk, values);
     if constexpr (!Over::IS_J) {
       merge_lanes<Kept::COUNT, 16>(chunk, 0);
     } else if (chunk.along == Tile<G>::CHUNKS_ALONG_J - 1) {

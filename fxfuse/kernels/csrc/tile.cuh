@@ -41,10 +41,11 @@ struct Chunk { int slab, along; };
 // INSIDE says that no edge of the product crosses the tile.
 template <bool INSIDE> struct MaskedChunk : Chunk {};
 
-// A warp's own part of shared memory; see patches.cuh.
-struct Patches {
-  u32 address, barriers;
-  u32 stores = 0, tiles = 0;  // so far
+// What a warp keeps from tile to tile: its places in shared memory, and counts that say whose turn it is there.
+struct Own {
+  u32 patches, stream_barriers;  // see patches.cuh
+  u32 row_barriers;              // the warpgroup's; see rows.cuh
+  u32 stores = 0, tiles = 0;
 };
 
 template <class Geo> struct Tile {
@@ -55,12 +56,12 @@ template <class Geo> struct Tile {
   const Problem& problem;
   const Corner corner;
   const int warp;  // 0 to 7, the same in all lanes
-  Patches& patches;
+  Own& own;
   // Left undefined, the last tile's would count as live, and an epilogue could not reuse the registers it has drained.
   typename G::Accumulators acc = {};
 
-  DEVICE Tile(const Problem& problem, Corner corner, int warp, Patches& patches)
-      : problem(problem), corner(corner), warp(warp), patches(patches) {}
+  DEVICE Tile(const Problem& problem, Corner corner, int warp, Own& own)
+      : problem(problem), corner(corner), warp(warp), own(own) {}
 
   template <Axis AXIS> DEVICE int origin() const { return Direction<G, AXIS>::IS_J ? corner.j : corner.i; }
   template <Axis AXIS> DEVICE int limit() const { return AXIS == ROWS ? problem.m : problem.n; }
@@ -82,24 +83,33 @@ template <class Geo> struct Tile {
     return G::SWAPPED ? acc[which][first + e] : acc[0][which * G::J / 2 + first + e];
   }
 
+  // Puts values in the place of the first product, for a second pass over the chunks. The first must say KEEPS.
+  DEVICE void keep(Chunk chunk, const float (&values)[CHUNK_SIZE]) {
+    UNROLL for (int e = 0; e < CHUNK_SIZE; ++e) acc[0][chunk.along * CHUNK_SIZE + e] = values[e];
+  }
+
   // With MASKED, tiles at an edge get their own copy of the body. Each scheduler has one warp of this warpgroup, so
   // the other tiles need straight code: a branch around every mask doubles the time of a reduction.
-  template <bool MASKED, class Body> DEVICE void each_chunk(Body body) {
+  template <bool MASKED, bool KEEPS = false, class Body> DEVICE void each_chunk(Body body) {
     if (MASKED && origin<ROWS>() + Direction<G, ROWS>::LENGTH <= problem.m &&
         origin<COLUMNS>() + Direction<G, COLUMNS>::LENGTH <= problem.n) {
-      each_slab<true>(body);
+      each_slab<true, KEEPS>(body);
     } else {
-      each_slab<false>(body);
+      each_slab<false, KEEPS>(body);
     }
   }
 
   // The second slab moves into the registers of the first, so that one copy of the code serves both: an epilogue that
   // overflows the instruction cache loses more than the moves cost.
-  template <bool INSIDE, class Body> DEVICE void each_slab(Body body) {
+  template <bool INSIDE, bool KEEPS, class Body> DEVICE void each_slab(Body body) {
     ROLLED for (int slab = 0; slab < SLABS; ++slab) {
       UNROLL for (int along = 0; along < CHUNKS_ALONG_J; ++along) body(MaskedChunk<INSIDE>{slab, along});
-      if (slab == SLABS - 1) break;
-      UNROLL for (int e = 0; e < G::WIDTH / 2; ++e) acc[0][e] = acc[SLABS - 1][e];
+      if (slab == SLABS - 1 && !KEEPS) break;
+      UNROLL for (int e = 0; e < G::WIDTH / 2; ++e) {
+        const float done = acc[0][e];
+        acc[0][e] = acc[SLABS - 1][e];
+        if constexpr (KEEPS) acc[SLABS - 1][e] = done;
+      }
     }
   }
 

@@ -1,0 +1,230 @@
+"""Writes a Program's own lines: the epilogue that the matmul kernel calls for each tile."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from fxfuse.ir.extent import ROW, SCALAR, TILE
+from fxfuse.ir.ops import REDUCTIONS
+from fxfuse.ir.value import Value, ancestry
+from fxfuse.kernels.budget import Budget, is_element, is_vector, shared_vectors, uses_patches
+from fxfuse.kernels.frame import Frame
+from fxfuse.kernels.plan import TensorMap, View
+from fxfuse.kernels.source import COMPUTE_TYPES, ELEMENT_TYPES, Source
+from fxfuse.kernels.stages import Accumulator, Finish
+from fxfuse.kernels.tiling import Schedule
+
+_PATCH_ROWS = 16
+
+
+def _axis(vector: Value) -> str:
+    return "ROWS" if vector.extent.rows else "COLUMNS"
+
+
+class EpilogueWriter:
+    def __init__(self, frame: Frame, source: Source, schedule: Schedule, budget: Budget) -> None:
+        assert frame.stages.epilogue is not None
+        self.frame, self.source, self.schedule, self.budget = frame, source, schedule, budget
+        self.epilogue, self.name = frame.stages.epilogue, frame.name
+        self.vectors = shared_vectors(self.epilogue)
+        self.finish = self.epilogue.finish or Finish(None, (), frozenset(), ())
+        accumulators = (*self.epilogue.reductions, *self.finish.reductions)
+        self.reductions = {each: f"reduction{number}" for number, each in enumerate(accumulators)}
+        self.scalars = [value for value in self.epilogue.values if value.extent == SCALAR]
+        self.scratch: list[str] = []  # the members of struct Scratch
+        answered = [value for value, each in frame.stages.accumulators.items() if each in self.epilogue.partials]
+        self.named = [*self.epilogue.values, *answered]
+        # Of the pass over the chunks that is being written:
+        self.known: set[Value] = set()
+        self.groups: dict[Accumulator, str] = {}
+        self.accumulated = frame.program.products
+        self.streams = budget.streams
+
+    def write(self) -> None:
+        line = self.source.line
+        self._request_inputs()
+        self._open_reductions()
+        line("if (!multiply()) return;")
+        self._define(self.scalars, "0")
+        for axis in ("ROWS", "COLUMNS"):
+            self._publish(axis)
+        # The first barrier also parts this tile's partial states from the last one's, and the second its vectors.
+        synchronized = bool(self.vectors or self.reductions)
+        if synchronized:
+            line("tile.sync();")
+        with self._pass(str(bool(self.reductions)).lower() + ", true" * bool(self.finish.kept)):
+            self._chunk()
+        if self.finish.reductions:
+            self._finish_rows()
+        if synchronized:
+            line("tile.sync();")
+        for accumulator in self.epilogue.reductions:
+            line(f"{self.reductions[accumulator]}.finish();")
+
+    def _pass(self, flags: str) -> AbstractContextManager[None]:
+        self.known = set(self.scalars)
+        return self.source.block(f"tile.each_chunk<{flags}>([&](auto chunk) INLINE", "});")
+
+    def _finish_rows(self) -> None:
+        source, finish = self.source, self.finish
+        source.line(f"await_rows(tile, {', '.join(self.reductions[each] for each in finish.reductions)});")
+        shared = [value for value in self.vectors if value in finish.values]
+        stored = [value for value in finish.stores if value.extent == ROW]
+        with source.block("/* Each thread finishes a row. */"):
+            for accumulator in finish.reductions:
+                source.line(f"const auto {self.reductions[accumulator]}_row = {self.reductions[accumulator]}.whole();")
+            needed = ancestry([*shared, *stored], {*self.scalars, *self.frame.stages.accumulators})
+            self._define([value for value in needed if value.extent == ROW], "0")
+            for value in shared:
+                self._share(value, "0")
+            for value in stored:
+                tensor = source.tensor(f"{self.name(value)}_out", self.frame.destination(value))
+                source.line(f"store_row(tile, {tensor}, {self.name(value)});")
+        if elements := [value for value in finish.stores if value not in stored]:
+            source.line("tile.sync();")
+            self.accumulated, self.streams = (finish.kept,) if finish.kept else (), ()
+            with self._pass("false"):
+                for value in elements:
+                    self._compute([value])
+                    self._store(value)
+
+    def _input(self, value: Value) -> str:
+        view = self.frame.view(value)
+        return self.source.tensor(f"{self.name(value)}_in", view, value.extent == TILE and view.layout.vectorizable)
+
+    def _request_inputs(self) -> None:
+        """These loads are in flight during the main loop."""
+        for value in (value for value in self.epilogue.values if value.op == "input"):
+            name = self.name(value)
+            if value.extent == SCALAR:
+                self.source.line(f"const auto {name}_fetched = fetch({self._input(value)});")
+            elif is_vector(value):
+                arguments = _axis(value) + f", {value.extent.span}" * (value.extent.span > 1)
+                self.source.line(f"const auto {name}_fetched = fetch<{arguments}>(tile, {self._input(value)});")
+            elif value in self.budget.streams:
+                stream = f"Stream<G, {ELEMENT_TYPES[value.dtype]}, {self.budget.streams.index(value)}>"
+                tensor_map = self.source.tensor_map(f"{name}_map", TensorMap(self.frame.view(value), _PATCH_ROWS))
+                self.source.line(f"const {stream} {name}_stream(tile, {tensor_map});")
+            elif value.extent == TILE and self.frame.view(value).layout.vectorizable:
+                self.source.line(f"prefetch(tile, {self._input(value)});")
+
+    def _open_reductions(self) -> None:
+        for accumulator in self.finish.reductions:
+            name, cuda_type = self.reductions[accumulator], f"RowReduction<G, {accumulator.state}>"
+            self.scratch.append(f"{cuda_type}::Shared {name}")
+            self.source.line(f"{cuda_type} {name}(tile, scratch.{name});")
+        for accumulator in self.epilogue.reductions:
+            name = self.reductions[accumulator]
+            self.frame.reserve_partials(accumulator, self.schedule.slots(accumulator.axis))
+            cuda_type = f"TileReduction<G, {accumulator.axis}, {accumulator.state}, {accumulator.source.span}>"
+            partials = self.frame.partials_parameter(self.source, accumulator)
+            self.scratch.append(f"{cuda_type}::Shared {name}")
+            self.source.line(f"{cuda_type} {name}(tile, {partials}, scratch.{name});")
+
+    def _define(self, values: list[Value], index: str) -> None:
+        for value in values:
+            if value.op == "input":
+                text = f"{self.name(value)}_fetched[{index}]"
+            elif value.op in REDUCTIONS:
+                state = f"{self.reductions[self.frame.stages.accumulators[value]]}_row"
+                text = self.frame.as_read(value, f"{state}.{value.op}(problem.n)")
+            else:
+                text = self.frame.computed(self.source, value, [*map(self.name, value.args)])
+            self.source.line(f"const {COMPUTE_TYPES[value.kind]} {self.name(value)} = {text};")
+
+    def _publish(self, axis: str) -> None:
+        early = [v for v in self.epilogue.values if is_vector(v) and _axis(v) == axis and v not in self.finish.values]
+        shared = [value for value in early if value in self.vectors]
+        if not shared:
+            return
+        with self.source.block(f"UNROLL for (int e = 0; e < Direction<G, {axis}>::PER_THREAD; ++e)"):
+            self._define([value for value in ancestry(shared, self.scalars) if value in early], "e")
+            for value in shared:
+                self._share(value, "e")
+
+    def _share(self, vector: Value, index: str) -> None:
+        self.scratch.append(f"SharedVector<G, {_axis(vector)}, {COMPUTE_TYPES[vector.kind]}> {self.name(vector)}")
+        self.source.line(f"scratch.{self.name(vector)}.publish({index}, {self.name(vector)});")
+
+    def _chunk(self) -> None:
+        """Each result leaves as soon as it is known, and each input is read at its first use: registers are scarce."""
+        for value in self.epilogue.stores:
+            self._compute([value])
+            self._store(value)
+        for accumulator in self.epilogue.picks:
+            self._pick(accumulator)
+        for accumulator, name in self.reductions.items():
+            self._compute(accumulator.operands)
+            self.source.line(f"{name}.add(chunk, {self.name(accumulator.operands[0])});")
+        if kept := self.finish.kept:
+            self._compute([kept])
+            self.source.line(f"tile.keep(chunk, {self.name(kept)});")
+
+    def _pick(self, accumulator: Accumulator) -> None:
+        value, index = accumulator.operands
+        self._compute([value])
+        self.frame.reserve_partials(accumulator, slots=1)
+        picked = self.frame.partials_parameter(self.source, accumulator)
+        arguments = f"tile, chunk, {picked}, scratch.{self.name(index)}, {self.name(value)}"
+        self.source.line(f"pick<{accumulator.axis}, {value.extent.span}>({arguments});")
+
+    def _compute(self, roots: Sequence[Value]) -> None:
+        leaves = {*self.known, *self.vectors, *self.accumulated}
+        missing = [value for value in ancestry(roots, leaves) if value not in self.known]
+        self.known.update(missing)
+        loads = [value for value in missing if value.op == "input" and is_element(value)]
+        for value in loads:
+            if value in self.streams:
+                load = f"{self.name(value)}_stream.next(chunk)"
+            else:
+                load = f"load_direct<{self._access(value, self.frame.view(value))}>(tile, chunk, {self._input(value)})"
+            self.source.line(f"const auto {self.name(value)} = {load};")
+        computed = [value for value in missing if value not in loads]
+        self.source.declare_arrays(computed, self.name, "SIZE")
+        for reduces, run in itertools.groupby(computed, lambda value: value.op in REDUCTIONS and value not in leaves):
+            values = list(run)
+            for value in values if reduces else ():
+                self._reduce_groups(self.frame.stages.accumulators[value])
+            with self.source.block("UNROLL for (int e = 0; e < SIZE; ++e)"):
+                for value in values:
+                    self.source.line(f"{self.name(value)}[e] = {self._element(value)};")
+
+    def _reduce_groups(self, accumulator: Accumulator) -> None:
+        if accumulator not in self.groups:
+            name = self.groups[accumulator] = f"groups{len(self.groups)}"
+            spans = f"{accumulator.source.span}, {accumulator.to.span}"
+            self.source.line(f"{accumulator.state} {name}[SIZE];")
+            self.source.line(f"reduce_groups<G, {spans}>({name}, {self.name(accumulator.operands[0])});")
+
+    def _element(self, value: Value) -> str:
+        if value in self.vectors:
+            return f"scratch.{self.name(value)}.at(tile, chunk, e)"
+        if value in self.accumulated:
+            return f"tile.product({self.accumulated.index(value)}, chunk, e)"
+        if value.op in REDUCTIONS:
+            states = self.groups[self.frame.stages.accumulators[value]]
+            return self.frame.as_read(
+                value, f"{states}[e].{value.op}({value.extent.span // value.args[0].extent.span})"
+            )
+        return self.frame.computed(
+            self.source, value, [self.name(v) + "[e]" * (v.extent != SCALAR) for v in value.args]
+        )
+
+    def _access(self, value: Value, view: View) -> str:
+        """COUNT and SPAN, of `direct.cuh`."""
+        paired = value.extent == TILE and view.layout.vectorizable and view.layout.shape[1] % 2 == 0
+        return f"{2 if paired and not self.schedule.tiling.swapped else 1}, {value.extent.span}"
+
+    def _store(self, value: Value) -> None:
+        name, view = self.name(value), self.frame.destination(value)
+        patches = uses_patches(value, self.schedule.tiling)
+        if patches and view.layout.vectorizable:
+            to = self.source.tensor_map(f"{name}_out", TensorMap(view, _PATCH_ROWS))
+        else:
+            to = self.source.tensor(f"{name}_out", view)
+        store = (
+            f"store_patch<{ELEMENT_TYPES[value.dtype]}>" if patches else f"store_direct<{self._access(value, view)}>"
+        )
+        self.source.line(f"{store}(tile, chunk, {to}, {name});")
