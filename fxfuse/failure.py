@@ -10,6 +10,10 @@ class FxfuseWarning(UserWarning):
     """Something of ours failed, and the result came from Inductor or from PyTorch instead."""
 
 
+class VerificationError(RuntimeError):
+    """With `verify=True`, a region's result differs from the reference by more than rounding explains."""
+
+
 class UsageError(Exception):
     """A command cannot do what was asked of it. The message is all that its user needs to see."""
 

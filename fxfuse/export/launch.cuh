@@ -2,6 +2,7 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -35,6 +36,7 @@ inline CUtensorMap tensor_map(CUtensorMapDataType type, void* data, cuuint64_t r
 struct Shape {
   unsigned blocks, threads, shared_bytes, cluster;
   bool overlapped;  // the kernel waits for the one before it by itself, so its start-up can overlap that one's end
+  bool elastic;     // fewer clusters would do the same work, as they should if not all can run at once
 };
 
 template <class... Parameters, class... Arguments>
@@ -55,6 +57,15 @@ void launch(void (*kernel)(Parameters...), const char* name, Shape shape, cudaSt
     cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {shape.cluster, 1, 1};
+  }
+  if (shape.elastic) {
+    // Each launch has argument types of its own, and so its own copy of this variable.
+    static const unsigned resident = [&] {
+      int clusters = 0;
+      check(cudaOccupancyMaxActiveClusters(&clusters, function, &config), name);
+      return clusters;
+    }();
+    config.gridDim.x = std::min(shape.blocks, resident * shape.cluster);
   }
   void* pointers[] = {&arguments...};
   check(cudaLaunchKernelExC(&config, function, pointers), name);

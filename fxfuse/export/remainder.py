@@ -28,7 +28,7 @@ def tidy(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if program := _broadcast_tail(node):
             with graph.inserting_before(node), torch_internals.fake_tensors(node.meta["val"]):
-                arguments = (list(node.args), list(node.meta["val"].shape), str(program))
+                arguments = (list(node.args), list(node.meta["val"].shape), program.line)
                 call = graph.call_function(op.fused, arguments)
                 call.meta["val"] = op.fused(*fx.map_arg(arguments, lambda arg: arg.meta["val"]))
             node.target, node.args = operator.getitem, (call, 0)

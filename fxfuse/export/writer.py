@@ -52,7 +52,7 @@ def write(source: str, model: nn.Module, inputs: Sequence[Any], traced: Traced, 
 
 def foreign_imports(source: str) -> list[str]:
     """What the user's source, and so the exported file, imports besides torch and the standard library."""
-    names = set()
+    names: set[str] = set()
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             names.update(alias.name for alias in node.names)
@@ -71,13 +71,14 @@ class _Regions:
         self._names: dict[object, str] = {}
 
     def name(self, call: fx.Node) -> str:
-        inputs, sizes, text = fx.map_arg(call.args, lambda node: node.meta["val"])
+        arguments: Any = fx.map_arg(call.args, lambda node: node.meta["val"])
+        inputs, sizes, text = arguments
         layouts = tuple(Layout(tuple(x.shape), x.stride(), x.dtype, _aligned(x)) for x in inputs)
         if (key := (text, layouts, tuple(sizes))) not in self._names:
             number = len(self.plans)
             self._names[key] = f"_fxfuse_region{number}"
             self.plans.append(plan(parse(text), layouts, sizes, self.gpu))
-            lines = [f"# {line}" for line in text.splitlines()]
+            lines = [f"# {line}" for line in str(parse(text)).splitlines()]
             lines += [f"{self._names[key]} = _FxfuseRegion(", "    _fxfuse_kernels,", f"    plan={number},"]
             for role, tensors in (("inputs", inputs), ("outputs", call.meta["val"])):
                 lines += [f"    {role}=[", *(f"        {_layout(x)}," for x in tensors), "    ],"]
@@ -179,6 +180,7 @@ def _literal(value: Any, names: dict[Any, str]) -> str:
         return str(value)
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{float(value)}')"
+    plain: Any
     for plain in (bool, int, float, complex, str, type(None)):
         if isinstance(value, plain):
             return plain.__repr__(value)  # a subclass may print anything

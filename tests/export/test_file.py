@@ -3,14 +3,18 @@
 import ast
 import copy
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 from fxfuse.debug.console import show_errors
 from fxfuse.failure import UsageError
+from fxfuse.kernels.planner import plan
+from fxfuse.kernels.target import H100
 from fxfuse.model_file import copied
 from tests.support.exports import EXAMPLES, FOUNDING, Exported, model_file, source
+from tests.support.fake import trace_on_cuda
 
 
 @pytest.fixture
@@ -37,6 +41,21 @@ def test_the_founding_models_leave_only_views_outside_their_kernels(name, export
     export = exported((EXAMPLES / f"{name}.py").read_text().replace("8192", "512"))
     assert not operators(export)
     assert_accurate(export)
+
+
+@pytest.mark.parametrize("name", FOUNDING)
+def test_a_founding_model_gets_the_launches_that_the_backend_makes(name, exported):
+    export = exported((EXAMPLES / f"{name}.py").read_text().replace("8192", "512"), torch.bfloat16)
+    state = dict(export.model.named_parameters())
+
+    def call(x, *parameters):
+        return torch.func.functional_call(export.model, dict(zip(state, parameters, strict=True)), x)
+
+    (region,) = trace_on_cuda(call, *export.inputs, *state.values(), force=True).report.regions
+    plans = export.planned[0][-1], plan(region.program, region.layouts, region.sizes, H100)
+    # The sources differ in casts between floats, which Inductor folds and which compile to nothing.
+    ours, theirs = ([replace(launch, kernel=launch.kernel.name) for launch in each.launches] for each in plans)
+    assert ours == theirs
 
 
 def test_it_stands_alone_and_is_constructed_as_the_model_is(exported):

@@ -17,6 +17,8 @@ from fxfuse.options import Options
 from fxfuse.runtime import device, driver
 from tests.support.exports import EXAMPLES, FOUNDING, Exported, model_file
 
+RESIDENT_CLUSTERS = 3  # as in recorder.h
+
 pytestmark = pytest.mark.skipif(
     not (Path(cpp_extension.CUDA_HOME or "", "include", "cuda.h").exists() and cpp_extension.is_ninja_available()),
     reason="needs ninja, and a CUDA toolkit in CUDA_HOME",
@@ -35,10 +37,10 @@ def encode_as_the_recorder_does(*arguments):
 
 def test_it_builds_and_launches_what_the_runtime_would(tmp_path, monkeypatch, capfd):
     parts = {
-        "init": "self.half_precision = nn.Linear(k, n, dtype=torch.bfloat16)",
-        "forward": "return self.linear(x).softmax(1), F.gelu(self.half_precision(y))",
+        "init": "self.half_precision = nn.Linear(k, 768, dtype=torch.bfloat16)",
+        "forward": "return self.linear(x).softmax(1), F.layer_norm(self.half_precision(y), [768])",
         "parameters": "x, y",
-        "inputs": "torch.empty(64, 2048), torch.empty(4096, 2048, dtype=torch.bfloat16)",
+        "inputs": "torch.empty(64, 2048), torch.empty(16384, 2048, dtype=torch.bfloat16)",
     }
     exported = Exported(model_file(tmp_path, k=2048, n=2048, **parts), monkeypatch)
     assert "variant1" in exported.text
@@ -55,11 +57,12 @@ def test_it_builds_and_launches_what_the_runtime_would(tmp_path, monkeypatch, ca
         records = [json.loads(line) for line in capfd.readouterr().out.splitlines()]
         for launch, record in zip(plan.launches, records, strict=True):
             shared = launch.shared_bytes
-            assert record[:7] == [launch.blocks, launch.threads, shared, shared, launch.cluster, 1, stream]
+            blocks = min(launch.blocks, RESIDENT_CLUSTERS * launch.cluster) if launch.elastic else launch.blocks
+            assert record[:7] == [blocks, launch.threads, shared, shared, launch.cluster, 1, stream]
             for argument, got in zip(launch.arguments, record[7:], strict=True):
                 encode = driver._struct if isinstance(argument, Struct) else driver._tensor_map
                 assert got.startswith(encode(argument, pointers).hex())  # C++ pads a struct's end
-    assert any(launch.cluster > 1 for *_, plan in exported.planned for launch in plan.launches)
+    assert any(launch.cluster > 1 and launch.elastic for *_, plan in exported.planned for launch in plan.launches)
     with pytest.raises(RuntimeError, match="cudaSetDevice failed: invalid device"):
         kernels.module.run(0, 99, stream, *pointers)
 
