@@ -8,9 +8,8 @@ from fxfuse.kernels.plan import Launch, View, Workspace, ceil_div
 from fxfuse.kernels.source import Source
 from fxfuse.kernels.target import VECTOR_BYTES, Gpu
 
-_THREADS, _LANES = 512, 16
-_STEP_ROWS = 256  # that a CTA has in flight
-_CTAS_PER_MULTIPROCESSOR = 2
+_THREADS = 1024
+_MIN_ROWS = 512  # that are worth a CTA
 
 
 def fold_launches(matrix: View, weights: View | None, total: View, gpu: Gpu, workspace: Workspace) -> list[Launch]:
@@ -19,8 +18,8 @@ def fold_launches(matrix: View, weights: View | None, total: View, gpu: Gpu, wor
     vector = VECTOR_BYTES // matrix.layout.dtype.itemsize
     if not matrix.layout.vectorizable or columns % vector:
         vector = 1
-    across = ceil_div(columns, _LANES * vector)
-    parts = max(1, min(_CTAS_PER_MULTIPROCESSOR * gpu.multiprocessors // across, rows // _STEP_ROWS))
+    across = ceil_div(columns, 32 if vector == 1 else 8 * vector)
+    parts = max(1, min(gpu.multiprocessors // across, rows // _MIN_ROWS))
     sums = total if parts == 1 else workspace.tensor((parts, columns), torch.float32)
     source = Source("fold.cuh")
     arguments = [

@@ -13,6 +13,8 @@ from fxfuse.kernels.plan import Launch, Struct, TensorMap, View, divisor
 from fxfuse.kernels.source import ELEMENT_TYPES, Source, kernel_name
 from fxfuse.kernels.tiling import ROW_BYTES, Schedule
 
+_EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
+
 
 def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Launch]:
     """The kernels that pack operands, if any must be, then the matmul."""
@@ -27,7 +29,7 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
     source = Source("portable.cuh" if tiling.portable else "gemm.cuh", frame.precise)
     (down, across), band = schedule.grid, schedule.band
     divisors = (*divisor(band * across), *divisor(band), *divisor(down % band or band))
-    source.parameter("problem", "Problem", Struct("3i10I", (*matmul.shape, schedule.tiles, *divisors)))
+    source.parameter("problem", "Problem", Struct("4Q3i11I", (*_policies(schedule), *matmul.shape, schedule.tiles, *divisors, 0)))
     a_names = _operand_parameters(source, "a", a, a_matrices, schedule)
     b_names = _operand_parameters(source, "b", b, b_matrices, schedule)
     holder = "Operands<decltype(a0), decltype(b0)>" if tiling.portable else "OperandMaps"
@@ -60,6 +62,19 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
     threads = 256 if tiling.portable else 384
     launch = source.launch(name, schedule.clusters * tiling.cluster, threads, budget.bytes, tiling.cluster)
     return [*a_packs, *b_packs, replace(launch, elastic=tiling.row_ctas > 2)]
+
+
+def _policies(schedule: Schedule) -> tuple[int, ...]:
+    """For A, B, the streams and the stores. What is read only once should not push anything else out of L2."""
+    import os
+    flags = os.environ.get("POL", "")
+    down, across = schedule.grid
+    left, right = (_EVICT_FIRST if readers == 1 and "o" in flags else _EVICT_NORMAL for readers in (across, down))
+    left = _EVICT_NORMAL if schedule.tiling.row_ctas > 1 else left
+    if "l" in flags and down > 1 and across > 1:
+        left = 0x14F0 << 48
+    rest = (_EVICT_FIRST if "i" in flags else _EVICT_NORMAL, _EVICT_FIRST if "s" in flags else _EVICT_NORMAL)
+    return (*((right, left) if schedule.tiling.swapped else (left, right)), *rest)
 
 
 def _operand_parameters(source: Source, letter: str, side: Side, matrices: list[View], schedule: Schedule) -> str:

@@ -5,21 +5,30 @@
 
 namespace fxfuse {
 
-constexpr int FOLD_THREADS = 512, FOLD_LANES = 16;  // so many threads lie side by side along a row
+constexpr int FOLD_THREADS = 1024;
 
 struct Unweighted {
   DEVICE float at(int, int) const { return 1.f; }
 };
 
+template <class T> DEVICE T read_once(const T& from) {
+  if constexpr (sizeof(T) < 16) return from;
+  const uint4 words = __ldcs(reinterpret_cast<const uint4*>(&from));  // evicts no other line before itself
+  T packet;
+  memcpy(&packet, &words, sizeof(T));
+  return packet;
+}
+
 // Row y of `sums` receives the sum of the yth of `parts` runs of rows. VECTOR is 1 or divides `columns`.
 template <int VECTOR, class T, bool ALIGNED, class Weights>
 DEVICE void fold_rows(const Tensor<T, ALIGNED>& matrix, const Weights& weights, const Tensor<float>& sums, int rows,
                       int columns, int parts) {
-  constexpr int WIDTH = FOLD_LANES * VECTOR, HEIGHT = FOLD_THREADS / FOLD_LANES, IN_FLIGHT = 8;
+  constexpr int LANES = VECTOR == 1 ? 32 : 8;  // side by side along a row
+  constexpr int WIDTH = LANES * VECTOR, HEIGHT = FOLD_THREADS / LANES, IN_FLIGHT = 8;
   __shared__ float staged[HEIGHT][WIDTH];
   const u32 across = (columns + WIDTH - 1) / WIDTH;
   const int part = blockIdx.x / across, left = blockIdx.x % across * WIDTH;
-  const int lane = threadIdx.x % FOLD_LANES, member = threadIdx.x / FOLD_LANES, column = left + lane * VECTOR;
+  const int lane = threadIdx.x % LANES, member = threadIdx.x / LANES, column = left + lane * VECTOR;
   const int last = column < columns ? i64(rows) * (part + 1) / parts : 0;
   follow_previous_kernel();
 
@@ -29,7 +38,7 @@ DEVICE void fold_rows(const Tensor<T, ALIGNED>& matrix, const Weights& weights, 
     float factors[IN_FLIGHT], step[VECTOR] = {};  // two levels of sums keep the rounding errors of a long one small
     UNROLL for (int r = 0; r < IN_FLIGHT; ++r) {
       const int row = first + r * HEIGHT;
-      packets[r] = row < last ? matrix.template packet<VECTOR>(row, column) : Packet<T, VECTOR>{};
+      packets[r] = row < last ? read_once(matrix.template packet<VECTOR>(row, column)) : Packet<T, VECTOR>{};
       factors[r] = row < last ? weights.at(row, 0) : 0.f;
     }
     UNROLL for (int e = 0; e < VECTOR; ++e) {
@@ -40,9 +49,12 @@ DEVICE void fold_rows(const Tensor<T, ALIGNED>& matrix, const Weights& weights, 
   UNROLL for (int e = 0; e < VECTOR; ++e) staged[member][lane * VECTOR + e] = totals[e];
   __syncthreads();
   if (threadIdx.x < WIDTH && left + threadIdx.x < columns) {
-    float column_of[HEIGHT];
-    UNROLL for (int r = 0; r < HEIGHT; ++r) column_of[r] = staged[r][threadIdx.x];
-    sums.at(part, left + threadIdx.x) = total<HEIGHT>(column_of);
+    float sum = 0.f, run[16];
+    UNROLL for (int first = 0; first < HEIGHT; first += 16) {
+      UNROLL for (int r = 0; r < 16; ++r) run[r] = staged[first + r][threadIdx.x];
+      sum += total<16>(run);
+    }
+    sums.at(part, left + threadIdx.x) = sum;
   }
 }
 

@@ -65,7 +65,7 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
     release_registers<24>();
     if (threadIdx.x == 2 * GROUP_THREADS) {
       for (u32 index = first_tile; index < problem.tiles; index += stride) {
-        load_tile(ring, maps, problem.corner<G>(index, rank), first_block, last_block, rank);
+        load_tile(ring, maps, problem.policies, problem.corner<G>(index, rank), first_block, last_block, rank);
       }
       // A neighbour may still arrive on this CTA's barriers, which must outlive that.
       for (int s = 0; G::MULTICAST > 1 && s < G::STAGES; ++s, ring.advance()) ring.await_empty();

@@ -43,8 +43,12 @@ template <class Tiling> struct Geometry : Tiling {
 
 struct Corner { int i, j; };
 
+// How soon L2 may evict each kind of data, as `createpolicy` encodes it.
+struct Policies { u64 a, b, streams, stores; };
+
 // The clusters' tiles are numbered down a band of rows before going across, so that a wave shares its operands in L2.
 struct Problem {
+  Policies policies;
   int m, n, k;
   u32 tiles;
   Divisor band_tiles, band_height, last_height;  // the last band may be lower than the rest

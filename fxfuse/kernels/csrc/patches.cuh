@@ -34,7 +34,8 @@ template <class T, class G> DEVICE void store_patch(const Tile<G>& tile, Chunk c
   fence_before_tma();
   __syncwarp();
   if (threadIdx.x % 32 == 0) {
-    tma_store(&map, patch, tile.corner.j + tile.template start<COLUMNS>(chunk), tile.corner.i + tile.template start<ROWS>(chunk));
+    tma_store(&map, patch, tile.corner.j + tile.template start<COLUMNS>(chunk), tile.corner.i + tile.template start<ROWS>(chunk),
+              tile.problem.policies.stores);
   }
 }
 
@@ -93,13 +94,7 @@ template <class G, class T, int NUMBER> struct Stream {
 
   DEVICE void request(Chunk chunk) const {
     mbarrier_expect(barrier(chunk), PATCH_BYTES);
-    
-#ifdef HINT_LOAD
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%3, %4}], [%2], %5;"
-                 :: "r"(patch(chunk)), "l"(&map), "r"(barrier(chunk)), "r"(column(chunk)), "r"(row(chunk)), "l"(0x12F0000000000000ull) : "memory");
-#else
-    tma_load<1>(patch(chunk), &map, barrier(chunk), column(chunk), row(chunk));
-#endif
+    tma_load<1>(patch(chunk), &map, barrier(chunk), column(chunk), row(chunk), tile.problem.policies.streams);
   }
 };
 

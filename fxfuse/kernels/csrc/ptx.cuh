@@ -122,25 +122,23 @@ DEVICE void tma_prefetch_box(const TensorMap* map, int inner, int outer) {
 }
 
 // The box lands at the same offset in each of the cluster's first CTAS members, and counts on each one's barrier.
-template <int CTAS> DEVICE void tma_load(u32 to, const TensorMap* map, u32 barrier, int inner, int outer) {
+// `policy` says how soon L2 may evict it.
+template <int CTAS> DEVICE void tma_load(u32 to, const TensorMap* map, u32 barrier, int inner, int outer, u64 policy) {
   if constexpr (CTAS == 1) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
-                 :: "r"(to), "l"(map), "r"(barrier), "r"(inner), "r"(outer) : "memory");
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%3, %4}], [%2], %5;"
+                 :: "r"(to), "l"(map), "r"(barrier), "r"(inner), "r"(outer), "l"(policy) : "memory");
   } else {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%3, %4}], [%2], %5;"
-                 :: "r"(to), "l"(map), "r"(barrier), "r"(inner), "r"(outer), "h"(u16((1 << CTAS) - 1)) : "memory");
+                 ".L2::cache_hint [%0], [%1, {%3, %4}], [%2], %5, %6;"
+                 :: "r"(to), "l"(map), "r"(barrier), "r"(inner), "r"(outer), "h"(u16((1 << CTAS) - 1)), "l"(policy)
+                 : "memory");
   }
 }
 DEVICE void fence_before_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-DEVICE void tma_store(const TensorMap* map, u32 from, int inner, int outer) {
-#ifdef HINT_STORE
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3}], [%1], %4; cp.async.bulk.commit_group;"
-               :: "l"(map), "r"(from), "r"(inner), "r"(outer), "l"(0x12F0000000000000ull) : "memory");
-  return;
-#endif
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1]; cp.async.bulk.commit_group;"
-               :: "l"(map), "r"(from), "r"(inner), "r"(outer) : "memory");
+DEVICE void tma_store(const TensorMap* map, u32 from, int inner, int outer, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3}], [%1], %4;"
+               " cp.async.bulk.commit_group;" :: "l"(map), "r"(from), "r"(inner), "r"(outer), "l"(policy) : "memory");
 }
 DEVICE void skip_tma_store() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until all but the last PENDING stores have read their shared memory.
