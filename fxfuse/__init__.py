@@ -8,11 +8,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fxfuse.backend import fuse_graph
     from fxfuse.debug.explain import explain
-    from fxfuse.failure import FxfuseWarning
+    from fxfuse.failure import FxfuseWarning, VerificationError
 
-__all__ = ["FxfuseWarning", "explain", "fuse_graph"]
+__all__ = ["FxfuseWarning", "VerificationError", "explain", "fuse_graph"]
 
-_HOMES = {"FxfuseWarning": "fxfuse.failure", "explain": "fxfuse.debug.explain", "fuse_graph": "fxfuse.backend"}
+_HOMES = {
+    "FxfuseWarning": "fxfuse.failure",
+    "VerificationError": "fxfuse.failure",
+    "explain": "fxfuse.debug.explain",
+    "fuse_graph": "fxfuse.backend",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,8 @@ from typing import Any
 from torch import fx
 
 from fxfuse import inductor
-from fxfuse.fusion import contained, fingerprint, fuse
+from fxfuse.debug.entry import GraphBreak
+from fxfuse.fusion import contained, fingerprint, fuse, overrides
 from fxfuse.judge import Judge
 from fxfuse.options import Options, parse
 from fxfuse.patterns.attention import make_masks_contiguous
@@ -42,9 +43,9 @@ def configure(
                 module.recompile()
     passes: dict[str, inductor.GraphPass] = {
         "joint_custom_post_pass": contained()(steer),
-        "post_grad_custom_pre_pass": functools.partial(fuse, judge=Judge(ours)),
+        "post_grad_custom_pre_pass": functools.partial(fuse, judge=Judge(ours), ended_by=GraphBreak.ending(gm)),
     }
-    return ours, inductor.settings(mode, theirs, passes, functools.partial(fingerprint, ours))
+    return ours, inductor.settings(mode, theirs | overrides(ours), passes, functools.partial(fingerprint, ours))
 
 
 def fuse_graph(gm: fx.GraphModule, options: Mapping[str, Any] | None = None) -> fx.GraphModule:

@@ -8,15 +8,21 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import fx
 
 from fxfuse import inductor
+from fxfuse.debug import verify
+from fxfuse.debug.dump import Dump
+from fxfuse.debug.entry import GraphBreak, describe
+from fxfuse.debug.report import Report
 from fxfuse.failure import warn_once
 from fxfuse.judge import Judge, allows_tf32
 from fxfuse.options import Options
 from fxfuse.patterns.matcher import Match, match
+from fxfuse.patterns.region import Region
 from fxfuse.patterns.rewrite import detach_sizes, rewrite
 from fxfuse.patterns.saving import remove_marks
 from fxfuse.runtime import device, op
@@ -29,11 +35,19 @@ for _name, _function in op.IMPLEMENTATIONS.items():
 Observer = Callable[[Sequence[Match]], None]
 
 
-def fuse(graph: fx.Graph, judge: Judge, observer: Observer | None = None) -> None:
+def fuse(
+    graph: fx.Graph,
+    judge: Judge,
+    observer: Observer | None = None,
+    kind: str | None = None,
+    ended_by: GraphBreak | None = None,
+) -> None:
     """Rewrites the graph in place. `observer` sees every decision, while the graph still has its old nodes.
 
-    A failure of ours is a warning, and leaves a graph that computes what it did before.
+    `kind` and `ended_by` are for reports, as in `describe`. A failure of ours is a warning, and leaves a graph that
+    computes what it did before.
     """
+    options, kind = judge.options, kind or inductor.graph_kind()
     with contained():
         remove_marks(graph)
         detach_sizes(graph)
@@ -42,11 +56,40 @@ def fuse(graph: fx.Graph, judge: Judge, observer: Observer | None = None) -> Non
         failures = dict(zip(map(id, regions), judge.prepare(regions), strict=True))
         for found in matches:
             found.refusal = found.refusal or failures[id(found.region)]
-            log.debug("%s: %s", found.matmul.name, found.refusal or (found.region and found.region.program))
         if observer is not None:
             observer(matches)
-        ready = [region for region in regions if not failures[id(region)]]
-        rewrite(graph, context, ready, judge.operator)
+
+        report = Report()
+        if options.verify or options.dump_dir or log.isEnabledFor(logging.INFO) or inductor.is_tracing():
+            report = Report([describe(found, kind, judge.gpu, ended_by) for found in matches])
+            _announce(report, kind)
+        dump = Dump(graph, context.order.nodes, matches) if options.dump_dir else None
+        entries = dict(zip((found.matmul for found in matches), report.regions, strict=False))
+
+        def call(region: Region) -> Sequence[Any]:
+            if not options.verify or judge.gpu is not None:  # a graph for an imagined GPU is never run by us
+                return [judge.operator]
+            return [verify.verified, *verify.arguments(judge.operator, entries[region.matmuls[0]], options.dump_dir)]
+
+        made = rewrite(graph, context, [region for region in regions if not failures[id(region)]], call)
+        if dump and options.dump_dir:
+            dump.write(options.dump_dir, kind, report, made)
+
+
+def overrides(options: Options) -> dict[str, Any]:
+    """The settings of Inductor that our options overrule."""
+    settings = {}
+    if options.verify or options.dump_dir:  # on a hit no pass runs, and the key leaves out the names of modules
+        settings |= {"fx_graph_cache": False, "fx_graph_remote_cache": False}
+    if options.verify:  # a replay would run no check
+        settings["triton.cudagraphs"] = False
+    return settings
+
+
+def _announce(report: Report, kind: str) -> None:
+    log.info("%s graph: %s", kind, report.summary)
+    log.debug("%s", report)
+    inductor.trace_artifact(f"fxfuse_{kind}_report", lambda: str(report))
 
 
 @contextlib.contextmanager

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import logging
 import operator
+import os
+import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import config as dynamo_config
+from torch._dynamo import convert_frame, pgo, symbolic_convert
 from torch._functorch import config as autograd_config
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.aot_autograd import get_aot_compilation_context, make_boxed_func
 from torch._inductor import compile_fx as compiler
 from torch._inductor import config, ir, list_mode_options, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -23,6 +29,7 @@ from torch._inductor.fx_passes.post_grad import reorder_for_locality, view_to_re
 from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.virtualized import V
+from torch._logging._internal import trace_log, trace_structured
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -94,12 +101,71 @@ def trace_graph(gm: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, An
 
 @contextlib.contextmanager
 def fresh_dynamo() -> Iterator[None]:
-    """Makes Dynamo trace anew, and forget what it traced: that would count against its limit on recompiles."""
-    torch.compiler.reset()
+    """For a compile that is thrown away: it neither sees nor changes what Dynamo has learnt about dynamic sizes.
+
+    Dynamo's entries count against a function's limit on recompiles, and cannot be dropped one by one. So a function
+    that was compiled before keeps its entries and ours, until they fill half of that limit.
+    """
+
+    def entries() -> dict[int, tuple[Any, int]]:
+        codes = filter(None, (reference() for reference in convert_frame.input_codes.seen))
+        return {id(code): (code, len(_debug_get_cache_entry_list(code))) for code in codes}
+
+    before, sizes, limit = entries(), pgo._CODE_STATE, dynamo_config.recompile_limit
+    pgo._CODE_STATE = collections.defaultdict(pgo.CodeState)
+    try:
+        with dynamo_config.patch(recompile_limit=limit + max((count for _, count in before.values()), default=0)):
+            yield
+    finally:
+        pgo._CODE_STATE = sizes
+        for key, (code, count) in entries().items():
+            theirs = before[key][1] if key in before else 0
+            if not theirs or count > max(theirs, limit // 2):
+                reset_code(code)
+
+
+@contextlib.contextmanager
+def watching_breaks(seen: Callable[[str, int, str], None]) -> Iterator[None]:
+    """Calls `seen` with the file, line and message of each graph break. Only Dynamo's log has those in loops."""
+    log = symbolic_convert.graph_break_log
+    level, shown = log.level, log.isEnabledFor(logging.DEBUG)
+
+    def note(record: logging.LogRecord) -> bool:
+        if found := re.search(r"in user code at (.+):(\d+)\nGraph Break Reason: ((?s:.*))", record.getMessage()):
+            seen(found[1], int(found[2]), found[3])
+        return shown
+
+    log.setLevel(logging.DEBUG)
+    log.addFilter(note)
     try:
         yield
     finally:
-        torch.compiler.reset()
+        log.removeFilter(note)
+        log.setLevel(level)
+
+
+def break_after(gm: fx.GraphModule) -> tuple[str, int, str] | None:
+    """The file, line and message of the graph break that ended a graph from Dynamo, if one did."""
+    why = getattr(gm, "compile_subgraph_reason", None)
+    if why is None or not why.graph_break or not why.user_stack:
+        return None
+    return why.user_stack[-1].filename, why.user_stack[-1].lineno, why.reason
+
+
+def graph_kind() -> str:
+    """Whether the graph that is being compiled is a "forward" or a "backward" one, or else for "inference"."""
+    names = "".join(get_aot_compilation_context()[0])
+    return next((kind for kind in ("forward", "backward") if kind in names), "inference")
+
+
+def is_tracing() -> bool:
+    """Whether TORCH_TRACE is set, or something else reads the structured trace."""
+    return any(getattr(handler, "root_dir", True) or os.environ.get("TORCH_TRACE") for handler in trace_log.handlers)
+
+
+def trace_artifact(name: str, text: Callable[[], str]) -> None:
+    metadata = {"name": name, "encoding": "string"}
+    trace_structured("artifact", lambda: metadata, payload_fn=text, expect_trace_id=False)
 
 
 @contextlib.contextmanager

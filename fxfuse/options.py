@@ -13,7 +13,9 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "force": (False, True),
     "fp32": ("split", "native"),
     "memory": ("default", "low"),
+    "verify": (False, True),
 }
+_NAMES = (*_CHOICES, "dump_dir")
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
@@ -23,16 +25,18 @@ class Options:
     force: bool = False  # fuse every legal region, even where it does not pay
     fp32: str = "split"  # "native" leaves float32 products to cuBLAS, unless PyTorch allows TF32
     memory: str = "default"  # "low" never lets a training head hold all its logits
+    verify: bool = False  # hold every fused call against the reference
+    dump_dir: str | None = None  # an absolute path, under which each graph is written out
 
 
 def parse(given: Mapping[str, Any] | None, others: Collection[str] = ()) -> tuple[Options, dict[str, Any]]:
     """Splits options into ours and those that `others` names. Any other key is an error."""
     given = {key.replace("-", "_"): value for key, value in (given or {}).items()}
     for key in given:
-        if key not in _CHOICES and key not in others:
-            close = difflib.get_close_matches(key, _CHOICES, 1) or difflib.get_close_matches(key, [*others], 1)
+        if key not in _NAMES and key not in others:
+            close = difflib.get_close_matches(key, _NAMES, 1) or difflib.get_close_matches(key, [*others], 1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
-            raise ValueError(f"unknown option {key!r}.{hint} fxfuse takes {', '.join(_CHOICES)} and Inductor's options")
+            raise ValueError(f"unknown option {key!r}.{hint} fxfuse takes {', '.join(_NAMES)} and Inductor's options")
     ours = {}
     for key, choices in _CHOICES.items():
         variable = f"FXFUSE_{key.upper()}"
@@ -45,4 +49,11 @@ def parse(given: Mapping[str, Any] | None, others: Collection[str] = ()) -> tupl
         if value not in choices:
             raise ValueError(f"{where} must be {' or '.join(map(repr, choices))}, not {value!r}")
         ours[key] = choices[choices.index(value)]
-    return Options(**ours), given
+    return Options(**ours, dump_dir=_folder(given.pop("dump_dir", os.environ.get("FXFUSE_DUMP_DIR")))), given
+
+
+def _folder(path: object) -> str | None:
+    """Absolute, because the backward is compiled later, when the working directory may be another."""
+    if path is not None and not isinstance(path, str | os.PathLike):
+        raise ValueError(f"option 'dump_dir' must be a path or None, not {path!r}")
+    return os.path.abspath(os.path.expanduser(path)) if path else None

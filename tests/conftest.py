@@ -41,7 +41,7 @@ def target(request):
 
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch):
-    for name in ("FXFUSE_EXECUTOR", "FXFUSE_FORCE", "FXFUSE_FP32"):
+    for name in ("FXFUSE_EXECUTOR", "FXFUSE_FORCE", "FXFUSE_FP32", "FXFUSE_VERIFY", "FXFUSE_DUMP_DIR"):
         monkeypatch.delenv(name, raising=False)
     warn_once.cache_clear()
     torch.compiler.reset()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,11 +12,13 @@ from torch import Tensor, fx, nn
 
 from fxfuse import inductor
 from fxfuse.backend import configure
-from fxfuse.debug.report import Report, describe
+from fxfuse.debug.entry import GraphBreak, describe
+from fxfuse.debug.report import Report
 from fxfuse.fusion import fuse
 from fxfuse.judge import Judge
 from fxfuse.options import parse
 from fxfuse.patterns import nodes
+from fxfuse.patterns.matcher import Match
 
 
 def explain(
@@ -27,15 +30,17 @@ def explain(
 ) -> Callable[..., Report]:
     """`explain(model)(*inputs)` runs the model once and reports on each matmul, forward and backward.
 
-    Buffers, inputs, gradients and random generators are left as they were. Like `torch._dynamo.explain`, it resets
-    Dynamo, so compiled functions are traced again at their next call. `judge` replaces the one that `options` imply.
+    Buffers, inputs, gradients and random generators are left as they were. Functions that are compiled already stay
+    so. `judge` replaces the one that `options` imply.
     """
     parse(options, inductor.option_names())  # a wrong option fails here, and not from deep inside Dynamo
 
     def run(*args: Any, **kwargs: Any) -> Report:
         tracer = Tracer(options, judge)
-        with inductor.fresh_dynamo(), _undone(model, tracer):
-            torch.compile(model, backend=tracer, dynamic=dynamic)(*args, **kwargs)
+        plain = getattr(model, "_orig_mod", model)  # a compiled module would run its own backend
+        with inductor.fresh_dynamo(), inductor.watching_breaks(tracer.note_break), _undone(model, tracer):
+            torch.compile(plain, backend=tracer, dynamic=dynamic)(*args, **kwargs)
+        tracer.graphs.clear()  # Dynamo keeps every backend for good
         return tracer.report
 
     return run
@@ -52,13 +57,21 @@ class Tracer:
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
         options, patches = configure(gm, None, self.options)
-        judge = self.judge or Judge(options)
-        return inductor.trace_graph(gm, example_inputs, patches, lambda graph, kind: self._fuse(graph, kind, judge))
+        runner = functools.partial(self._fuse, self.judge or Judge(options), GraphBreak.ending(gm))
+        return inductor.trace_graph(gm, example_inputs, patches, runner)
 
-    def _fuse(self, gm: fx.GraphModule, kind: str, judge: Judge) -> Callable[..., Any]:
+    def note_break(self, file: str, line: int, message: str) -> None:
+        found = GraphBreak.of(file, line, message)
+        if all(found.source != known.source for known in self.report.graph_breaks):
+            self.report.graph_breaks.append(found)
+
+    def _fuse(self, judge: Judge, ended_by: GraphBreak | None, gm: fx.GraphModule, kind: str) -> Callable[..., Any]:
+        def observe(matches: Sequence[Match]) -> None:
+            self.report.regions.extend(describe(match, kind, judge.gpu, ended_by) for match in matches)
+
         for module in gm.modules():
             if isinstance(module, fx.GraphModule):
-                fuse(module.graph, judge, lambda found: self.report.regions.extend(describe(m, kind) for m in found))
+                fuse(module.graph, judge, observe, kind, ended_by)
                 module.graph.lint()
                 module.recompile()
         self.graphs.append(gm)
@@ -89,3 +102,4 @@ def _undone(model: object, tracer: Tracer) -> Iterator[None]:
         for tensor, before in reversed(saved):
             if not torch.equal(tensor, before):
                 tensor.data.copy_(before)
+        saved.clear()

@@ -1,110 +1,77 @@
-"""What `explain` returns: one entry for each matmul, as text or as JSON."""
+"""What `explain` returns: one entry for each matmul, as text, as HTML for a notebook, or as JSON."""
 
 from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from html import escape
 
-from torch import fx
+from fxfuse.debug.entry import GraphBreak, RegionReport, describe, in_units
 
-from fxfuse.ir.ops import POINTWISE, REDUCTIONS
-from fxfuse.ir.program import Program
-from fxfuse.judge import layouts
-from fxfuse.kernels.target import Layout
-from fxfuse.patterns import nodes
-from fxfuse.patterns.matcher import Match
-from fxfuse.patterns.sizes import shape_of
+__all__ = ["RegionReport", "Report", "describe"]
 
-_FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n\s*(.*)')
-_TORCH_LAYERS = re.compile(r"[/\\]torch[/\\]")
+_CELL = 'style="text-align:left;vertical-align:top;padding:4px 10px"'
 
 
-@dataclass(frozen=True)
-class RegionReport:
-    """One matmul. If it is not fused, `ops` and `program` describe the largest region that was offered."""
-
-    graph: str  # "inference", "forward" or "backward"
-    module: str  # the module's path in the model, such as "layers.0.mlp.up"; empty outside any submodule
-    source: str  # the innermost line of the user's code, as "file:line: code"
-    shape: tuple[int | str, ...]  # M, K and N; a size that changes between calls is an expression
-    dtype: str
-    fused: bool
-    reason: str  # why it is not fused, or else why the region ends where it does
-    ops: tuple[str, ...]  # the Program's pointwise ops and reductions, in order
-    program: Program | None
-    paired: bool = False  # whether it is the second product of an earlier entry's Program
-    layouts: tuple[Layout, ...] = field(default=(), repr=False)  # with `sizes`, what a Plan is made from
-    sizes: tuple[int, ...] = field(default=(), repr=False)
-
-    def __str__(self) -> str:
-        title = f"{self.module or 'matmul'} ({self.graph}): {' x '.join(map(str, self.shape))}, {self.dtype}"
-        lines = [title, *([f"at {self.source}"] if self.source else [])]
-        if self.program is not None:
-            products = {0: "no matmul", 1: "matmul", 2: "two matmuls"}[len(self.program.products)]
-            lines.append(f"{'fused' if self.fused else 'found'}: {' > '.join([products, *self.ops])}")
-        lines.append(self.reason if self.fused else f"not fused: {self.reason}")
-        return "\n    ".join(lines)
-
-    def to_dict(self) -> dict[str, Any]:
-        shown = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
-        return shown | {"program": self.program and str(self.program)}
-
-
-@dataclass
+@dataclass(repr=False)
 class Report:
     regions: list[RegionReport] = field(default_factory=list)
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
+
+    @property
+    def summary(self) -> str:
+        fused, saved = sum(each.fused for each in self.regions), sum(each.saved_bytes for each in self.regions)
+        saving = f", saving {in_units(saved)} of memory traffic" if saved else ""
+        return f"{fused} of {len(self.regions)} matmul{'s' * (len(self.regions) != 1)} fused{saving}"
+
+    def groups(self) -> list[list[RegionReport]]:
+        """The entries, with those that differ only in the numbers of their layers together."""
+        groups: dict[object, list[RegionReport]] = {}
+        for entry in self.regions:
+            key = (re.sub(r"\d+", "", entry.title), entry.dimensions, entry.program, *entry.details())
+            groups.setdefault(key, []).append(entry)
+        return list(groups.values())
 
     def __str__(self) -> str:
-        fused = sum(region.fused for region in self.regions)
-        summary = f"fxfuse: {fused} of {len(self.regions)} matmul{'s' * (len(self.regions) != 1)} fused"
-        return "\n\n".join([summary, *map(str, self.regions)])
+        blocks = [f"fxfuse: {self.summary}"]
+        for group in self.groups():
+            blocks.append(str(group[0]) + f"\n    {repeats(group)}" * (len(group) > 1))
+        if self.graph_breaks:
+            blocks.append("\n    ".join([self._about_breaks, *map(str, self.graph_breaks)]))
+        return "\n\n".join(blocks)
 
     __repr__ = __str__
 
+    def _repr_html_(self) -> str:
+        rows = []
+        for group in self.groups():
+            entry = group[0]
+            cells = (
+                f"<b>{escape(entry.title)}</b><br>{escape(entry.dimensions)}<br>{escape(repeats(group))}",
+                '<b style="color:#2a9d4b">fused</b>' if entry.fused else '<b style="color:#c77700">not&nbsp;fused</b>',
+                "<br>".join(map(escape, entry.details())),
+            )
+            rows.append("<tr>" + "".join(f"<td {_CELL}>{cell}</td>" for cell in cells) + "</tr>")
+        breaks = "".join(f"<li>{escape(str(each))}</li>" for each in self.graph_breaks)
+        footer = f"<p>{self._about_breaks}</p><ul>{breaks}</ul>" if breaks else ""
+        # The classes keep a notebook from setting what lies between two dollar signs as mathematics.
+        body = f"<p><b>fxfuse: {self.summary}</b></p><table>{''.join(rows)}</table>{footer}"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
     def to_json(self) -> str:
-        return json.dumps({"regions": [region.to_dict() for region in self.regions]}, indent=2)
+        regions, breaks = [entry.to_dict() for entry in self.regions], [vars(each) for each in self.graph_breaks]
+        return json.dumps({"regions": regions, "graph_breaks": breaks}, indent=2)
+
+    @property
+    def _about_breaks(self) -> str:
+        return "Graph breaks. No region crosses one, and matmuls that Dynamo leaves to eager PyTorch are not listed."
 
 
-def describe(match: Match, graph: str) -> RegionReport:
-    node, region = match.matmul, match.region
-    left, right = [shape_of(arg) for arg in node.args if isinstance(arg, fx.Node) and nodes.is_tensor(arg)][-2:]
-    values = region.program.values if region else ()
-    return RegionReport(
-        graph=graph,
-        module=_module(node),
-        source=_source(node),
-        shape=tuple(size if isinstance(size, int) else str(size) for size in (*left, right[-1])),
-        dtype=str(nodes.dtype_of(node)).removeprefix("torch."),
-        fused=match.refusal is None,
-        reason=match.refusal or _ending(match),
-        ops=tuple(value.op for value in values if value.op in (*POINTWISE, *REDUCTIONS, "dot_sum")),
-        program=region.program if region else None,
-        paired=region is not None and node is not region.matmuls[0],
-        layouts=layouts(region) if region else (),
-        sizes=region.example_sizes if region else (),
-    )
-
-
-def _ending(match: Match) -> str:
-    assert match.region is not None
-    stops = dict.fromkeys(f"{nodes.name(node)}: {reason}" for node, reason in match.region.stops.items())
-    ending = f"stops at {'; at '.join(list(stops)[:3])}" if stops else "runs to the end of the graph"
-    return ending + (f" ({match.passed_over})" if match.passed_over else "")
-
-
-def _module(node: fx.Node) -> str:
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    if not stack:
+def repeats(group: Sequence[RegionReport]) -> str:
+    """Says what a group holds besides its first entry."""
+    if len(group) == 1:
         return ""
-    path = list(stack.values())[-1][0]  # Dynamo's spelling, such as L['self']._modules['layers'][0].mlp
-    path = re.sub(r"^[LG]\[[^\]]*\]|\._modules|\._orig_mod", "", path)
-    return re.sub(r"\['?([^'\]]*)'?\]", r".\1", path).lstrip(".")
-
-
-def _source(node: fx.Node) -> str:
-    frames = [
-        frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if not _TORCH_LAYERS.search(frame[0])
-    ]
-    return "{}:{}: {}".format(*frames[-1]) if frames else ""
+    last = group[-1].module
+    return f"and {len(group) - 1} more like it" + f", up to {last}" * (last != group[0].module)

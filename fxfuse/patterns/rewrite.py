@@ -36,22 +36,29 @@ _ARITHMETIC = {
 _PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "seq_nr", "custom")
 
 
-def rewrite(graph: fx.Graph, context: Context, regions: Sequence[Region], op: Callable[..., Any]) -> None:
-    """All or nothing: if this raises, the graph computes what it did before."""
+def rewrite(
+    graph: fx.Graph, context: Context, regions: Sequence[Region], call: Callable[[Region], Sequence[Any]]
+) -> dict[fx.Node, fx.Node]:
+    """All or nothing: if this raises, the graph computes what it did before.
+
+    `call` gives a region's operator, then any arguments that follow the Program. Returns each new node, with the first
+    matmul of its region.
+    """
     if not regions:
-        return
+        return {}
     order = context.order.nodes
     for previous, node in itertools.pairwise(order):
         if previous.next is not node:
             previous.append(node)
 
     replacements: dict[fx.Node, fx.Node] = {}
-    made: list[fx.Node] = []
+    made: dict[fx.Node, fx.Node] = {}
     try:
         for region in regions:
             first = min(region.members, key=context.order.position.__getitem__)
             with graph.inserting_before(first):
-                replacements |= _Emitter(graph, context.symbols, region.matmuls[0], made).region(region, op)
+                emitter = _Emitter(graph, context.symbols, region.matmuls[0], made)
+                replacements |= emitter.region(region, *call(region))
     except BaseException:
         for node in reversed(made):
             graph.erase_node(node)
@@ -59,6 +66,7 @@ def rewrite(graph: fx.Graph, context: Context, regions: Sequence[Region], op: Ca
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
     _erase_unused(graph, list(replacements))
+    return made
 
 
 def detach_sizes(graph: fx.Graph) -> None:
@@ -67,7 +75,7 @@ def detach_sizes(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if nodes.name(node) in ("aten.sym_size", "aten.sym_numel") and nodes.source(node).op != "placeholder":
             with graph.inserting_before(node), contextlib.suppress(ProgramError):
-                node.replace_all_uses_with(_Emitter(graph, symbols, nodes.source(node), []).size_node(size_of(node)))
+                node.replace_all_uses_with(_Emitter(graph, symbols, nodes.source(node), {}).size_node(size_of(node)))
                 graph.erase_node(node)
 
 
@@ -84,13 +92,13 @@ def _erase_unused(graph: fx.Graph, stack: list[fx.Node]) -> None:
 
 
 class _Emitter:
-    def __init__(self, graph: fx.Graph, symbols: Symbols, origin: fx.Node, made: list[fx.Node]) -> None:
+    def __init__(self, graph: fx.Graph, symbols: Symbols, origin: fx.Node, made: dict[fx.Node, fx.Node]) -> None:
         self.graph, self.symbols, self.origin, self.made = graph, symbols, origin, made
         self.sizes: dict[Size, fx.Node] = {}
 
-    def region(self, region: Region, op: Callable[..., Any]) -> dict[fx.Node, fx.Node]:
+    def region(self, region: Region, op: Callable[..., Any], *extra: Any) -> dict[fx.Node, fx.Node]:
         inputs = [self.operand(operand) for operand in region.inputs]
-        call = self.call(op, inputs, [self.size(size) for size in region.sizes], region.program.line)
+        call = self.call(op, inputs, [self.size(size) for size in region.sizes], region.program.line, *extra)
         outputs: dict[int, fx.Node] = {}
         replacements = {}
         for result in region.results:
@@ -166,7 +174,7 @@ class _Emitter:
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         node = self.graph.call_function(target, args, kwargs)
-        self.made.append(node)
+        self.made[node] = self.origin
         node.meta.update({key: self.origin.meta[key] for key in _PROVENANCE if key in self.origin.meta})
         with torch_internals.fake_tensors(self.origin.meta["val"]):
             node.meta["val"] = target(*fx.map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
