@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 
 from fxfuse.ir.extent import LEFT, RIGHT
-from fxfuse.ir.ops import REDUCTIONS
+from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value, dot, rounded, tensor
 from fxfuse.kernels.budget import is_element
 from fxfuse.kernels.choice import check_limits, choose
-from fxfuse.kernels.durations import megabytes, sweep_us
+from fxfuse.kernels.durations import instructions, megabytes, slowest, sweep_us
 from fxfuse.kernels.lowering import lower, with_sums
 from fxfuse.kernels.plan import round_up
 from fxfuse.kernels.rates import Rates, rates_of, speeds_of
@@ -24,6 +24,9 @@ _MARGIN, _UNMEASURED_MARGIN = 1.01, 1.25
 # cuBLAS on an H100, in FLOP for each microsecond and multiprocessor.
 _HALF_RATE, _TF32_RATE, _FLOAT_RATE = 6.14e6, 3.14e6, 0.386e6
 _MISALIGNED_SLOWDOWN = 1.25  # Inductor pads the operands, or cuBLAS takes an older kernel
+_TRITON_INSTRUCTION = 0.036  # microseconds, for a million elements
+_LIBRARY_MATH = 2  # instructions for each of ours
+_TRITON_REDUCTIONS = {"sumexp": 36, "argmax": 24, "argmin": 24, "deviation": 10, "pick": 0}  # instructions
 _CACHED_MEGABYTES = 20  # of a product, which Inductor's next kernel may still find in L2
 
 
@@ -88,7 +91,12 @@ def _triton_us(program: Program, product_megabytes: float, m: int, n: int, rates
     inputs = [value for value in program.values if value.op == "input" and is_element(value)]
     written = [value for value in program.results if not _in_cublas(value)]
     read = product_megabytes * (0.5 if product_megabytes < _CACHED_MEGABYTES else 1)
-    return passes * (rates.follow + rates.memory * read) + rates.memory * megabytes([*inputs, *written], m, n)
+    moved = rates.memory * (passes * read + megabytes([*inputs, *written], m, n))
+    # Its math is the library's, and it computes a value again where it applies a reduction of it.
+    pointwise = instructions(v for v in program.values if is_element(v) and v.op in POINTWISE) * _LIBRARY_MATH
+    work = pointwise * (2 if reduced and any(map(is_element, program.results)) else 1)
+    work += sum(_TRITON_REDUCTIONS.get(v.op, 2) for v in program.values if v.op in REDUCTIONS and is_element(v.args[0]))
+    return passes * rates.follow + slowest(moved, _TRITON_INSTRUCTION * work * m * n / 1e6)
 
 
 def _in_cublas(value: Value) -> bool:
