@@ -24,6 +24,7 @@ _MARGIN, _UNMEASURED_MARGIN = 1.01, 1.25
 # cuBLAS on an H100, in FLOP for each microsecond and multiprocessor.
 _HALF_RATE, _TF32_RATE, _FLOAT_RATE = 6.14e6, 3.14e6, 0.386e6
 _MISALIGNED_SLOWDOWN = 1.25  # Inductor pads the operands, or cuBLAS takes an older kernel
+_TRITON_LAUNCH = 4.0  # microseconds: it overlaps nothing
 _TRITON_INSTRUCTION = 0.036  # microseconds, for a million elements
 _LIBRARY_MATH = 2  # instructions for each of ours
 _TRITON_REDUCTIONS = {"sumexp": 36, "argmax": 24, "argmin": 24, "deviation": 10, "pick": 0}  # instructions
@@ -96,7 +97,7 @@ def _triton_us(program: Program, product_megabytes: float, m: int, n: int, rates
     pointwise = instructions(v for v in program.values if is_element(v) and v.op in POINTWISE) * _LIBRARY_MATH
     work = pointwise * (2 if reduced and any(map(is_element, program.results)) else 1)
     work += sum(_TRITON_REDUCTIONS.get(v.op, 2) for v in program.values if v.op in REDUCTIONS and is_element(v.args[0]))
-    return passes * rates.follow + slowest(moved, _TRITON_INSTRUCTION * work * m * n / 1e6)
+    return passes * _TRITON_LAUNCH + slowest(moved, _TRITON_INSTRUCTION * work * m * n / 1e6)
 
 
 def _in_cublas(value: Value) -> bool:
