@@ -55,7 +55,7 @@ def _curves(value: Value) -> Iterator[tuple[Value, Value]]:
     """Each f(p(x)) that the value is arithmetic on, with its x."""
     for curve in _nearby(value):
         if curve.op in _FORMS:
-            for x in _nearby(curve.args[0]):
+            for x in (x for x in _nearby(curve.args[0]) if x.op != "constant"):
                 if _equal(_expand(curve.args[0], x), {(x,) * power: c for power, c in _FORMS[curve.op][1].items()}):
                     yield curve, x
                     break

@@ -90,6 +90,7 @@ IDIOMS = {
     "gelu-of-a-product": (gelu(h := op("mul", Y, 0.5), "erf", op("mul", h, math.sqrt(0.5))), "mul gelu"),
     "gpt2-gelu": (gelu(Y, "tanh", cubic(Y)), "gelu_tanh"),
     "nearly-gelu": (gelu(Y, "tanh", cubic(Y, 0.045)), "mul add tanh"),
+    "soft-cap": (op("mul", op("tanh", op("div", Y, 3)), 3), "div tanh mul"),
     "gelu-slope": (erf_slope(T), "gelu_slope"),
     "gelu-slope-of-a-sum": (erf_slope(op("add", T, C)), "add gelu_slope"),
     "nearly-gelu-slope": (erf_slope(T, 0.4), "mul add erf exp"),
