@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
+from dataclasses import dataclass, field
 
 
 class FxfuseWarning(UserWarning):
@@ -18,6 +19,17 @@ class UsageError(Exception):
     """A command cannot do what was asked of it. The message is all that its user needs to see."""
 
 
+@dataclass(frozen=True)
+class Topic:
+    """A message that counts as given once any message with this name has been."""
+
+    name: str
+    message: str = field(compare=False)
+
+    def __str__(self) -> str:
+        return self.message
+
+
 @functools.cache
-def warn_once(message: str) -> None:
+def warn_once(message: str | Topic) -> None:
     warnings.warn(f"fxfuse: {message}", FxfuseWarning, stacklevel=2)

@@ -160,7 +160,8 @@ def graph_kind() -> str:
 
 def is_tracing() -> bool:
     """Whether TORCH_TRACE is set, or something else reads the structured trace."""
-    return any(getattr(handler, "root_dir", True) or os.environ.get("TORCH_TRACE") for handler in trace_log.handlers)
+    readers = (getattr(handler, "root_dir", True) or os.environ.get("TORCH_TRACE") for handler in trace_log.handlers)
+    return trace_log.isEnabledFor(logging.DEBUG) and any(readers)
 
 
 def trace_artifact(name: str, text: Callable[[], str]) -> None:

@@ -26,6 +26,7 @@ _CHUNK = 1 << 24  # elements of the product that are bounded at a time
 _ROUNDING = 2.0**-22  # a few float32 ulps
 _APPROXIMATION = 2.0**-17  # the kernels' own exp, erf, tanh and the like are good to about 1e-6
 _TINY = 2.0**-125  # some instructions flush subnormal numbers to zero
+_CUBE_OVERFLOWS = 1e12  # past this, a polynomial inside an op may give NaN in float32, as it does in eager
 _SUM = 2.0**-18  # of the sum of the terms' magnitudes
 # For each precision: the same for a product, and what each step along K adds, as tensor cores truncate their sums.
 _PRODUCT = {"native": (2.0**-20, 2.0**-26), "tf32": (2.0**-9, 2.0**-25), "split": (2.0**-17, 2.0**-30)}
@@ -199,7 +200,10 @@ def _pointwise(value: Value, args: list[Range]) -> Range:
         return result.widened(_ROUNDING, args[2].magnitude.nan_to_num(posinf=0) * _ROUNDING + _TINY)
     if value.op in _ARITHMETIC:
         return result.widened(_ROUNDING)
-    return result.widened(_APPROXIMATION, _TINY if value.op in _SCALING else _APPROXIMATION)
+    if value.op in _SCALING:
+        return result.widened(_APPROXIMATION)
+    overflows = args[0].magnitude > _CUBE_OVERFLOWS
+    return result.widened(_APPROXIMATION, torch.full_like(low, _APPROXIMATION).masked_fill(overflows, math.nan))
 
 
 def _reduction(value: Value, x: Range, dim: int, index: list[Range]) -> Range:

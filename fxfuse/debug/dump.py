@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import logging
 import os
-import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -63,8 +62,7 @@ def _run(root: str, process: int) -> tuple[Path, list[tuple[str, str]]]:
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     variable = os.environ.get("RANK", "")
     rank = torch.distributed.get_rank() if distributed else int(variable) if variable.isdecimal() else 0
-    Path(root).mkdir(parents=True, exist_ok=True)
-    return Path(tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}_rank{rank}_", dir=root)), []
+    return Path(root, f"{time.strftime('%Y%m%d-%H%M%S')}_rank{rank}_pid{process}"), []
 
 
 def _code(graph: fx.Graph) -> str:

@@ -88,15 +88,12 @@ class RegionReport:
     gpu: Gpu = field(default=H100, repr=False)
     spared_bytes: int = field(default=0, repr=False)  # Inductor's writes and reads of the product that do not happen
 
-    @functools.cached_property
+    @property
     def kernels(self) -> tuple[Kernel, ...]:
         """In the order of their launches. With the reference executor, those that `gpu` would run."""
-        if not self.fused or self.program is None or 0 in self.sizes[:2]:
+        if not self.fused or self.program is None or not self.layouts or 0 in self.sizes[:2]:
             return ()
-        try:
-            return tuple(launch.kernel for launch in plan(self.program, self.layouts, self.sizes, self.gpu).launches)
-        except ProgramError:  # the reference executor takes regions that are past the kernels' limits
-            return ()
+        return _kernels(self.program, self.layouts, self.sizes, self.gpu)
 
     @property
     def stages(self) -> tuple[str, ...]:
@@ -169,7 +166,7 @@ def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBr
     left, right = [shape_of(arg) for arg in node.args if isinstance(arg, fx.Node) and nodes.is_tensor(arg)][-2:]
     batch, m = (1, product(left[:-1])) if region or len(left) == 2 else left[:2]
     found = region.stops.items() if region else ()
-    stops = tuple(dict.fromkeys(Stop(nodes.name(user), _source(user), reason) for user, reason in found))
+    stops = tuple(dict.fromkeys(Stop(nodes.name(user), source_of(user), reason) for user, reason in found))
     returned, gathered = _fate(node) if graph != "backward" else (False, False)
     graph_break = ended_by if returned else None
     # A region that is declined has one obstacle that matters, whatever else would have stopped it.
@@ -181,8 +178,8 @@ def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBr
     values = region.program.values if region else ()
     return RegionReport(
         graph=graph,
-        module=_module(node),
-        source=_source(node),
+        module=module_of(node),
+        source=source_of(node),
         shape=tuple(size if isinstance(size, int) else str(size) for size in (m, left[-1], right[-1])),
         dtype=str(nodes.dtype_of(node)).removeprefix("torch."),
         fused=fused,
@@ -209,6 +206,14 @@ def in_units(count: int) -> str:
 def printable(text: str) -> str:
     """The user's text on one line, with nothing in it that a terminal would obey."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+@functools.lru_cache(maxsize=256)
+def _kernels(program: Program, layouts: tuple[Layout, ...], sizes: tuple[int, ...], gpu: Gpu) -> tuple[Kernel, ...]:
+    try:
+        return tuple(launch.kernel for launch in plan(program, layouts, sizes, gpu).launches)
+    except ProgramError:  # the reference executor takes regions that are past the kernels' limits
+        return ()
 
 
 def _gpu_for(where: torch.device) -> Gpu:
@@ -252,7 +257,7 @@ def _ending(stops: tuple[Stop, ...]) -> str:
     return f"stops at {'; at '.join(shown)}" if shown else "runs to the end of the graph"
 
 
-def _module(node: fx.Node) -> str:
+def module_of(node: fx.Node) -> str:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     if not stack:
         return ""
@@ -261,7 +266,7 @@ def _module(node: fx.Node) -> str:
     return printable(re.sub(r"\['?([^'\]]*)'?\]", r".\1", path).lstrip("."))
 
 
-def _source(node: fx.Node) -> str:
+def source_of(node: fx.Node) -> str:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     frames = [frame for frame in frames if not _TORCH_LAYERS.search(frame[0])]
     return printable("{}:{}: {}".format(*frames[-1]).removesuffix(": ")) if frames else ""

@@ -154,7 +154,7 @@ class _GraphPage:
 
 
 def _caption(entry: RegionReport) -> str:
-    return f"{escape(entry.module or 'matmul')} <span>{escape(entry.dimensions)}</span>"
+    return f"{escape(entry.module or 'matmul')} <span>· {escape(entry.dimensions)}</span>"
 
 
 def _edge(source: int, target: int) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -81,6 +82,7 @@ def _tiles_read(stages: Stages) -> list[Value]:
     return [value for sweep in stages.sweeps for value in sweep.values if value in sweep.loads and is_element(value)]
 
 
+@functools.lru_cache(maxsize=1024)  # equal layers ask the same question
 def choose(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> Choice:
     choices = ranked(program, layouts, gpu, only)
     if not choices:
