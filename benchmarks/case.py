@@ -69,6 +69,7 @@ class Case:
     train: bool = False
     algebra: bool = False  # whether the matmul can be removed altogether
     force: bool = False
+    low_memory: bool = False
     wall: bool = False  # whether wall time is measured and held to the must too
     whole_model: bool = False  # compiles several times more slowly than a block
 

@@ -47,6 +47,7 @@ class Trial:
         self.case, self.settings, self.result = case, settings, Result()
         self.workload = case.build(settings.device, settings.cap)
         options = {**settings.options, **({"force": True} if case.force else {})}
+        options |= {"memory": "low"} if case.low_memory else {}
         with case.settings():
             if settings.explain:
                 self.result.explanation = str(

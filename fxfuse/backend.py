@@ -12,6 +12,7 @@ from fxfuse import inductor
 from fxfuse.debug.entry import GraphBreak
 from fxfuse.fusion import contained, fingerprint, fuse, overrides
 from fxfuse.judge import Judge
+from fxfuse.low_memory.rewrite import chunk_heads
 from fxfuse.options import Options, parse
 from fxfuse.patterns.attention import make_masks_contiguous
 from fxfuse.patterns.saving import steer
@@ -45,6 +46,8 @@ def configure(
         "joint_custom_post_pass": contained()(steer),
         "post_grad_custom_pre_pass": functools.partial(fuse, judge=Judge(ours), ended_by=GraphBreak.ending(gm)),
     }
+    if ours.memory == "low":  # before Inductor pads the head's matmuls and respells its softmax
+        passes["joint_custom_pre_pass"] = contained()(functools.partial(chunk_heads, judge=Judge(ours)))
     return ours, inductor.settings(mode, theirs | overrides(ours), passes, functools.partial(fingerprint, ours))
 
 

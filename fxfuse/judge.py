@@ -10,9 +10,10 @@ import torch
 from torch import fx
 
 from fxfuse import inductor
-from fxfuse.failure import warn_once
+from fxfuse.failure import Topic, warn_once
 from fxfuse.ir.extent import ProgramError
-from fxfuse.kernels.cost import estimate
+from fxfuse.ir.program import Program
+from fxfuse.kernels.cost import Estimate, estimate
 from fxfuse.kernels.target import VECTOR_BYTES, Gpu, Layout
 from fxfuse.options import Options
 from fxfuse.patterns.region import Region
@@ -55,17 +56,21 @@ class Judge:
             return "native"
         return "tf32" if allows_tf32() else "split"
 
+    def cost(
+        self, program: Program, inputs: Sequence[Layout], sizes: Sequence[int], where: torch.device
+    ) -> Estimate | None:
+        """None for the reference executor. Raises ProgramError if the Program cannot run at all."""
+        if program.products and program.precision == "split" and self.options.fp32 == "native":
+            raise ProgramError('the option fp32="native" leaves float32 products to cuBLAS')
+        return estimate(program, inputs, sizes, self.gpu or _gpu_of(where)) if self.uses_kernels else None
+
     def refusal(self, region: Region) -> str | None:
         program = region.program
-        if program.products and program.precision == "split" and self.options.fp32 == "native":
-            return 'the option fp32="native" leaves float32 products to cuBLAS'
-        if not self.uses_kernels:
-            return None
         try:
-            cost = estimate(program, layouts(region), region.example_sizes, self.gpu or _gpu_of(region.device))
+            cost = self.cost(program, layouts(region), region.example_sizes, region.device)
         except ProgramError as error:
             return str(error)
-        if self.options.force:
+        if cost is None or self.options.force:
             return None
         depth = region.example_inputs[program.products[0].args[0].position].shape[1] if program.products else None
         if program.precision == "split" and depth is not None and depth < _MIN_SPLIT_DEPTH:
@@ -92,7 +97,7 @@ class Judge:
             with _noting_failure(failures, i):
                 job.result()
         if first := next(filter(None, failures), None):
-            warn_once(f"a region stays with Inductor, because {first}")
+            warn_once(Topic("build", f"a region stays with Inductor, because {first}"))
         return failures
 
 

@@ -44,7 +44,7 @@ def head(m: int, k: int, n: int) -> Workload:
         return F.cross_entropy(upcast(p.linear(x)), labels)
 
     model = Model(forward, linear=nn.Linear(k, n, bias=False))
-    return Workload(model, (torch.randn(m, k), torch.randint(n, (m,))), pieces=4)
+    return Workload(model, (torch.randn(m, k), torch.randint(n, (m,))), pieces=max(4, m // 2048))
 
 
 def mlp(m: int, k: int, n: int) -> Workload:
@@ -60,7 +60,7 @@ def swiglu_mlp(m: int, k: int, n: int) -> Workload:
 
 Block = Callable[[int, int, int], Workload]
 
-_SMALL_HEAD, _LARGE_HEAD = (8192, 768, 50257), (8192, 2048, 128256)
+_SMALL_HEAD, _LARGE_HEAD, _LONG_HEAD = (8192, 768, 50257), (8192, 2048, 128256), (32768, 2048, 128256)
 _BLOCKS: list[tuple[str, Block, tuple[int, int, int], Must]] = [
     ("gelu", gelu, (16384, 768, 3072), Must(1.5)),
     ("swiglu", swiglu, (8192, 2048, 8192), Must(1.08)),
@@ -87,3 +87,7 @@ def cases() -> Iterator[Case]:
         train = label.endswith("-train")
         make = functools.partial(at_shape, block, shape, train=train)
         yield Case("blocks", label, "bf16", shape_text(shape), make, footprint(shape, "bf16") + train, must, train)
+    # A quarter of Inductor's peak, which is the logits.
+    shape, must = _LONG_HEAD, Must(0.9, peak_mib=2004)
+    make = functools.partial(at_shape, head, shape, train=True)
+    yield Case("blocks", "head-low-memory-train", "bf16", shape_text(shape), make, 14, must, True, low_memory=True)

@@ -16,6 +16,7 @@ from fxfuse.debug.entry import GraphBreak, describe
 from fxfuse.debug.report import Report
 from fxfuse.fusion import fuse
 from fxfuse.judge import Judge
+from fxfuse.low_memory.report import describe_chunks
 from fxfuse.options import parse
 from fxfuse.patterns import nodes
 from fxfuse.patterns.matcher import Match
@@ -72,6 +73,7 @@ class Tracer:
         for module in gm.modules():
             if isinstance(module, fx.GraphModule):
                 fuse(module.graph, judge, observe, kind, ended_by)
+                self.report.regions.extend(describe_chunks(module.graph, kind))
                 module.graph.lint()
                 module.recompile()
         self.graphs.append(gm)

@@ -41,6 +41,29 @@ def aligned(operand: Operand, may_pad: bool) -> Operand:
     return (_respaced(whole) if may_pad and whole is not None else None) or operand
 
 
+def strides_are_free(node: fx.Node) -> bool:
+    """Whether nothing depends on the tensor's strides: no caller sees it, and no op reads its raw memory."""
+    stack = [node]
+    while stack:
+        tensor = stack.pop()
+        for user in tensor.users:
+            if user.op == "output":
+                visible = user.meta.get("user_visible_output_idxs")
+                returned = user.args[0] if isinstance(user.args[0], list | tuple) else [user.args[0]]
+                if visible is None or any(returned[i] is tensor for i in visible):
+                    return False
+                # Where a saved tensor's strides are not eager's, the backward is compiled for those of the first call.
+                if not all(isinstance(stride, int) for stride in strides_of(tensor)):
+                    return False
+            elif nodes.name(user) == "aten.as_strided":
+                return False
+            elif nodes.is_view(user) or nodes.is_item(user) or nodes.name(user) in nodes.SLICES:
+                stack.append(user)
+            elif not nodes.fuses_producers(user) and nodes.name(user) not in nodes.MATMULS:
+                return False
+    return True
+
+
 def before_padding(node: fx.Node) -> fx.Node | None:
     """The tensor that this node extends with zeros at the ends of its axes."""
     if nodes.name(node) != "aten.constant_pad_nd":
@@ -75,7 +98,7 @@ def _respaced(matrix: fx.Node) -> Operand | None:
     shape, dtype = shape_of(matrix), nodes.dtype_of(matrix)
     if not isinstance(width := shape[1], int) or 1 in shape or _is_aligned(width, dtype):
         return None
-    if not is_contiguous(matrix) or not nodes.is_pointwise(nodes.under_views(matrix)):
+    if not is_contiguous(matrix) or not nodes.is_pointwise(nodes.under_views(matrix)) or not strides_are_free(matrix):
         return None
     step = ROW_PADDING if width >= _WIDE else _ALIGNMENT // dtype.itemsize
     return Operand(matrix, shape, ((SPACED, -(-width // step) * step),)).permute(order)

@@ -16,6 +16,7 @@ from fxfuse.patterns.sizes import is_contiguous, product, shape_of
 CAST = "prims.convert_element_type"
 MATMULS = ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm")
 SLICES = ("aten.slice", "aten.select", "aten.split", "aten.split_with_sizes", "aten.unbind")
+FILLS = {"aten.full": "fill_value", "aten.scalar_tensor": "s"}  # with the name of the argument that fills
 TABLE = {target: op for op in POINTWISE.values() for target in op.targets.split()}
 
 _RESHAPES = ("aten.reshape", "aten.view", "aten._unsafe_view", "aten.squeeze", "aten.unsqueeze")
@@ -50,6 +51,12 @@ def is_tensor(node: object) -> bool:
 def dtype_of(node: fx.Node) -> torch.dtype:
     dtype: torch.dtype = node.meta["val"].dtype
     return dtype
+
+
+def fill_of(node: object) -> float | None:
+    """The number in every element, if the node makes a constant tensor."""
+    number = arguments(node)[FILLS[name(node)]] if isinstance(node, fx.Node) and name(node) in FILLS else None
+    return number if isinstance(number, int | float) else None
 
 
 def is_view(node: fx.Node) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import fx
@@ -21,11 +21,15 @@ from fxfuse.patterns import nodes
 from fxfuse.patterns.frame import REPEAT, Frame
 from fxfuse.patterns.operand import Operand, flatten
 from fxfuse.patterns.scope import Placed, Scope
-from fxfuse.patterns.sizes import shape_of, size_of
+from fxfuse.patterns.sizes import Size, shape_of, size_of
 
 MAX_PRODUCER_DEPTH = 24
 _ON_BOOLS = {"mul": "and", "minimum": "and", "add": "or", "maximum": "or"}
-_FILLS = {"aten.full": "fill_value", "aten.scalar_tensor": "s"}
+
+
+class Sizes(Protocol):
+    def size(self, size: Size) -> Value:
+        """The Value of an integer that may change between calls."""
 
 
 def lift_view(scope: Scope, node: fx.Node) -> Placed:
@@ -53,7 +57,7 @@ def lift_pointwise(scope: Scope, node: fx.Node) -> Placed:
     def read(arg: fx.Node) -> Value:
         return scope.placed[arg].value if arg in scope.placed else read_outside(scope, arg, frame)
 
-    value = _compute(scope, node, read)
+    value = compute(scope, node, read)
     return scope.checked(value if value.extent.covers(frame.extent()) else ir.expand(value, frame.extent()), frame)
 
 
@@ -88,8 +92,8 @@ class _Producers:
     def _look_into(self, node: fx.Node, frame: Frame, depth: int, thrifty: bool) -> Value | None:
         scope, name = self.scope, nodes.name(node)
         with contextlib.suppress(ProgramError):
-            if name in _FILLS:
-                return _number(scope, nodes.arguments(node)[_FILLS[name]], nodes.dtype_of(node), stored=True)
+            if name in nodes.FILLS:
+                return _number(scope, nodes.arguments(node)[nodes.FILLS[name]], nodes.dtype_of(node), stored=True)
             if depth == 0 or not scope.order.undisturbed(node, scope.seed):
                 return None
             if nodes.is_view(node):
@@ -98,7 +102,7 @@ class _Producers:
                 return None  # a later matmul's own region is the better place for its consumers
             if frame.extent() == TILE and not all(map(nodes.fuses_producers, nodes.readers(node))):
                 return None  # it is in memory anyway
-            return _compute(scope, node, lambda arg: self.read(arg, frame.narrow(shape_of(arg)), depth - 1, thrifty))
+            return compute(scope, node, lambda arg: self.read(arg, frame.narrow(shape_of(arg)), depth - 1, thrifty))
         return None
 
     def _load(self, node: fx.Node, frame: Frame) -> Value:
@@ -122,7 +126,8 @@ def _frame_of_source(view: fx.Node, frame: Frame) -> Frame:
     return frame.narrow(shape) if nodes.name(view) == "aten.expand" else frame.reshape(shape)
 
 
-def _compute(scope: Scope, node: fx.Node, read: Callable[[fx.Node], Value]) -> Value:
+def compute(scope: Sizes, node: fx.Node, read: Callable[[fx.Node], Value]) -> Value:
+    """The Value of a pointwise node. `read` gives those of its tensors."""
     result = nodes.dtype_of(node)
     if result not in KINDS:
         raise ProgramError(f"{result} is not supported")
@@ -165,23 +170,23 @@ def _common_dtype(args: list[Any]) -> torch.dtype:
 def _rounded(value: Value, dtype: torch.dtype) -> Value:
     value = idioms.widened(value)
     if value.op == "constant":
-        return _constant(value.literal or 0.0, dtype, stored=True)
+        return constant(value.literal or 0.0, dtype, stored=True)
     if dtype == torch.float32 or (value.op in ("input", "round") and value.dtype == dtype):
         return value
     return ir.rounded(value, dtype)
 
 
-def _number(scope: Scope, number: Any, dtype: torch.dtype, stored: bool = False) -> Value:
+def _number(scope: Sizes, number: Any, dtype: torch.dtype, stored: bool = False) -> Value:
     if isinstance(number, fx.Node):
         if not isinstance(number.meta.get("val"), int | torch.SymInt):
             raise ProgramError("one of its operands is a Python float that changes between calls")
         return ir.cast(scope.size(size_of(number)), dtype if KINDS.get(dtype) != FLOAT else torch.float32)
     if not isinstance(number, int | float):
         raise ProgramError(f"{number!r} is not supported as an operand")
-    return _constant(number, dtype, stored)
+    return constant(number, dtype, stored)
 
 
-def _constant(number: float, dtype: torch.dtype, stored: bool) -> Value:
+def constant(number: float, dtype: torch.dtype, stored: bool) -> Value:
     """A number in `dtype`'s kind. PyTorch rounds it to `dtype` only if it is stored or compared."""
     if dtype.is_floating_point:
         narrow = stored and dtype.itemsize == 2

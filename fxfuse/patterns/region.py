@@ -15,7 +15,7 @@ from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value
 from fxfuse.patterns import nodes
-from fxfuse.patterns.alignment import aligned
+from fxfuse.patterns.alignment import aligned, strides_are_free
 from fxfuse.patterns.frame import Frame
 from fxfuse.patterns.growth import Growth
 from fxfuse.patterns.operand import Operand
@@ -61,7 +61,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
     values = list(dict.fromkeys(scope.placed[node].value for node in stored))
     results = [Result(node, values.index(scope.placed[node].value), scope.placed[node].frame) for node in stored]
     padded = [
-        may_pad and _is_unaligned(value, scope.n) and all(_strides_are_free(r.node) for r in results if r.output == i)
+        may_pad and _is_unaligned(value, scope.n) and all(strides_are_free(r.node) for r in results if r.output == i)
         for i, value in enumerate(values)
     ]
     values = algebra.without_matmul(values) or values
@@ -107,26 +107,6 @@ def _needed(growth: Growth, stored: list[fx.Node]) -> set[fx.Node]:
 def _is_unaligned(value: Value, n: Size) -> bool:
     # A symbolic N is left alone: reshaping the padded tensor would guard on whether N happens to be aligned.
     return value.extent == TILE and value.dtype.itemsize == 2 and isinstance(n, int) and n % _ALIGNED_HALVES != 0
-
-
-def _strides_are_free(node: fx.Node) -> bool:
-    """Whether nothing depends on the tensor's strides: no caller sees it, and no op reads its raw memory."""
-    stack = [node]
-    while stack:
-        tensor = stack.pop()
-        for user in tensor.users:
-            if user.op == "output":
-                visible = user.meta.get("user_visible_output_idxs")
-                returned = user.args[0] if isinstance(user.args[0], list | tuple) else [user.args[0]]
-                if visible is None or any(returned[i] is tensor for i in visible):
-                    return False
-            elif nodes.name(user) == "aten.as_strided":
-                return False
-            elif nodes.is_view(user) or nodes.is_item(user) or nodes.name(user) in nodes.SLICES:
-                stack.append(user)
-            elif not nodes.fuses_producers(user) and nodes.name(user) not in nodes.MATMULS:
-                return False
-    return True
 
 
 def _saves_traffic(growth: Growth, program: Program, stored: list[fx.Node]) -> bool:

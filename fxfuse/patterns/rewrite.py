@@ -46,18 +46,14 @@ def rewrite(
     """
     if not regions:
         return {}
-    order = context.order.nodes
-    for previous, node in itertools.pairwise(order):
-        if previous.next is not node:
-            previous.append(node)
-
+    rearrange(context.order.nodes)
     replacements: dict[fx.Node, fx.Node] = {}
     made: dict[fx.Node, fx.Node] = {}
     try:
         for region in regions:
             first = min(region.members, key=context.order.position.__getitem__)
             with graph.inserting_before(first):
-                emitter = _Emitter(graph, context.symbols, region.matmuls[0], made)
+                emitter = Emitter(graph, context.symbols, region.matmuls[0], made)
                 replacements |= emitter.region(region, *call(region))
     except BaseException:
         for node in reversed(made):
@@ -65,8 +61,15 @@ def rewrite(
         raise
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
-    _erase_unused(graph, list(replacements))
+    erase_unused(graph, list(replacements))
     return made
+
+
+def rearrange(order: Sequence[fx.Node]) -> None:
+    """Puts all of a graph's nodes in this order."""
+    for previous, node in itertools.pairwise(order):
+        if previous.next is not node:
+            previous.append(node)
 
 
 def detach_sizes(graph: fx.Graph) -> None:
@@ -75,11 +78,11 @@ def detach_sizes(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if nodes.name(node) in ("aten.sym_size", "aten.sym_numel") and nodes.source(node).op != "placeholder":
             with graph.inserting_before(node), contextlib.suppress(ProgramError):
-                node.replace_all_uses_with(_Emitter(graph, symbols, nodes.source(node), {}).size_node(size_of(node)))
+                node.replace_all_uses_with(Emitter(graph, symbols, nodes.source(node), {}).size_node(size_of(node)))
                 graph.erase_node(node)
 
 
-def _erase_unused(graph: fx.Graph, stack: list[fx.Node]) -> None:
+def erase_unused(graph: fx.Graph, stack: list[fx.Node]) -> None:
     """Only what the regions made useless: whether any other node may go is for Inductor to say."""
     erased = set()
     while stack:
@@ -91,7 +94,9 @@ def _erase_unused(graph: fx.Graph, stack: list[fx.Node]) -> None:
             erased.add(node)
 
 
-class _Emitter:
+class Emitter:
+    """Adds nodes at the graph's insertion point, with the metadata that Inductor needs, and notes them in `made`."""
+
     def __init__(self, graph: fx.Graph, symbols: Symbols, origin: fx.Node, made: dict[fx.Node, fx.Node]) -> None:
         self.graph, self.symbols, self.origin, self.made = graph, symbols, origin, made
         self.sizes: dict[Size, fx.Node] = {}

@@ -106,18 +106,18 @@ def _windows(node: fx.Node, tensor: fx.Node) -> list[_Window]:
         half = shape_of(node)[axis]
         return [_Window(node, axis, 0, half), _Window(node, axis, half, half)]
     if name == "aten.select":
-        return [_Window(node, axis, _from_start(named["index"], shape[axis]), 1)]
+        return [_Window(node, axis, from_start(named["index"], shape[axis]), 1)]
     if name == "aten.slice":
         count, step = shape_of(node)[axis], named["step"]
         if not isinstance(step, int):
             raise ProgramError("the step of the slice changes between calls")
-        return [_Window(node, axis, _from_start(named["start"] or 0, shape[axis]), count, step)]
+        return [_Window(node, axis, from_start(named["start"] or 0, shape[axis]), count, step)]
     counts = [1 if name == "aten.unbind" else size_of(part.shape[axis]) for part in node.meta["val"]]
     parts = [(user, index) for user in node.users if isinstance(index := user.args[1], int)]
     return [_Window(user, axis, normal(sum(counts[:index])), counts[index]) for user, index in parts]
 
 
-def _from_start(index: object, size: Size) -> Size:
+def from_start(index: object, size: Size) -> Size:
     if not isinstance(start := size_of(index), int):
         if not start.is_nonnegative:
             raise ProgramError("the start of the slice may be negative")

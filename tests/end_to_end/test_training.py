@@ -104,6 +104,17 @@ def test_a_head_saves_its_logits_once_with_aligned_rows(target):
     assert [(output.value.dtype, output.padded) for output in tiles] == [(BF16, True)]
 
 
+def test_a_saved_view_whose_strides_change_between_calls_is_not_padded(target):
+    def loss(x, w):
+        return F.linear(x, w).view(6, -1, 1003)[:, :-1].float().logsumexp(-1)
+
+    compiled, tracer = target.compile(loss)
+    x, w = (x.requires_grad_() for x in target.place(*linear(BF16, n=1003)[:2]))
+    torch._dynamo.mark_dynamic(x, 0)
+    compiled(x, w)
+    assert [output.padded for output in tracer.report.regions[0].program.outputs] == [False]
+
+
 class Autocast(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,0 +1,116 @@
+"""Replaces each head of a joint graph by calls of the chunked op: one in the forward, and perhaps one after it."""
+
+from __future__ import annotations
+
+import contextlib
+
+import torch
+from torch import fx
+
+from fxfuse.failure import warn_once
+from fxfuse.ir import value as ir
+from fxfuse.ir.extent import TILE, ProgramError
+from fxfuse.judge import Judge
+from fxfuse.low_memory.calls import Call, emit, plan_call
+from fxfuse.low_memory.head import Head, Way, descendants, feeds_softmax, find
+from fxfuse.low_memory.seed import find_seed
+from fxfuse.patterns import nodes
+from fxfuse.patterns.matmul import recognise
+from fxfuse.patterns.rewrite import detach_sizes, erase_unused, rearrange
+from fxfuse.patterns.sizes import Symbols
+from fxfuse.runtime import chunks
+
+_EXACT_IN_FLOAT = 1 << 24
+
+
+def chunk_heads(joint: fx.Graph, judge: Judge) -> None:
+    """A head that cannot be chunked is left as it was, with a warning. In an inference graph this does nothing."""
+    if not _backward(joint):
+        return
+    detach_sizes(joint)
+    symbols = Symbols(joint)
+    for node in [node for node in joint.nodes if nodes.name(node) in ("aten.mm", "aten.addmm")]:
+        head = _head_at(node, symbols) if node.users else None
+        if head is None:
+            continue
+        try:
+            _chunk(head, symbols, judge)
+        except ProgramError as error:
+            warn_once(f'with memory="low", a head of {head.matmul.n} classes still holds all its logits: {error}')
+
+
+def _backward(joint: fx.Graph) -> set[fx.Node]:
+    return descendants(node for node in joint.find_nodes(op="placeholder") if "tangents" in str(node.target))
+
+
+def _head_at(node: fx.Node, symbols: Symbols) -> Head | None:
+    with contextlib.suppress(ProgramError):
+        matmul = recognise(node)
+        if symbols.example(matmul.n) > symbols.example(matmul.left.shape[1]) and feeds_softmax(node):
+            return find(matmul)
+    return None
+
+
+def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
+    matmul, backward = head.matmul, _backward(head.matmul.node.graph)
+    early, late = ([out for out in head.exits if (out.node in backward) == side] for side in (False, True))
+    if matmul.node in backward or not (late or head.refusal) or not (judge.options.force or _saves_memory(head)):
+        return
+    if head.refusal:
+        raise ProgramError(head.refusal)
+    if isinstance(matmul.n, int) and matmul.n > _EXACT_IN_FLOAT:
+        raise ProgramError(f"it has more than {_EXACT_IN_FLOAT} classes")
+
+    calls: list[Call] = []
+    # Float16 is too narrow for gradients at any scale but the one that the user's GradScaler has chosen.
+    if matmul.left.dtype != torch.float16 and (seed := find_seed([out.node for out in late], backward)):
+        with contextlib.suppress(ProgramError):
+            calls = [plan_call(head, head.exits, symbols, judge, seed)]
+    if not calls:
+        calls = [plan_call(head, exits, symbols, judge) for exits in (early, late)]
+        if any(v.op == "eq" and v.extent == TILE and _needs_product(v) for v in calls[1].program.values):
+            raise ProgramError("its backward tests them for equality, which computing them again could upset")
+
+    replacements: dict[fx.Node, fx.Node] = {}
+    made: dict[fx.Node, fx.Node] = {}
+    try:
+        for call in calls:
+            replacements |= emit(call, symbols, judge, made)
+    except BaseException:
+        for node in reversed(made):
+            node.graph.erase_node(node)
+        raise
+    for node, origin in made.items():
+        node.meta["partitioner_tag"] = "is_backward" if origin in backward else "is_forward"
+    for old, new in replacements.items():
+        old.replace_all_uses_with(new)
+    erase_unused(matmul.node.graph, [*replacements, *replacements.values()])
+    _sort(matmul.node.graph)
+
+
+def _needs_product(value: ir.Value) -> bool:
+    return any(ancestor.op == "dot" for ancestor in ir.ancestry([value]))
+
+
+def _saves_memory(head: Head) -> bool:
+    """With few tokens, the float32 sum of the weight's gradient is larger than the logits."""
+    (m, k), size = head.matmul.left.shape, head.matmul.left.dtype.itemsize
+    if not isinstance(m, int) or not isinstance(k, int):
+        return True
+    summed = bool(head.refusal) or any(out.way is Way.SUMMED_PRODUCT for out in head.exits)
+    return (m - chunks.tokens_at_once(m)) * size > summed * k * (chunks.SUM_BYTES - size)
+
+
+def _sort(graph: fx.Graph) -> None:
+    """Moves each node that stands before one of its arguments to just after the last of them."""
+    order: dict[fx.Node, None] = {}
+    met = set()
+    for first in graph.nodes:
+        met.add(first)
+        stack = [first]
+        while stack:
+            node = stack.pop()
+            if node in met and node not in order and all(arg in order for arg in node.all_input_nodes):
+                order[node] = None
+                stack.extend(reversed(node.users))
+    rearrange(list(order))

@@ -1,0 +1,127 @@
+"""With memory="low", no tensor holds all of a head's logits or their gradient, and the gradients are as good."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fxfuse.failure import FxfuseWarning
+from fxfuse.patterns import nodes
+from fxfuse.runtime import chunks
+from tests.support.data import K
+from tests.support.losses import LOSSES, VOCABULARY, head, with_head
+from tests.support.target import Target, compare
+
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+CPU = Target("cpu", {"executor": "reference", "force": True})
+RECOMPUTED = ("per-token", "smoothing-weighted", "dpo")  # no one scalar scales these gradients
+
+
+def matmuls(tracer):
+    """How many products of the head's size each graph computes. Asserts that it holds no tensor of that size."""
+    counts = []
+    for gm in tracer.graphs:
+        tensors = [node for node in gm.graph.nodes if nodes.is_tensor(node) and 0 not in node.meta["val"].stride()]
+        wide = [node for node in tensors if VOCABULARY in node.meta["val"].shape]
+        assert all(node.meta["val"].numel() in (VOCABULARY, K * VOCABULARY) for node in wide), wide
+        calls = gm.graph.find_nodes(op="call_function", target=chunks.chunked)
+        counts.append(sum(1 + len(nodes.arguments(call)["factors"]) for call in calls))
+    return counts
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_loss(target, name):
+    dtype = FP32 if name in ("class-weights", "grpo") else BF16
+    tracer = target.check(with_head(LOSSES[name]), *head(dtype), train=True, memory="low")
+    assert matmuls(tracer) == ([1, 3] if name in RECOMPUTED else [3, 0])
+
+
+def test_float16_waits_for_the_gradient_scale(target):
+    """At a scale of 1, most of these gradients would underflow."""
+    model = with_head(lambda y, t, c: F.cross_entropy(y.float(), t) * 2**14)
+    assert matmuls(target.check(model, *head(FP16), train=True, memory="low")) == [1, 3]
+
+
+def next_token_loss(x, w, b, labels):
+    return F.cross_entropy(F.linear(x, w, b)[:, :-1].float().flatten(0, 1), labels[:, 1:].flatten())
+
+
+def test_inductor_runs_it_with_any_sequence_length(target):
+    compiled = target.compile_with_inductor(next_token_loss, {"memory": "low"}, fullgraph=True)
+    for length in (25, 60):
+        x, w, b, labels = target.place(*head(BF16, 6 * length))
+        inputs = x.view(6, length, K).requires_grad_(), w.requires_grad_(), b.requires_grad_(), labels.view(6, length)
+        for tensor in (inputs[0], inputs[3]):
+            torch._dynamo.mark_dynamic(tensor, 1)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            compiled(*inputs)
+        assert "fxfuse::chunked" in {event.name for event in profile.events()}
+        with torch.compiler.set_stance("fail_on_recompile"):
+            compare(next_token_loss, compiled, inputs, train=True)
+
+
+def test_a_weight_stored_as_k_by_n():
+    x, w, _, labels = head(BF16)
+    loss = lambda x, w, t: F.cross_entropy((x @ w).float(), t)  # noqa: E731
+    assert matmuls(CPU.check(loss, x, w.T.contiguous(), labels, train=True, memory="low")) == [3, 0]
+
+
+def test_a_learned_temperature_and_an_accuracy():
+    def model(x, w, b, labels, scale):
+        logits = F.linear(x, w, b) * scale.exp()
+        return F.cross_entropy(logits, labels), logits.argmax(-1) == labels
+
+    assert matmuls(CPU.check(model, *head(FP32), torch.tensor(0.3), train=True, memory="low")) == [3, 0]
+
+
+def test_a_frozen_weight_has_no_product():
+    x, w, b, labels = head(FP32)
+    model = with_head(LOSSES["mean"])
+    compiled, tracer = CPU.compile(model, memory="low")
+    got, want = (torch.autograd.grad(f(x.requires_grad_(), w, b, labels), x) for f in (compiled, model))
+    torch.testing.assert_close(got, want, atol=1e-8, rtol=1e-4)
+    assert matmuls(tracer) == [2, 0]
+
+
+class Clip(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-1e-4, 1e-4)
+
+
+def test_a_backward_that_is_not_linear_is_not_scaled():
+    model = with_head(lambda y, t, c: F.cross_entropy(Clip.apply(y), t))
+    assert matmuls(CPU.check(model, *head(FP32), train=True, memory="low")) == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("loss", "reason"),
+    [
+        (lambda y, t, c: (y, F.cross_entropy(y, t)), "returns only the loss"),
+        (lambda y, t, c: F.cross_entropy(y, t) + y.logsumexp(0).mean(), "aten.amax reads them"),
+        (lambda y, t, c: F.cross_entropy(y.view(6, 25, -1).mT, t.view(6, 25)), "aten.permute reads them"),
+    ],
+)
+def test_a_head_that_cannot_be_chunked_says_why(loss, reason):
+    with pytest.warns(FxfuseWarning, match=reason):
+        CPU.check(with_head(loss), *head(FP32), train=True, whole=False, memory="low")
+
+
+def test_chunks_are_even_and_bounded():
+    assert [chunks.tokens_at_once(tokens) for tokens in (1, 150, 8192, 8200, 327680)] == [1, 75, 4096, 2816, 4096]
+
+
+@pytest.mark.gpu
+def test_peak_memory():
+    tokens, width, classes = 32768, 256, 32000
+    x, w = (torch.randn(rows, width, device="cuda", dtype=BF16, requires_grad=True) for rows in (tokens, classes))
+    labels = torch.randint(classes, (tokens,), device="cuda")
+    loss = lambda x, w, t: F.cross_entropy(F.linear(x, w).float(), t)  # noqa: E731
+    compiled, _ = Target("cuda", {}).compile(loss, memory="low")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    compiled(x, w, labels).backward()
+    assert torch.cuda.max_memory_allocated() - before < tokens * classes * BF16.itemsize / 4
