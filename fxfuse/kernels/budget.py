@@ -12,7 +12,6 @@ from fxfuse.kernels.stages import STATE_BYTES, Epilogue
 from fxfuse.kernels.target import Layout
 from fxfuse.kernels.tiling import Schedule, Tiling
 
-_PATCH_BYTES = 8 * 2048  # one for each consumer warp
 _BARRIER_BYTES = 16
 _MAX_STREAMS = 2
 _MIN_STAGES, _ENOUGH_STAGES, _MAX_STAGES = 2, 4, 12
@@ -59,8 +58,9 @@ def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) 
     inputs = [value for value in first_pass if value.op == "input" and uses_patches(value, tiling)]
     # Of the CTAs that split K only one finishes the tile, and the rest could not leave with loads in flight.
     streams = tuple(value for value in inputs if tiling.splits == 1 and layouts[value.position].fits_tma)[:_MAX_STREAMS]
-    for store_patches, depth in ((2, 2), (1, 2), (1, 1)):
-        fixed = scratch + store_patches * stores * _PATCH_BYTES + len(streams) * depth * (_PATCH_BYTES + 8 * 8)
+    patch = 8 * 16 * tiling.chunk_columns * 2  # one for each consumer warp
+    for store_patches, depth in ((4, 2), (2, 2), (1, 2), (1, 1))[tiling.chunk_columns == 64 :]:
+        fixed = scratch + store_patches * stores * patch + len(streams) * depth * (patch + 8 * 8)
         stages = min((schedule.gpu.shared_memory - fixed) // stage, _ENOUGH_STAGES if tiling.portable else _MAX_STAGES)
         if stages >= _ENOUGH_STAGES:
             break

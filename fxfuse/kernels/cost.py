@@ -79,7 +79,7 @@ def _cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu) -> float:
     depth = round_up(k, 8)
     ideal = (Layout((m, k), (depth, 1), dtype), Layout((k, n), (1, depth), dtype))
     time = min(choose(bare, ideal, gpu).microseconds(), 1.15 * floor)
-    return time * (_MISALIGNED_SLOWDOWN if m > 64 and (n % 8 or k % 8) else 1)
+    return time * (_MISALIGNED_SLOWDOWN if m > 64 and (n % 8 or k % 8 or (m % 8 and left.strides[0] == 1)) else 1)
 
 
 def _triton_us(program: Program, product_megabytes: float, m: int, n: int, rates: Rates) -> float:

@@ -45,18 +45,20 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, rates: Rates
     if held > 1 and tiling.slabs * tiling.width > 256:  # the largest tile leaves an epilogue 48 registers
         finish *= rates.spill
     finish += rates.exchange * (tiling.row_ctas > 1)
-    waves = ceil_div(schedule.tiles, schedule.clusters)
+    waves = ceil_div(schedule.tiles, schedule.resident_clusters)
+    inputs = [value for value in epilogue.values if value.op == "input" and is_element(value)]
+    beside = megabytes([*inputs, *epilogue.all_stores], m, n)
     if tiling.pingpong:
         alone = rates.tile + rates.alone * finish
         busy = loop + alone + (waves - 1) * slowest(loop + rates.drag * alone, (loop + alone) / 2)
     else:
-        busy = waves * (loop + rates.tile + finish)
+        # All CTAs reach their epilogues together, and then wait for memory together.
+        busy = waves * (loop + rates.tile) + slowest(waves * finish, rates.burst * beside)
     if tiling.splits > 1:
         busy += rates.gather + rates.partial * tiling.splits * area
     moved = (matmul.left.bytes + sum(right.bytes for right in matmul.rights)) / 1e6
-    moved += megabytes([*epilogue.all_stores, *(v for v in epilogue.values if v.op == "input" and is_element(v))], m, n)
     packing = sum(rates.follow * sum(s.packed) + rates.memory * s.packing_bytes / 1e6 for s in sides(matmul, tiling))
-    return rates.launch + slowest(busy, rates.memory_us(moved)) + packing
+    return rates.launch + slowest(busy, rates.memory_us(moved + beside)) + packing
 
 
 def _stage_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> float:

@@ -105,7 +105,7 @@ class EpilogueWriter:
                 self.source.line(f"const auto {name}_fetched = fetch<{arguments}>(tile, {self._input(value)});")
             elif value in self.budget.streams:
                 stream = f"Stream<G, {ELEMENT_TYPES[value.dtype]}, {self.budget.streams.index(value)}>"
-                tensor_map = self.source.tensor_map(f"{name}_map", TensorMap(self.frame.view(value), _PATCH_ROWS))
+                tensor_map = self.source.tensor_map(f"{name}_map", self._patch_map(self.frame.view(value)))
                 self.source.line(f"const {stream} {name}_stream(tile, {tensor_map});")
             elif value.extent == TILE and self.frame.view(value).layout.vectorizable:
                 self.source.line(f"prefetch(tile, {self._input(value)});")
@@ -212,6 +212,9 @@ class EpilogueWriter:
             self.source, value, [self.name(v) + "[e]" * (v.extent != SCALAR) for v in value.args]
         )
 
+    def _patch_map(self, view: View) -> TensorMap:
+        return TensorMap(view, _PATCH_ROWS, box_bytes=2 * self.schedule.tiling.chunk_columns)
+
     def _access(self, value: Value, view: View) -> str:
         """COUNT and SPAN, of `direct.cuh`."""
         paired = value.extent == TILE and view.layout.vectorizable and view.layout.shape[1] % 2 == 0
@@ -221,7 +224,7 @@ class EpilogueWriter:
         name, view = self.name(value), self.frame.destination(value)
         patches = uses_patches(value, self.schedule.tiling)
         if patches and view.layout.vectorizable:
-            to = self.source.tensor_map(f"{name}_out", TensorMap(view, _PATCH_ROWS))
+            to = self.source.tensor_map(f"{name}_out", self._patch_map(view))
         else:
             to = self.source.tensor(f"{name}_out", view)
         store = (

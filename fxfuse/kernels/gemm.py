@@ -14,6 +14,7 @@ from fxfuse.kernels.source import ELEMENT_TYPES, Source, kernel_name
 from fxfuse.kernels.tiling import ROW_BYTES, Schedule
 
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
+_CACHE_BYTES = 50 << 20
 
 
 def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Launch]:
@@ -29,7 +30,9 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
     source = Source("portable.cuh" if tiling.portable else "gemm.cuh", frame.precise)
     (down, across), band = schedule.grid, schedule.band
     divisors = (*divisor(band * across), *divisor(band), *divisor(down % band or band))
-    source.parameter("problem", "Problem", Struct("4Q3i11I", (*_policies(schedule), *matmul.shape, schedule.tiles, *divisors, 0)))
+    source.parameter(
+        "problem", "Problem", Struct("4Q3i11I", (*_policies(schedule), *matmul.shape, schedule.tiles, *divisors, 0))
+    )
     a_names = _operand_parameters(source, "a", a, a_matrices, schedule)
     b_names = _operand_parameters(source, "b", b, b_matrices, schedule)
     holder = "Operands<decltype(a0), decltype(b0)>" if tiling.portable else "OperandMaps"
@@ -65,16 +68,18 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
 
 
 def _policies(schedule: Schedule) -> tuple[int, ...]:
-    """For A, B, the streams and the stores. What is read only once should not push anything else out of L2."""
-    import os
-    flags = os.environ.get("POL", "")
-    down, across = schedule.grid
-    left, right = (_EVICT_FIRST if readers == 1 and "o" in flags else _EVICT_NORMAL for readers in (across, down))
-    left = _EVICT_NORMAL if schedule.tiling.row_ctas > 1 else left
-    if "l" in flags and down > 1 and across > 1:
-        left = 0x14F0 << 48
-    rest = (_EVICT_FIRST if "i" in flags else _EVICT_NORMAL, _EVICT_FIRST if "s" in flags else _EVICT_NORMAL)
-    return (*((right, left) if schedule.tiling.swapped else (left, right)), *rest)
+    """For A, B, the streams and the stores. What is used only once should not push anything else out of L2."""
+    (down, across), tiling, matmul = schedule.grid, schedule.tiling, schedule.matmul
+    m, n, _ = matmul.shape
+    # A far larger operand is left alone: its lines would evict each other before their second halves were read.
+    left = across == 1 and tiling.row_ctas <= 1 and matmul.left.bytes < 3 * _CACHE_BYTES
+    right = down == 1 and sum(each.bytes for each in matmul.rights) < 3 * _CACHE_BYTES
+    once = (
+        *((right, left) if tiling.swapped else (left, right)),
+        True,
+        m * n * matmul.dtype.itemsize > 2 * _CACHE_BYTES,
+    )
+    return tuple(_EVICT_FIRST if flag else _EVICT_NORMAL for flag in once)
 
 
 def _operand_parameters(source: Source, letter: str, side: Side, matrices: list[View], schedule: Schedule) -> str:

@@ -42,11 +42,12 @@ class Struct:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A TMA descriptor that moves boxes of `box_rows` rows of 128 bytes. The view's rows are contiguous."""
+    """A TMA descriptor for a view with contiguous rows. Its boxes are swizzled at their own width."""
 
     view: View
     box_rows: int
     round_to_tf32: bool = False
+    box_bytes: int = 128  # or 64
 
     @property
     def pitch(self) -> int:

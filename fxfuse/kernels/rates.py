@@ -30,6 +30,7 @@ class Rates:
     alone: float = 2.19  # times that, beside the other warpgroup's main loop
     drag: float = 0.0667  # the share of an epilogue that ping-pong does not hide
     store: float = 1.51  # instructions, in effect, for each byte of an element that is stored or streamed
+    burst: float = 0.2  # for a MB that an epilogue moves while no main loop runs
     gather: float = 2.71  # for a split K
     partial: float = 3.92  # for each 128 x 256 of its accumulators
     exchange: float = 0.3  # for the CTAs that share a tile's rows to hear from each other

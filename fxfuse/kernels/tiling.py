@@ -99,11 +99,11 @@ class Tiling:
 
     @property
     def chunk_columns(self) -> int:
-        return 16 if self.swapped else min(self.j, 64)
+        return 16 if self.swapped else math.gcd(self.j, 64)
 
     @property
     def has_patches(self) -> bool:
-        return not (self.swapped or self.portable) and self.j % 64 == 0
+        return not (self.swapped or self.portable)
 
     def stage_bytes(self, split: bool) -> int:
         return (self.groups * self.slabs * 64 + self.width * (2 if split else 1)) * ROW_BYTES
@@ -131,13 +131,13 @@ class Schedule:
     def clusters(self) -> int:
         if self.tiling.splits > 1:
             return self.tiles
-        return min(self.tiles, self.resident_clusters)
+        return min(self.tiles, self.gpu.multiprocessors // self.tiling.cluster)
 
     @property
     def resident_clusters(self) -> int:
-        """How many run at once. A cluster lies within a group of 16 or 18 multiprocessors."""
+        """About how many run at once. A cluster lies within a group of at most 18 multiprocessors."""
         size, count = self.tiling.cluster, self.gpu.multiprocessors
-        return count // size if size <= 2 else count // 16 * (16 // size)
+        return count // 18 * (18 // size) + count % 18 // size
 
     @property
     def band(self) -> int:
@@ -179,8 +179,8 @@ def candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
 
 
 def _is_legal(tiling: Tiling) -> bool:
-    """A warpgroup's part is whole chunks, and only a swapped tile has narrow ones."""
-    return tiling.i % 64 == 0 and (tiling.j % 64 == 0 or (tiling.j < 64 and tiling.swapped))
+    """A warpgroup's part is whole slabs, and only a swapped tile is narrower than a full chunk."""
+    return tiling.i % 64 == 0 and (tiling.j >= 64 or tiling.swapped)
 
 
 def _portable_shapes(matmul: Matmul, swapped: bool) -> list[tuple[int, int]]:

@@ -11,7 +11,6 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from fxfuse.kernels.plan import Address, Launch, Struct, TensorMap
-from fxfuse.kernels.tiling import ROW_BYTES
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 
@@ -100,29 +99,25 @@ def _struct(argument: Struct, pointers: Sequence[int]) -> bytes:
 
 
 def _tensor_map(argument: TensorMap, pointers: Sequence[int]) -> cu.CUtensorMap:
-    address, layout = argument.view.address, argument.view.layout
-    pointer = pointers[address.buffer] + address.offset
-    return _encode(
-        pointer, layout.shape, argument.pitch, layout.dtype.itemsize, argument.box_rows, argument.round_to_tf32
-    )
+    address = argument.view.address
+    return _encode(argument, pointers[address.buffer] + address.offset)
 
 
 @functools.lru_cache(maxsize=4096)
-def _encode(
-    pointer: int, shape: tuple[int, int], pitch: int, itemsize: int, box_rows: int, tf32: bool
-) -> cu.CUtensorMap:
-    element = "UINT16" if itemsize == 2 else "TFLOAT32" if tf32 else "UINT32"
+def _encode(argument: TensorMap, pointer: int) -> cu.CUtensorMap:
+    shape, itemsize = argument.view.layout.shape, argument.view.layout.dtype.itemsize
+    element = "UINT16" if itemsize == 2 else "TFLOAT32" if argument.round_to_tf32 else "UINT32"
     return _checked(
         cu.cuTensorMapEncodeTiled(
             getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
             2,
             pointer,
             [cu.cuuint64_t(shape[1]), cu.cuuint64_t(shape[0])],
-            [cu.cuuint64_t(pitch)],
-            [cu.cuuint32_t(ROW_BYTES // itemsize), cu.cuuint32_t(box_rows)],
+            [cu.cuuint64_t(argument.pitch)],
+            [cu.cuuint32_t(argument.box_bytes // itemsize), cu.cuuint32_t(argument.box_rows)],
             [cu.cuuint32_t(1), cu.cuuint32_t(1)],
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{argument.box_bytes}B"),
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -35,8 +35,8 @@ SPLIT_TILINGS = [SPLIT, SPLIT_SWAPPED, Tiling(1, 64, splits=2), Tiling(1, 32, sw
 
 def _case(name, dtype, shape, tiling=None, **rest):
     multiple = COLUMN_MULTIPLE.get(name, 1)
-    if tiling and name == "swiglu":
-        slabs, width = (2, min(tiling.width, 64)) if tiling.swapped else (tiling.slabs, tiling.width // 128 * 128)
+    if tiling and name in ("swiglu", "saved_swiglu", "gated_sum"):
+        slabs, width = (2, min(tiling.width, 64)) if tiling.swapped else (tiling.slabs, tiling.width)
         tiling = replace(tiling, products=2, slabs=slabs, width=width)
     return Case(name, dtype, (*shape[:2], shape[2] // multiple * multiple), tiling, **rest)
 
@@ -63,6 +63,8 @@ def every_schedule():
     for name in ("softmax", "add_norm", "stacked"):
         for shape in ((2200, 72, 768), (300, 72, 8192), (40, 72, 40001)):
             yield _case(name, BF16, shape, replace(PINGPONG, sweep_rows=True))
+    yield _case("gated_sum", BF16, (2200, 72, 20008), PINGPONG)
+    yield _case("saved_swiglu", F16, (300, 72, 1001), PINGPONG)
     yield _case("algebra", BF16, (3000, 520, 4104))
 
 

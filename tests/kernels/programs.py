@@ -89,6 +89,18 @@ def swiglu(b):
 
 
 @program
+def saved_swiglu(b):
+    gate, up = b.linear(bias=False), b.linear(bias=False)
+    return [gate, up, b.op("mul", b.op("silu", gate), up)]
+
+
+@program
+def gated_sum(b):
+    x = b.op("add", b.op("mul", b.linear(), b.linear(bias=False)), b.input(TILE))
+    return [x, b.reduce("max", x, ROW), b.reduce("sum", x, COLUMN), b.reduce("max", x, group(8))]
+
+
+@program
 def gate_backward(b):
     gradient, gate = b.linear(bias=False), b.input(TILE)
     first = b.op("mul", gradient, b.input(TILE))
@@ -203,7 +215,7 @@ def algebra(b):
 
 
 # What N must be a multiple of.
-COLUMN_MULTIPLE = {"pools": 16, "group_norm": 32, "wide_groups": 96}
+COLUMN_MULTIPLE = {"gated_sum": 8, "pools": 16, "group_norm": 32, "wide_groups": 96}
 
 
 def applying(*names):

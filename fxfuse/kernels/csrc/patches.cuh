@@ -1,35 +1,38 @@
-// Moves chunks of 16-bit elements through shared memory, so that global memory sees whole rows of 128 bytes.
+// Moves chunks of 16-bit elements through shared memory, so that global memory sees whole sectors.
 //
-// A patch is one warp's chunk: 16 swizzled rows of 64 elements. Each warp owns STORE_PATCHES for its outputs, then
+// A patch is one warp's chunk: 16 swizzled rows of 64 or 32 elements. Each warp owns STORE_PATCHES for its outputs, then
 // STREAM_DEPTH for each of its STREAMS of inputs, so no warp waits for another. The tile must not be swapped.
 #pragma once
 #include "direct.cuh"
 
-#ifndef PREFETCH
-#define PREFETCH !G::PINGPONG
-#endif
 namespace fxfuse {
 
-constexpr int PATCH_BYTES = 2048;
+template <class G> constexpr int PATCH_BYTES = 16 * G::CHUNK_J * 2;
 template <class G> constexpr int STREAM_PATCHES = G::STREAMS * G::STREAM_DEPTH;  // each has a barrier
-template <class G> constexpr int WARP_PATCH_BYTES = (G::STORE_PATCHES + STREAM_PATCHES<G>) * PATCH_BYTES;
+template <class G> constexpr int WARP_PATCH_BYTES = (G::STORE_PATCHES + STREAM_PATCHES<G>) * PATCH_BYTES<G>;
 
-// This lane's row address for the matrices that hold elements 8 * quarter to 8 * quarter + 7.
-DEVICE u32 matrix_row(u32 patch, int quarter) {
-  const int lane = threadIdx.x % 32;
-  return patch + swizzled(lane % 16, 2 * quarter + lane / 16);
+// The offset of a row's 16-byte unit. Rows of 64 bytes take the 64-byte swizzle, which changes every second row.
+template <class G> DEVICE u32 in_patch(int row, int unit) {
+  return G::CHUNK_J == 64 ? swizzled(row, unit) : row * 64 + (unit ^ row / 2 % 4) * 16;
 }
 
-template <class T, class G> DEVICE u32 fill_patch(const Tile<G>& tile, const float (&values)[32]) {
-  const auto packed = Packet<T, 32>::of(values);
-  const u32 patch = tile.own.patches + tile.own.stores++ % G::STORE_PATCHES * PATCH_BYTES;
+// This lane's row address for the four matrices that hold a thread's elements from `first`, a multiple of 8.
+template <class G> DEVICE u32 matrix_row(u32 patch, int first) {
+  const int lane = threadIdx.x % 32;
+  return patch + in_patch<G>(lane % 16, first / 4 + lane / 16);
+}
+
+template <class T, class G, int SIZE> DEVICE u32 fill_patch(const Tile<G>& tile, const float (&values)[SIZE]) {
+  const auto packed = Packet<T, SIZE>::of(values);
+  const u32 patch = tile.own.patches + tile.own.stores++ % G::STORE_PATCHES * PATCH_BYTES<G>;
   if (threadIdx.x % 32 == 0) await_tma_stores<G::STORE_PATCHES - 1>();
   __syncwarp();
-  UNROLL for (int quarter = 0; quarter < 4; ++quarter) store_matrices(matrix_row(patch, quarter), packed.storage.at + 4 * quarter);
+  UNROLL for (int e = 0; e < SIZE; e += 8) store_matrices(matrix_row<G>(patch, e), packed.storage.at + e / 2);
   return patch;
 }
 
-template <class T, class G> DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const TensorMap& map, const float (&values)[32]) {
+template <class T, class G, int SIZE>
+DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const TensorMap& map, const float (&values)[SIZE]) {
   const u32 patch = fill_patch<T>(tile, values);
   fence_before_tma();
   __syncwarp();
@@ -40,7 +43,8 @@ template <class T, class G> DEVICE void store_patch(const Tile<G>& tile, Chunk c
 }
 
 // For rows that TMA refuses because they are not aligned.
-template <class T, class G> DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const Tensor<T>& tensor, const float (&values)[32]) {
+template <class T, class G, int SIZE>
+DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const Tensor<T>& tensor, const float (&values)[SIZE]) {
   const u32 patch = fill_patch<T>(tile, values);
   const int lane = threadIdx.x % 32, rows = min(16, tile.template room<ROWS>(chunk)), columns = tile.template room<COLUMNS>(chunk);
   T* to = &tensor.at(tile.corner.i + tile.template start<ROWS>(chunk), 0) + tile.corner.j + tile.template start<COLUMNS>(chunk);
@@ -48,15 +52,18 @@ template <class T, class G> DEVICE void store_patch(const Tile<G>& tile, Chunk c
   __syncwarp();
 #pragma unroll 4
   for (int row = 0; row < rows; ++row, to += tensor.row_stride) {
-    UNROLL for (int column = lane; column < lane + 64; column += 32) {
-      const u32 word = load_shared(patch + swizzled(row, column / 8) + column % 8 / 2 * 4);
+    UNROLL for (int column = lane; column < lane + G::CHUNK_J; column += 32) {
+      const u32 word = load_shared(patch + in_patch<G>(row, column / 8) + column % 8 / 2 * 4);
       if (column < columns) to[column] = T{u16(word >> lane % 2 * 16)};
     }
   }
 }
 
-// An input that is read ahead: its first chunks arrive during the main loop, the rest wait in L2, and each `next` asks
-// for another. It goes by TMA because the fence before a store would wait for any other kind of load to land.
+// An input that is read ahead: its first chunks arrive during the main loop, and each `next` asks for another. It goes
+// by TMA because the fence before a store would wait for any other kind of load to land.
+//
+// An epilogue that is not hidden also has L2 fetch the rest. All CTAs do that at once, which holds up the operands of
+// a main loop, so in ping-pong it costs more than it saves.
 template <class G, class T, int NUMBER> struct Stream {
   const Tile<G>& tile;
   const TensorMap& map;
@@ -66,14 +73,14 @@ template <class G, class T, int NUMBER> struct Stream {
     UNROLL for (int ahead = 0; ahead < CHUNKS; ++ahead) {
       const Chunk chunk = after({0, 0}, ahead);
       if (ahead < G::STREAM_DEPTH) request(chunk);
-      else if (PREFETCH) tma_prefetch_box(&map, column(chunk), row(chunk));
+      else if (!G::PINGPONG) tma_prefetch_box(&map, column(chunk), row(chunk));
     }
   }
 
-  DEVICE Packet<T, 32> next(Chunk chunk) const {
-    Packet<T, 32> packed;
+  DEVICE auto next(Chunk chunk) const {
+    Packet<T, Tile<G>::CHUNK_SIZE> packed;
     mbarrier_wait(barrier(chunk), count(chunk) / G::STREAM_DEPTH % 2);
-    UNROLL for (int quarter = 0; quarter < 4; ++quarter) load_matrices(packed.storage.at + 4 * quarter, matrix_row(patch(chunk), quarter));
+    UNROLL for (int e = 0; e < Tile<G>::CHUNK_SIZE; e += 8) load_matrices(packed.storage.at + e / 2, matrix_row<G>(patch(chunk), e));
     __syncwarp();
     const Chunk later = after(chunk, G::STREAM_DEPTH);
     if (threadIdx.x % 32 == 0 && later.slab < Tile<G>::SLABS) request(later);
@@ -89,11 +96,11 @@ template <class G, class T, int NUMBER> struct Stream {
   // The stream's chunks, counted over all tiles, go round its patches.
   DEVICE u32 count(Chunk chunk) const { return tile.own.tiles * CHUNKS + chunk.slab * ALONG + chunk.along; }
   DEVICE u32 slot(Chunk chunk) const { return NUMBER * G::STREAM_DEPTH + count(chunk) % G::STREAM_DEPTH; }
-  DEVICE u32 patch(Chunk chunk) const { return tile.own.patches + (G::STORE_PATCHES + slot(chunk)) * PATCH_BYTES; }
+  DEVICE u32 patch(Chunk chunk) const { return tile.own.patches + (G::STORE_PATCHES + slot(chunk)) * PATCH_BYTES<G>; }
   DEVICE u32 barrier(Chunk chunk) const { return tile.own.stream_barriers + 8 * slot(chunk); }
 
   DEVICE void request(Chunk chunk) const {
-    mbarrier_expect(barrier(chunk), PATCH_BYTES);
+    mbarrier_expect(barrier(chunk), PATCH_BYTES<G>);
     tma_load<1>(patch(chunk), &map, barrier(chunk), column(chunk), row(chunk), tile.problem.policies.streams);
   }
 };

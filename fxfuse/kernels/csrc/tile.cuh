@@ -1,6 +1,6 @@
 // What an epilogue sees: a warpgroup's part of the product, in registers, a chunk at a time.
 //
-// A chunk is 16 x 64 of each warp's accumulators (narrower if the tile is). Element e of a thread lies at
+// A chunk is 16 x 64 of each warp's accumulators (narrower where 64 does not divide J). Element e of a thread lies at
 //
 //            j:  0   1   2   3   4   5   6   7 | 8   9  ...        i = lane / 4 + 8 (e / 2 % 2)
 //     i = 0     e0  e1   .   .   .   .   .   . | e4  e5            j = 2 (lane % 4) + e % 2 + 8 (e / 4)
@@ -23,7 +23,7 @@ constexpr int TURN_BARRIER = 1, GROUP_BARRIER = 3, CONSUMERS_BARRIER = 5;
 template <class G, Axis AXIS> struct Direction {
   static constexpr bool IS_J = (AXIS == COLUMNS) != G::SWAPPED;
   static constexpr int LENGTH = IS_J ? G::J : G::I;
-  static constexpr int EXTENT = !IS_J ? 16 : G::J < 64 ? G::J : 64;  // of a warp's chunk
+  static constexpr int EXTENT = !IS_J ? 16 : G::CHUNK_J;  // of a warp's chunk
   static constexpr int COUNT = IS_J ? EXTENT / 4 : 2;
   static constexpr int PER_THREAD = (LENGTH + GROUP_THREADS - 1) / GROUP_THREADS;  // when spread over the warpgroup
 
@@ -50,7 +50,7 @@ struct Own {
 
 template <class Geo> struct Tile {
   using G = Geo;
-  static constexpr int CHUNK_J = G::J < 64 ? G::J : 64, CHUNKS_ALONG_J = G::J / CHUNK_J;
+  static constexpr int CHUNK_J = G::CHUNK_J, CHUNKS_ALONG_J = G::J / CHUNK_J;
   static constexpr int SLABS = G::I / 64, CHUNK_SIZE = CHUNK_J / 2;
 
   const Problem& problem;
