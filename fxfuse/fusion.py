@@ -78,7 +78,7 @@ def fuse(
 
 def overrides(options: Options) -> dict[str, Any]:
     """The settings of Inductor that our options overrule."""
-    settings = {}
+    settings: dict[str, Any] = {}
     if options.verify or options.dump_dir:  # on a hit no pass runs, and the key leaves out the names of modules
         settings |= {"fx_graph_cache": False, "fx_graph_remote_cache": False}
     if options.verify:  # a replay would run no check

@@ -161,7 +161,7 @@ def graph_kind() -> str:
 def is_tracing() -> bool:
     """Whether TORCH_TRACE is set, or something else reads the structured trace."""
     readers = (getattr(handler, "root_dir", True) or os.environ.get("TORCH_TRACE") for handler in trace_log.handlers)
-    return trace_log.isEnabledFor(logging.DEBUG) and any(readers)
+    return not trace_log.disabled and any(readers)
 
 
 def trace_artifact(name: str, text: Callable[[], str]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -167,7 +168,7 @@ def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBr
     batch, m = (1, product(left[:-1])) if region or len(left) == 2 else left[:2]
     found = region.stops.items() if region else ()
     stops = tuple(dict.fromkeys(Stop(nodes.name(user), source_of(user), reason) for user, reason in found))
-    returned, gathered = _fate(node) if graph != "backward" else (False, False)
+    returned, gathered = _fate(node, region.members if region else ()) if graph != "backward" else (False, False)
     graph_break = ended_by if returned else None
     # A region that is declined has one obstacle that matters, whatever else would have stopped it.
     reasons = [match.refusal] if match.refusal else [*(stop.reason for stop in stops[:_STOPS_SHOWN]), match.passed_over]
@@ -232,7 +233,7 @@ def _spared_bytes(region: Region) -> int:
     return max(0, 2 * (len(region.program.products) or 1) - stored) * size
 
 
-def _fate(matmul: fx.Node) -> tuple[bool, bool]:
+def _fate(matmul: fx.Node, members: Container[fx.Node]) -> tuple[bool, bool]:
     """Whether the product, or a pointwise function of it, is returned to the caller; and whether it is gathered."""
     returned, gathered, seen, stack = False, False, {matmul}, [matmul]
     while stack and len(seen) < MAX_NODES:
@@ -244,6 +245,8 @@ def _fate(matmul: fx.Node) -> tuple[bool, bool]:
                 returned |= any(results[i] is tensor for i in visible)
             elif nodes.name(user) == "aten.gather":
                 gathered |= user.args[0] is tensor
+            elif nodes.name(user) == "aten.add" and user not in members:
+                continue  # a residual stream would lead through the whole model
             elif user not in seen and (
                 nodes.is_view(user) or nodes.is_pointwise(user) or nodes.name(user) in (*nodes.SLICES, "getitem")
             ):
