@@ -15,6 +15,7 @@ from fxfuse.judge import Judge
 from fxfuse.low_memory.rewrite import chunk_heads
 from fxfuse.options import Options, parse
 from fxfuse.patterns.attention import make_masks_contiguous
+from fxfuse.patterns.one_hot import shorten_sums
 from fxfuse.patterns.saving import steer
 
 
@@ -43,12 +44,18 @@ def configure(
             if isinstance(module, fx.GraphModule) and make_masks_contiguous(module.graph):
                 module.recompile()
     passes: dict[str, inductor.GraphPass] = {
+        "joint_custom_pre_pass": contained()(functools.partial(_prepare_heads, ours)),
         "joint_custom_post_pass": contained()(steer),
         "post_grad_custom_pre_pass": functools.partial(fuse, judge=Judge(ours), ended_by=GraphBreak.ending(gm)),
     }
-    if ours.memory == "low":  # before Inductor pads the head's matmuls and respells its softmax
-        passes["joint_custom_pre_pass"] = contained()(functools.partial(chunk_heads, judge=Judge(ours)))
     return ours, inductor.settings(mode, theirs | overrides(ours), passes, functools.partial(fingerprint, ours))
+
+
+def _prepare_heads(options: Options, joint: fx.Graph) -> None:
+    """Runs before Inductor pads a head's matmuls, and respells its softmax and its scatter."""
+    if options.memory == "low":
+        chunk_heads(joint, judge=Judge(options))
+    shorten_sums(joint)
 
 
 def fuse_graph(gm: fx.GraphModule, options: Mapping[str, Any] | None = None) -> fx.GraphModule:
