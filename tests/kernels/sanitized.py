@@ -1,0 +1,34 @@
+"""Runs every schedule on ragged shapes, for compute-sanitizer to watch.
+
+The Plans are made for a GPU of eight multiprocessors, so that a small product still gives each CTA several tiles.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from fxfuse.kernels.target import H100
+from tests.kernels.cases import CASES
+
+
+def launches():
+    """One case for each tiling and dtype, and each Program in both orientations."""
+    seen = set()
+    for case in CASES:
+        m, k, n = case.shape
+        kinds = {(case.tiling, case.dtype.itemsize), (case.program, bool(case.tiling and case.tiling.swapped))}
+        if not kinds <= seen:
+            seen |= kinds
+            small = replace(case, shape=(min(m, 601), k, n if n < 2001 else 1056))
+            program, inputs = small.build("cuda" if torch.cuda.is_available() else "meta")
+            yield program, small.plan(program, inputs, replace(H100, multiprocessors=8)), small.sizes, inputs
+
+
+if __name__ == "__main__":
+    from fxfuse.runtime.executable import Pending
+
+    calls = [(Pending(program, plan, sizes, 0), inputs) for program, plan, sizes, inputs in launches()]
+    for pending, inputs in calls:
+        pending.result()(inputs)
+    torch.cuda.synchronize()
+    print(f"ran {len(calls)} plans")
