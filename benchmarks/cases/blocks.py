@@ -90,4 +90,4 @@ def cases() -> Iterator[Case]:
     # A quarter of Inductor's peak, which is the logits.
     shape, must = _LONG_HEAD, Must(0.9, peak_mib=2004)
     make = functools.partial(at_shape, head, shape, train=True)
-    yield Case("blocks", "head-low-memory-train", "bf16", shape_text(shape), make, 14, must, True, low_memory=True)
+    yield Case("blocks", "low-memory-train", "bf16", shape_text(shape), make, 14, must, True, low_memory=True)

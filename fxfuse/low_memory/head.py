@@ -54,7 +54,7 @@ class Head:
 
 def feeds_softmax(matmul: fx.Node) -> bool:
     """Whether the product goes into a softmax or a log-sum-exp, which each begin with a maximum."""
-    seen, stack = set(), [matmul]
+    seen, stack = {matmul}, [matmul]
     while stack and len(seen) < MAX_NODES:
         for reader in nodes.readers(stack.pop()):
             if nodes.name(reader) == "aten.amax":

@@ -33,7 +33,8 @@ class Seed(NamedTuple):
 
 def find_seed(gradients: Collection[fx.Node], backward: Container[fx.Node]) -> Seed | None:
     """`backward` holds the nodes that depend on an incoming gradient."""
-    frontier, scaled = set(gradients), set()
+    frontier = set(gradients)
+    scaled: set[fx.Node] = set()
     for node in reversed(next(iter(gradients)).graph.nodes):
         if node not in frontier:
             continue

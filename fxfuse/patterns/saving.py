@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fxfuse import torch_internals
 from fxfuse.patterns import nodes
+from fxfuse.patterns.sizes import is_contiguous, shape_of
 
 _EXTREMA = ("aten.amax", "aten.amin", "aten.max", "aten.min")
 # An identity that the partitioner neither recomputes nor takes for a view. Inductor's own graphs never hold it.
@@ -18,7 +23,7 @@ def steer(joint: fx.Graph) -> None:
         if nodes.name(node) == "aten.eq":
             _save_operand_of_extreme(node)
         elif nodes.name(node) in nodes.MATMULS and "recompute" not in node.meta:
-            _save_slice_of_product(node)
+            _save_slices_of_product(node)
 
 
 def remove_marks(graph: fx.Graph) -> None:
@@ -29,25 +34,66 @@ def remove_marks(graph: fx.Graph) -> None:
             graph.erase_node(mark)
 
 
-def _save_slice_of_product(matmul: fx.Node) -> None:
-    """The partitioner would save the whole product and slice it again, so the slice could not move onto an operand.
+def _save_slices_of_product(matmul: fx.Node) -> None:
+    """The partitioner would save the whole product and slice it again, so the slices could not move onto an operand.
 
-    That would cost every head with an odd vocabulary its fusion, because Inductor pads such a matmul.
+    That would cost a gate on two halves its fusion, and so it would every head with an odd vocabulary, because
+    Inductor pads such a matmul.
     """
-    node, last_slice = matmul, None
+    node, parts = matmul, []
     while len(node.users) == 1:
         (node,) = node.users
         if nodes.name(node) == "aten.slice" and not nodes.is_view(node):
-            last_slice = node
+            parts = [node]
         elif not nodes.is_view(node):
+            parts = list(node.users) if _makes_halves(node) else parts
             break
-    # A saved tensor that seems to share no memory with a result may be overwritten by the backward.
-    if last_slice is None or not all(map(nodes.fuses_producers, nodes.readers(last_slice))):
+    readers = [reader for part in parts for reader in nodes.readers(part)]
+    if not all(nodes.fuses_producers(reader) or reader.op == "output" for reader in readers):
         return
-    with matmul.graph.inserting_after(last_slice):
-        mark = matmul.graph.call_function(_MARK, (last_slice,))
-    mark.meta = {**last_slice.meta, "recompute": CheckpointPolicy.MUST_SAVE, "fxfuse_mark": True}
-    last_slice.replace_all_uses_with(mark, lambda user: user is not mark)
+    examples = [_example(part) for part in parts]
+    for part, example in zip(parts, examples, strict=True) if all(x is not None for x in examples) else ():
+        with matmul.graph.inserting_after(part):
+            mark = matmul.graph.call_function(_MARK, (part,))
+        mark.meta = {**part.meta, "val": example, "recompute": CheckpointPolicy.MUST_SAVE, "fxfuse_mark": True}
+        part.replace_all_uses_with(mark, functools.partial(operator.is_not, mark))
+
+
+def _makes_halves(node: fx.Node) -> bool:
+    if (
+        nodes.name(node) not in ("aten.split", "aten.split_with_sizes")
+        or not len(node.meta["val"]) == len(node.users) == 2
+    ):
+        return False
+    first, second = map(shape_of, node.users)
+    return first == second and first[:-1] == shape_of(nodes.source(node))[:-1]
+
+
+def _example(part: fx.Node) -> torch.Tensor | None:
+    """A fake tensor for the part, which shares memory with the graph's result if the part is returned.
+
+    The backward may overwrite a saved tensor that seems to share none, and Inductor's padding hides the link.
+    """
+    example: torch.Tensor = part.meta["val"]
+    returned = [node for node in part.graph.output_node().all_input_nodes if _is_part_of(node, part)]
+    if returned in ([], [part]):
+        return example
+    first = returned[0]
+    if (
+        len(returned) > 1
+        or nodes.name(first) != "aten.view"
+        or nodes.source(first) is not part
+        or not is_contiguous(first)
+    ):
+        return None
+    with torch_internals.fake_tensors(example):
+        return first.meta["val"].view(example.shape)
+
+
+def _is_part_of(node: fx.Node, whole: fx.Node) -> bool:
+    while node is not whole and (nodes.is_view(node) or nodes.is_item(node) or nodes.name(node) in nodes.SLICES):
+        node = nodes.source(node)
+    return node is whole
 
 
 def _save_operand_of_extreme(comparison: fx.Node) -> None:

@@ -59,6 +59,23 @@ def test_inductor_runs_it_with_any_sequence_length(target):
             compare(next_token_loss, compiled, inputs, train=True)
 
 
+def test_every_label_ignored(target):
+    x, w, b, labels = (x.requires_grad_(x.is_floating_point()) for x in target.place(*head(BF16)))
+    compiled, tracer = target.compile(with_head(LOSSES["mean"]), memory="low")
+    loss = compiled(x, w, b, torch.full_like(labels, -100))
+    assert loss.isnan() and not any(gradient.any() for gradient in torch.autograd.grad(loss, (x, w, b)))
+    assert matmuls(tracer) == [3, 0]
+
+
+def test_the_sum_over_chunks_is_not_rounded(monkeypatch):
+    """In bfloat16 it would stop growing after 256 equal terms."""
+    monkeypatch.setattr(chunks, "tokens_at_once", lambda tokens: 1)
+    x, w = torch.ones(400, 8, dtype=BF16), torch.zeros(16, 8, dtype=BF16, requires_grad=True)
+    compiled, _ = CPU.compile(lambda x, w, t: F.cross_entropy(x @ w.T, t, reduction="sum"), memory="low")
+    compiled(x, w, x.new_zeros(400, dtype=torch.long)).backward()
+    assert w.grad[:, 0].tolist() == [-376] + [25] * 15  # -375, rounded once
+
+
 def test_a_weight_stored_as_k_by_n():
     x, w, _, labels = head(BF16)
     loss = lambda x, w, t: F.cross_entropy((x @ w).float(), t)  # noqa: E731

@@ -60,12 +60,17 @@ def test_both_gradients_read_one_aligned_gradient_of_the_logits(target):
     assert {region.layouts[0].strides for region in tracer.report.regions[1:]} == {(1008, 1), (1, 1008)}
 
 
-def test_the_backward_leaves_returned_logits_alone(target):
-    def model(x, w, b, labels):
-        logits = F.linear(x, w, b)
-        return logits, F.cross_entropy(logits.float(), labels)
+def logits_and_loss(x, w, b, labels):
+    logits = F.linear(x.view(8, -1, K), w, b)
+    return logits, F.cross_entropy(logits.float().flatten(0, 1), labels)
 
-    compare(model, target.compile_with_inductor(model), target.place(*head()), train=True)
+
+def test_a_head_that_returns_its_logits_still_fuses_its_loss(target):
+    assert "sumexp" in target.check(logits_and_loss, *head(), train=True).report.regions[0].ops
+
+
+def test_the_backward_leaves_returned_logits_alone(target):
+    compare(logits_and_loss, target.compile_with_inductor(logits_and_loss), target.place(*head()), train=True)
 
 
 def test_a_head_that_is_declined_runs_in_inductor(target):

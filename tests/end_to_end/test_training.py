@@ -83,6 +83,15 @@ def test_swiglu(target):
     assert "sigmoid" in gate.ops and "exp" not in gate.ops
 
 
+def test_a_gate_on_two_halves_saves_each_half(target):
+    def model(x, w, b, down):
+        gate, up = F.linear(x, w, b).chunk(2, -1)
+        return (F.silu(gate) * up) @ down
+
+    region = target.check(model, *linear(BF16), linear(BF16, n=N // 2)[1], train=True).report.regions[0]
+    assert len(region.program.products) == 2 and "silu" in region.ops
+
+
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm, nn.BatchNorm1d])
 def test_the_backward_of_a_norm_joins_the_matmul_before_it(target, norm):
     report = target.check(nn.Sequential(norm(K), nn.Linear(K, N)), torch.randn(M, K), train=True).report
