@@ -14,13 +14,13 @@ _FORCE = 'options={"force": True} fuses it anyway.'
 _NOTHING = "There is no remedy: Inductor takes the rest."
 # The first pattern that a reason matches gives its advice.
 _ADVICE = {
-    "starts a region|earlier region|later matmul|through ops outside it|nothing reads|is empty": "",
+    "starts a region|earlier region|later matmul|through ops outside it|that held it|nothing reads|is empty": "",
     "Inductor can compute it": "",
     "tensors are on": 'Move the model to an NVIDIA GPU. options={"executor": "reference"} shows the regions anywhere.',
     "need sm_80": "Run on an Ampere GPU or a later one.",
     "NVRTC|driver|could not be built": "Run `fxfuse doctor`, which says what to fix.",
     "not pay": f"Small products gain little, so try a larger batch. {_FORCE}",
-    "no memory traffic|that held it was declined": f"Nothing is lost. {_FORCE}",
+    "no memory traffic": f"Nothing is lost. {_FORCE}",
     'fp32="native"': "Drop that option, allow TF32, or use bfloat16.",
     "batch of matmuls": "If this is attention, call F.scaled_dot_product_attention, which has a fused kernel.",
     "not in the table": 'Use ops from the tables in docs/patterns.md, or see "Adding an op" there.',
@@ -30,7 +30,7 @@ _ADVICE = {
     "Python float": "Pass the number as a tensor.",
     "changes between calls|not a constant": "Make it a constant, or compile with dynamic=False.",
     "nodes after the matmul|far from its slice": "Use the product nearer to where it is computed.",
-    "besides its slice|sliced in several|used apart": "Use a linear layer for each part, or use only the slice.",
+    "besides its slice|sliced in several|used apart": "If an activation follows a part, give it its own linear layer.",
     "copied to line up|does not line up": "Expand that operand to the product's shape and make it contiguous.",
     "not adjacent|regroups|different places": "Order the layer's outputs so that those combined are adjacent.",
     "windows": "Pools fuse if the stride equals the window, the window divides the features and there is no padding.",

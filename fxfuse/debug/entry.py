@@ -174,7 +174,7 @@ def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBr
     reasons = [match.refusal] if match.refusal else [*(stop.reason for stop in stops[:_STOPS_SHOWN]), match.passed_over]
     hints = [advice.GRAPH_BREAK if graph_break else advice.LOGITS if returned and gathered else ""]
     hints += [advice.advice_for(reason) for reason in reasons if reason]
-    passed_over = f" (a larger region was declined: {match.passed_over})" if match.passed_over else ""
+    passed_over = f" ({match.passed_over})" if match.passed_over else ""
     paired = region is not None and node is not region.matmuls[0]
     values = region.program.values if region else ()
     return RegionReport(
