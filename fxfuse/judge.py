@@ -75,7 +75,8 @@ class Judge:
         depth = region.example_inputs[program.products[0].args[0].position].shape[1] if program.products else None
         if program.precision == "split" and depth is not None and depth < _MIN_SPLIT_DEPTH:
             return f"a float32 product with K = {depth} gains nothing from tensor cores, and would lose its last bits"
-        unaligned = any(size % 8 for size in region.example_sizes[:2])  # cuBLAS may then take a far slower kernel
+        # Inductor would then copy the operands to pad them, or cuBLAS would take a far slower kernel.
+        unaligned = any(size % 8 for size in (*region.example_sizes[:2], depth or 0))
         if not region.saves_traffic and program.precision != "split" and not unaligned:
             return "it would save no memory traffic, as Inductor fuses the same work into its next kernel"
         if not cost.pays:
