@@ -17,7 +17,7 @@ from fxfuse.kernels.stages import Stages, cut, cut_whole_rows
 from fxfuse.kernels.target import Gpu, Layout
 from fxfuse.kernels.tiling import MAX_CLUSTER, Matmul, Schedule, Tiling, candidates
 
-MAX_DIMENSION = 2**31 - 2**16  # positions are 32-bit, and a tile may overhang the edge
+MAX_DIMENSION = 2**30 - 2**16  # positions are 32-bit, a split operand is twice as deep, and tiles overhang the edge
 MAX_ELEMENTS = 2**40  # so that tiles and CTAs can be numbered in 31 bits
 MAX_VALUES = 512
 MAX_TENSORS = 24  # so that a kernel's arguments fit 4 KB

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fxfuse.ir.extent import LEFT, RIGHT
+from fxfuse.ir.extent import LEFT, RIGHT, ROW
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value, dot, rounded, tensor
@@ -24,8 +24,11 @@ _MARGIN, _UNMEASURED_MARGIN = 1.01, 1.25
 # cuBLAS on an H100, in FLOP for each microsecond and multiprocessor.
 _HALF_RATE, _TF32_RATE, _FLOAT_RATE = 6.14e6, 3.14e6, 0.386e6
 _MISALIGNED_SLOWDOWN = 1.25  # Inductor pads the operands, or cuBLAS takes an older kernel
+# cuBLAS's float32 call is quicker on the host than ours, which a tiny layer's gain on the device does not make up.
+_FLOAT_HOST_US = 5.0
 _TRITON_LAUNCH = 4.0  # microseconds: it overlaps nothing
 _TRITON_INSTRUCTION = 0.036  # microseconds, for a million elements
+_SERIAL_ROWS = 132  # that take as long as one
 _LIBRARY_MATH = 2  # instructions for each of ours
 _TRITON_REDUCTIONS = {"sumexp": 36, "argmax": 24, "argmin": 24, "deviation": 10, "pick": 0}  # instructions
 _CACHED_MEGABYTES = 20  # of a product, which Inductor's next kernel may still find in L2
@@ -49,7 +52,8 @@ def estimate(program: Program, layouts: Sequence[Layout], sizes: Sequence[int], 
     theirs = sum(_cublas_us(layouts[a.position], layouts[b.position], program.precision, gpu) for a, b in operands)
     rates = rates_of(gpu)
     triton = _triton_us(program, sum(left.dtype.itemsize for left, _ in operands) * m * n / 1e6, m, n, rates)
-    faster = ours * (_MARGIN if gpu.hopper else _UNMEASURED_MARGIN) < theirs + triton
+    host = _FLOAT_HOST_US if any(left.dtype == torch.float32 for left, _ in operands) else 0
+    faster = ours * (_MARGIN if gpu.hopper else _UNMEASURED_MARGIN) + host < theirs + triton
     # A gain in the matmul must not hide sweeps that lose to Inductor's: a smaller region would have the gain alone.
     return Estimate(ours, theirs + triton, faster and sweeps < 1.2 * triton + 2 * rates.follow)
 
@@ -97,7 +101,10 @@ def _triton_us(program: Program, product_megabytes: float, m: int, n: int, rates
     pointwise = instructions(v for v in program.values if is_element(v) and v.op in POINTWISE) * _LIBRARY_MATH
     work = pointwise * (2 if reduced and any(map(is_element, program.results)) else 1)
     work += sum(_TRITON_REDUCTIONS.get(v.op, 2) for v in program.values if v.op in REDUCTIONS and is_element(v.args[0]))
-    return passes * _TRITON_LAUNCH + slowest(moved, _TRITON_INSTRUCTION * work * m * n / 1e6)
+    # It gives each row of these reductions to one CTA, however few the rows are.
+    serial = any(v.op in ("argmax", "argmin", "sumexp") and v.extent == ROW for v in program.values)
+    rows = max(m, _SERIAL_ROWS) if serial else m
+    return passes * _TRITON_LAUNCH + slowest(moved, _TRITON_INSTRUCTION * work * rows * n / 1e6)
 
 
 def _in_cublas(value: Value) -> bool:

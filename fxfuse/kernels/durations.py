@@ -47,18 +47,17 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, rates: Rates
     finish += rates.exchange * (tiling.row_ctas > 1)
     waves = ceil_div(schedule.tiles, schedule.resident_clusters)
     inputs = [value for value in epilogue.values if value.op == "input" and is_element(value)]
-    beside = megabytes([*inputs, *epilogue.all_stores], m, n)
+    read, written = megabytes(inputs, m, n), megabytes(epilogue.all_stores, m, n)
     if tiling.pingpong:
         alone = rates.tile + rates.alone * finish
         busy = loop + alone + (waves - 1) * slowest(loop + rates.drag * alone, (loop + alone) / 2)
     else:
         # All CTAs reach their epilogues together, and then wait for memory together.
-        busy = waves * (loop + rates.tile) + slowest(waves * finish, rates.burst * beside)
-    if tiling.splits > 1:
-        busy += rates.gather + rates.partial * tiling.splits * area
-    moved = (matmul.left.bytes + sum(right.bytes for right in matmul.rights)) / 1e6
+        busy = waves * (loop + rates.tile) + slowest(waves * finish, rates.burst * written) + rates.wait * read
+    memory = rates.memory_us((matmul.left.bytes + sum(right.bytes for right in matmul.rights)) / 1e6 + read + written)
     packing = sum(rates.follow * sum(s.packed) + rates.memory * s.packing_bytes / 1e6 for s in sides(matmul, tiling))
-    return rates.launch + slowest(busy, rates.memory_us(moved + beside)) + packing
+    gathering = (rates.gather + rates.partial * tiling.splits * area) * (tiling.splits > 1)
+    return rates.launch + slowest(busy, memory) + rates.clash * min(busy, memory) + packing + gathering
 
 
 def _stage_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> float:
@@ -80,7 +79,7 @@ def _stage_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> 
 def _epilogue_work(schedule: Schedule, epilogue: Epilogue, rates: Rates) -> float:
     """Instructions for each element."""
     tiling, elements = schedule.tiling, [value for value in epilogue.values if is_element(value)]
-    work = instructions(elements)
+    work = instructions(elements) + rates.second * bool(epilogue.finish and epilogue.finish.kept)
     for accumulator in epilogue.partials + (epilogue.finish.reductions if epilogue.finish else ()):
         across_lanes = (accumulator.axis == "ROWS") != tiling.swapped and accumulator.state != "Pick"
         work += _STATE_COSTS.get(accumulator.state, 1) + across_lanes * STATE_BYTES[accumulator.state] * 0.75

@@ -14,31 +14,34 @@ _CACHE_MEGABYTES = 40
 class Rates:
     """Microseconds, unless it says otherwise."""
 
-    launch: float = 4.84  # of the first kernel, with its first loads
-    follow: float = 3.09  # of each later one
-    memory: float = 0.346  # for a MB of device memory
-    evict: float = 0.185  # more for each of the first MBs, which push written lines out of L2
-    cache: float = 0.0237  # for a MB from L2, all multiprocessors together
-    load: float = 0.00894  # for a KB into one multiprocessor
-    latency: float = 0.459  # of a stage's loads
-    multiply: float = 0.188  # one stage of a 128 x 256 tile
-    split: float = 1.13  # times that, for split float32
-    read: float = 0.00539  # for a KB that the tensor cores read from shared memory
-    turn: float = 0.144  # for each stage of split float32, which the warpgroups wait for
-    tile: float = 0.0712  # between two tiles' main loops
-    instruction: float = 0.212  # for each element of a 128 x 256 tile, with both warpgroups at work
-    alone: float = 2.19  # times that, beside the other warpgroup's main loop
-    drag: float = 0.0667  # the share of an epilogue that ping-pong does not hide
-    store: float = 1.51  # instructions, in effect, for each byte of an element that is stored or streamed
-    burst: float = 0.2  # for a MB that an epilogue moves while no main loop runs
-    gather: float = 2.71  # for a split K
-    partial: float = 3.92  # for each 128 x 256 of its accumulators
-    exchange: float = 0.3  # for the CTAs that share a tile's rows to hear from each other
-    spill: float = 1.2  # the slowdown of an epilogue that runs out of registers
-    fetch: float = 0.0992  # the slowdown of an epilogue for each KiB of its code past the instruction cache, in tenths
-    portable: float = 1.74  # times the tensor cores' time, through mma.sync
-    unaligned: float = 0.0726  # for a KB of a stage that is loaded element by element
-    sweep: float = 0.0239  # for an instruction on each of a million elements
+    launch: float = 4.96  # of the first kernel, with its first loads
+    follow: float = 2.18  # of each later one
+    memory: float = 0.341  # for a MB of device memory
+    evict: float = 0.092  # more for each of the first MBs, which push written lines out of L2
+    cache: float = 0.0167  # for a MB from L2, all multiprocessors together
+    load: float = 0.00819  # for a KB into one multiprocessor
+    latency: float = 0.87  # of a stage's loads
+    multiply: float = 0.191  # one stage of a 128 x 256 tile
+    split: float = 1.11  # times that, for split float32
+    read: float = 0.00506  # for a KB that the tensor cores read from shared memory
+    turn: float = 0.148  # for each stage of split float32, which the warpgroups wait for
+    tile: float = 0.106  # between two tiles' main loops
+    instruction: float = 0.232  # for each element of a 128 x 256 tile, with both warpgroups at work
+    alone: float = 2.09  # times that, beside the other warpgroup's main loop
+    drag: float = 0.0543  # the share of an epilogue that ping-pong does not hide
+    store: float = 0.706  # instructions, in effect, for each byte of an element that is stored or streamed
+    burst: float = 0.108  # for a MB that an epilogue stores while no main loop runs
+    wait: float = 0.197  # the same, for a MB that it loads
+    second: float = 4.87  # instructions, in effect, for a second pass over a tile in registers
+    clash: float = 0.13  # the share of the shorter of arithmetic and memory that the longer does not hide
+    gather: float = 1.76  # for a split K
+    partial: float = 2.41  # for each 128 x 256 of its accumulators
+    exchange: float = 0.0803  # for the CTAs that share a tile's rows to hear from each other
+    spill: float = 1.45  # the slowdown of an epilogue that runs out of registers
+    fetch: float = 0.0332  # the slowdown of an epilogue for each KiB of its code past the instruction cache, in tenths
+    portable: float = 2.05  # times the tensor cores' time, through mma.sync
+    unaligned: float = 0.0578  # for a KB of a stage that is loaded element by element
+    sweep: float = 0.0171  # for an instruction on each of a million elements
 
     def memory_us(self, megabytes: float) -> float:
         return self.memory * megabytes + self.evict * min(megabytes, _CACHE_MEGABYTES)

@@ -171,7 +171,8 @@ def _cheapest_spills(program: Program, local: set[Value], wanted: list[Value], l
     """The values to store so that sweeps can recompute `wanted` with the least memory traffic: a minimum cut."""
     if not wanted:
         return []
-    values = ancestry(wanted, program.products)
+    stored = local.intersection(program.results)  # a sweep reads these in any case, and looks no further
+    values = ancestry(wanted, {*program.products, *stored})
     graph = nx.DiGraph()  # an edge with no capacity cannot be cut
     for number, value in enumerate(values):
         size = value.dtype.itemsize * 4096 // value.extent.span if value.extent.rows and value.extent.span > 0 else 0
@@ -181,7 +182,7 @@ def _cheapest_spills(program: Program, local: set[Value], wanted: list[Value], l
             graph.add_edge((number, "in"), (number, "out"), capacity=0 if value in later else size)
         else:
             graph.add_edge((number, "in"), (number, "out"))
-        if value.op in ("dot", "input") or value.op in REDUCTIONS:
+        if value.op in ("dot", "input") or value.op in REDUCTIONS or value in stored:
             graph.add_edge("source", (number, "in"))
         else:
             graph.add_edges_from(((values.index(arg), "out"), (number, "in")) for arg in value.args)

@@ -135,9 +135,10 @@ class Schedule:
 
     @property
     def resident_clusters(self) -> int:
-        """About how many run at once. A cluster lies within a group of at most 18 multiprocessors."""
+        """About how many run at once. Clusters of over two lie within groups of 16, and miss a tenth of the GPU."""
         size, count = self.tiling.cluster, self.gpu.multiprocessors
-        return count // 18 * (18 // size) + count % 18 // size
+        groups, rest = divmod(count * 10 // 11, 16)
+        return count // size if size <= 2 else max(1, groups * (16 // size) + rest // size)
 
     @property
     def band(self) -> int:

@@ -32,8 +32,8 @@ def prepare(
 
 def execute(inputs: Sequence[Tensor], sizes: Sequence[int], program: str, tune: bool = False) -> list[Tensor]:
     """This is on every call's path, where a microsecond counts."""
-    signature = [(t.shape, t.stride(), t.dtype, t.data_ptr() % VECTOR_BYTES == 0) for t in inputs]
-    key = (program, tune, inputs[0].get_device(), *sizes, *signature)
+    signature = [(t.shape, t.stride(), t.dtype, t.get_device(), t.data_ptr() % VECTOR_BYTES == 0) for t in inputs]
+    key = (program, tune, *sizes, *signature)
     if (runner := _runners.get(key)) is None:
         if len(_runners) >= _REMEMBERED_SIGNATURES:
             _runners.clear()
@@ -48,11 +48,19 @@ def _runner(program: Program, inputs: Sequence[Tensor], sizes: tuple[int, ...], 
         raise ValueError("the inputs of a fused region must all be on one GPU")
     if 0 not in sizes[:2] and all(layout.bytes for layout in layouts):
         try:
-            tiling = tuned_tiling(program, inputs, sizes) if tune else None
+            tiling = _tuned(program, inputs, sizes) if tune else None
             return prepare(program, layouts, sizes, inputs[0].get_device(), tiling).result()
         except Exception as error:  # the graph is compiled, so it is too late to leave this region to Inductor
             warn_once(f"a region runs unfused, because its kernels failed: {error}")
     return lambda tensors: reference.run(program, tensors, sizes)
+
+
+def _tuned(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int]) -> Tiling | None:
+    try:
+        return tuned_tiling(program, inputs, sizes)
+    except Exception as error:  # such as no memory left to time in
+        warn_once(f"a region takes the cost model's tiling, because timing the others failed: {error}")
+        return None
 
 
 def check_inputs(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> None:

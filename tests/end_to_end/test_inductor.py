@@ -17,7 +17,9 @@ from tests.support.target import compare
 def count_regions(compiled, *inputs):
     """In each piece of code that Inductor wrote for a call."""
     _, sources = run_and_get_code(compiled, *inputs)
-    return [sum("= extern_kernels.fxfuse_" in line and "#" not in line for line in code.splitlines()) for code in sources]
+    return [
+        sum("= extern_kernels.fxfuse_" in line and "#" not in line for line in code.splitlines()) for code in sources
+    ]
 
 
 def gelu_softmax(x, w, b):

@@ -189,6 +189,13 @@ def stacked(b):
 
 
 @program
+def mask_and_share(b):
+    """The mask would be smaller as a bool, but it is an output already."""
+    mask = v.cast(b.op("gt", b.linear(), 0.0), torch.float32)
+    return [mask, b.op("div", mask, b.op("add", v.reduce("sum", mask, ROW), 1.0))]
+
+
+@program
 def pools(b):
     x = b.linear()
     pairs = b.op("add", b.reduce("max", x, group(2)), b.input(group(2)))

@@ -16,14 +16,20 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
 ]
 
+_TOOLS = {
+    "memcheck": ["--report-api-errors", "no"],  # the bindings probe the driver for functions that it may not have
+    "racecheck": [],
+    "synccheck": ["--num-cuda-barriers", "128"],
+}
 
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+
+@pytest.mark.parametrize("tool", _TOOLS)
 def test_nothing_is_found(tool):
     if not gpu_of(0).hopper:
         pytest.skip("runs Hopper's schedules")
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=fxfuse"]
     result = subprocess.run(
-        [*command, "--print-limit", "20", sys.executable, "-m", "tests.kernels.sanitized"],
+        [*command, *_TOOLS[tool], sys.executable, "-m", "tests.kernels.sanitized"],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # or an overrun would land in the allocator's pool
         capture_output=True,

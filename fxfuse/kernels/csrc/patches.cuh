@@ -81,6 +81,7 @@ template <class G, class T, int NUMBER> struct Stream {
     Packet<T, Tile<G>::CHUNK_SIZE> packed;
     mbarrier_wait(barrier(chunk), count(chunk) / G::STREAM_DEPTH % 2);
     UNROLL for (int e = 0; e < Tile<G>::CHUNK_SIZE; e += 8) load_matrices(packed.storage.at + e / 2, matrix_row<G>(patch(chunk), e));
+    fence_before_tma();
     __syncwarp();
     const Chunk later = after(chunk, G::STREAM_DEPTH);
     if (threadIdx.x % 32 == 0 && later.slab < Tile<G>::SLABS) request(later);
