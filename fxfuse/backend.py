@@ -14,7 +14,7 @@ from fxfuse.fusion import contained, fingerprint, fuse, overrides
 from fxfuse.judge import Judge
 from fxfuse.low_memory.rewrite import chunk_heads
 from fxfuse.options import Options, parse
-from fxfuse.patterns.attention import make_masks_contiguous
+from fxfuse.patterns.attention import mend_masks
 from fxfuse.patterns.one_hot import shorten_sums
 from fxfuse.patterns.saving import steer
 
@@ -41,7 +41,7 @@ def configure(
     ours, theirs = parse(options, inductor.option_names())
     with contained():
         for module in gm.modules():
-            if isinstance(module, fx.GraphModule) and make_masks_contiguous(module.graph):
+            if isinstance(module, fx.GraphModule) and mend_masks(module.graph):
                 module.recompile()
     passes: dict[str, inductor.GraphPass] = {
         "joint_custom_pre_pass": contained()(functools.partial(_prepare_heads, ours)),

@@ -57,17 +57,22 @@ class Judge:
         return "tf32" if allows_tf32() else "split"
 
     def cost(
-        self, program: Program, inputs: Sequence[Layout], sizes: Sequence[int], where: torch.device
+        self,
+        program: Program,
+        inputs: Sequence[Layout],
+        sizes: Sequence[int],
+        where: torch.device,
+        absorbed: bool = False,
     ) -> Estimate | None:
         """None for the reference executor. Raises ProgramError if the Program cannot run at all."""
         if program.products and program.precision == "split" and self.options.fp32 == "native":
             raise ProgramError('the option fp32="native" leaves float32 products to cuBLAS')
-        return estimate(program, inputs, sizes, self.gpu or _gpu_of(where)) if self.uses_kernels else None
+        return estimate(program, inputs, sizes, self.gpu or _gpu_of(where), absorbed) if self.uses_kernels else None
 
     def refusal(self, region: Region) -> str | None:
         program = region.program
         try:
-            cost = self.cost(program, layouts(region), region.example_sizes, region.device)
+            cost = self.cost(program, layouts(region), region.example_sizes, region.device, region.absorbed)
         except ProgramError as error:
             return str(error)
         if cost is None or self.options.force:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fxfuse.ir.extent import LEFT, RIGHT, ROW
+from fxfuse.ir.extent import LEFT, RIGHT, ROW, TILE
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value, dot, rounded, tensor
@@ -20,7 +20,8 @@ from fxfuse.kernels.rates import Rates, rates_of, speeds_of
 from fxfuse.kernels.stages import cut
 from fxfuse.kernels.target import Gpu, Layout
 
-_MARGIN, _UNMEASURED_MARGIN = 1.01, 1.25
+# A region must win by more than the model can be wrong: these shares of our time, or of that of Inductor's kernels.
+_MARGIN, _UNMEASURED_MARGIN, _TRITON_MARGIN = 0.01, 0.25, 0.15
 # cuBLAS on an H100, in FLOP for each microsecond and multiprocessor.
 _HALF_RATE, _TF32_RATE, _FLOAT_RATE = 6.14e6, 3.14e6, 0.386e6
 _MISALIGNED_SLOWDOWN = 1.25  # Inductor pads the operands, or cuBLAS takes an older kernel
@@ -41,21 +42,31 @@ class Estimate:
     pays: bool
 
 
-def estimate(program: Program, layouts: Sequence[Layout], sizes: Sequence[int], gpu: Gpu) -> Estimate:
-    """Raises ProgramError where the kernels cannot run the Program at all."""
+def estimate(
+    program: Program, layouts: Sequence[Layout], sizes: Sequence[int], gpu: Gpu, absorbed: bool = False
+) -> Estimate:
+    """Raises ProgramError where the kernels cannot run the Program at all.
+
+    `absorbed` says that Inductor would not store the Program's tiles, but compute them in the kernel that reads them.
+    """
     check_limits(program, layouts, sizes)
     if 0 in sizes[:2] or not all(layout.bytes for layout in layouts):
         return Estimate(0, 0, pays=False)
-    m, n = sizes[:2]
+    (m, n), rates = sizes[:2], rates_of(gpu)
     ours, sweeps = _our_us(program, layouts, m, n, gpu)
-    operands = dict.fromkeys(value.args[:2] for value in program.values if value.op in ("dot", "dot_sum"))
-    theirs = sum(_cublas_us(layouts[a.position], layouts[b.position], program.precision, gpu) for a, b in operands)
-    rates = rates_of(gpu)
+    pairs = dict.fromkeys(value.args[:2] for value in program.values if value.op in ("dot", "dot_sum"))
+    operands = [(layouts[left.position], layouts[right.position]) for left, right in pairs]
+    cublas = sum(_cublas_us(left, right, program.precision, gpu) for left, right in operands)
     triton = _triton_us(program, sum(left.dtype.itemsize for left, _ in operands) * m * n / 1e6, m, n, rates)
+    if absorbed:  # it saves a launch, a write and a read
+        tiles = megabytes([value for value in program.results if value.extent == TILE], m, n)
+        triton = max(0.0, triton - _TRITON_LAUNCH - 2 * rates.memory * tiles)
+
+    margin = max((_MARGIN if gpu.hopper else _UNMEASURED_MARGIN) * ours, _TRITON_MARGIN * triton)
     host = _FLOAT_HOST_US if any(left.dtype == torch.float32 for left, _ in operands) else 0
-    faster = ours * (_MARGIN if gpu.hopper else _UNMEASURED_MARGIN) + host < theirs + triton
     # A gain in the matmul must not hide sweeps that lose to Inductor's: a smaller region would have the gain alone.
-    return Estimate(ours, theirs + triton, faster and sweeps < 1.2 * triton + 2 * rates.follow)
+    pays = ours + margin + host < cublas + triton and sweeps < 1.2 * triton + 2 * rates.follow
+    return Estimate(ours, cublas + triton, pays)
 
 
 def _our_us(program: Program, layouts: Sequence[Layout], m: int, n: int, gpu: Gpu) -> tuple[float, float]:
@@ -92,7 +103,8 @@ def _triton_us(program: Program, product_megabytes: float, m: int, n: int, rates
         return 0.0
     reduced = {v.extent for v in program.values if v.op in REDUCTIONS and is_element(v.args[0])}
     applied = any(map(is_element, program.results)) and not any(extent.rows for extent in reduced)
-    passes = max(1, len(reduced) + applied)
+    only_sums = all(v.op in ("sum", "mean") for v in program.values if v.op in REDUCTIONS)
+    passes = 1 if only_sums and ROW in reduced else max(1, len(reduced) + applied)  # it can sum both ways at once
     inputs = [value for value in program.values if value.op == "input" and is_element(value)]
     written = [value for value in program.results if not _in_cublas(value)]
     read = product_megabytes * (0.5 if product_megabytes < _CACHED_MEGABYTES else 1)

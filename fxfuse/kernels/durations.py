@@ -55,6 +55,8 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, rates: Rates
         # All CTAs reach their epilogues together, and then wait for memory together.
         busy = waves * (loop + rates.tile) + slowest(waves * finish, rates.burst * written) + rates.wait * read
     memory = rates.memory_us((matmul.left.bytes + sum(right.bytes for right in matmul.rights)) / 1e6 + read + written)
+    if tiling.splits > 1 and schedule.grid[0] > 1:
+        memory *= rates.reread
     packing = sum(rates.follow * sum(s.packed) + rates.memory * s.packing_bytes / 1e6 for s in sides(matmul, tiling))
     gathering = (rates.gather + rates.partial * tiling.splits * area) * (tiling.splits > 1)
     return rates.launch + slowest(busy, memory) + rates.clash * min(busy, memory) + packing + gathering

@@ -36,6 +36,7 @@ class Rates:
     clash: float = 0.13  # the share of the shorter of arithmetic and memory that the longer does not hide
     gather: float = 1.76  # for a split K
     partial: float = 2.41  # for each 128 x 256 of its accumulators
+    reread: float = 1.2  # times the memory's time, where K is split and several clusters read each weight
     exchange: float = 0.0803  # for the CTAs that share a tile's rows to hear from each other
     spill: float = 1.45  # the slowdown of an epilogue that runs out of registers
     fetch: float = 0.0332  # the slowdown of an epilogue for each KiB of its code past the instruction cache, in tenths

@@ -15,6 +15,7 @@ from fxfuse.kernels.target import VECTOR_BYTES
 
 _THREADS, _MAX_THREADS = 256, 1024
 _ELEMENTS_PER_THREAD = 32
+_FEW_SEGMENTS = 1024
 _BYTES_IN_FLIGHT = 64  # that one step of a thread loads, at most: they are held in registers
 
 
@@ -66,6 +67,8 @@ class _Writer:
         if not extents:
             accumulators = (self.frame.stages.accumulators[value] for value in self.sweep.merges)
             slots = max((self.frame.partials[accumulator][1] for accumulator in accumulators), default=0)
+            if slots > 8 and self.shape[0] * self.shape[1] <= _FEW_SEGMENTS:
+                return _Team(32, 128)  # only the latency counts, and a warp needs no barrier
             return _Team(1 if slots == 0 else 8 if slots <= 64 else 32, _THREADS, interleaved=True)
         if self.segment == SCALAR:
             return _Team(_MAX_THREADS, _MAX_THREADS)

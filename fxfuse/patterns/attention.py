@@ -1,10 +1,13 @@
-"""Mends attention masks that would make compiled attention fall back to its slow path.
+"""Mends attention masks that make compiled attention slower than eager's.
 
-Hugging Face's BERT and ViT build their mask with `expand`, so its last stride is 0. The fused attention kernels
-refuse that, and the fallback computes in float32, at up to twice eager's time for the whole model.
+Hugging Face's BERT and ViT use no mask in eager when nothing is padded. While they are traced they build one that is
+all true, with `expand`, so its last stride is 0. The fused attention kernels refuse that, and the fallback computes in
+float32, at up to twice eager's time for the whole model.
 """
 
 from __future__ import annotations
+
+import operator
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +16,12 @@ from torch import fx
 from fxfuse.patterns.sizes import size_of
 
 
-def make_masks_contiguous(graph: fx.Graph) -> bool:
-    """Works on Dynamo's graph, before attention has chosen its kernel. Returns whether anything changed."""
-    mended: dict[fx.Node, fx.Node] = {}
+def mend_masks(graph: fx.Graph) -> bool:
+    """Drops the masks that hide nothing, and makes other repeated ones contiguous. Returns whether anything changed.
+
+    It works on Dynamo's graph, before attention has chosen its kernel.
+    """
+    mended: dict[fx.Node, fx.Node | None] = {}
     for node in list(graph.nodes):
         if node.target is not F.scaled_dot_product_attention:
             continue
@@ -24,10 +30,40 @@ def make_masks_contiguous(graph: fx.Graph) -> bool:
             continue
         if mask not in mended:
             with graph.inserting_before(node):
-                mended[mask] = graph.call_method("contiguous", (mask,))
-        node.replace_input_with(mask, mended[mask])
+                mended[mask] = None if _is_all_true(mask) else graph.call_method("contiguous", (mask,))
+        if len(node.args) > 3:
+            node.update_arg(3, mended[mask])
+        else:
+            node.update_kwarg("attn_mask", mended[mask])
     return bool(mended)
 
 
 def _is_repeated(mask: object) -> bool:
     return isinstance(mask, torch.Tensor) and mask.dim() > 0 and size_of(mask.stride(-1)) == 0
+
+
+def _is_all_true(mask: fx.Node) -> bool:
+    """Whether the mask is a view of `positions >= 0`."""
+    while _is_view(mask) and _is_unchanged(mask):
+        mask = mask.all_input_nodes[0]
+    return mask.target is operator.ge and mask.args[1] == 0 and _is_unchanged(mask) and _are_positions(mask.args[0])
+
+
+def _are_positions(node: object) -> bool:
+    """Whether this is `arange(n)`, perhaps reshaped and shifted up."""
+    if not isinstance(node, fx.Node) or not _is_unchanged(node):
+        return False
+    if node.target is torch.arange:
+        return len(node.args) == 1 and node.kwargs.keys() <= {"device"}
+    shifts = node.target is operator.add and isinstance(node.args[1], int) and 0 <= node.args[1] < 2**31
+    return (shifts or _is_view(node)) and _are_positions(node.args[0])
+
+
+def _is_view(node: fx.Node) -> bool:
+    return node.target is operator.getitem or (node.op == "call_method" and node.target in ("expand", "unsqueeze"))
+
+
+def _is_unchanged(node: fx.Node) -> bool:
+    """Dynamo's graph is not functional, so any user that is not known to be harmless may write to the tensor."""
+    harmless = (operator.add, operator.ge, F.scaled_dot_product_attention)
+    return all(user.target in harmless or (_is_view(user) and _is_unchanged(user)) for user in node.users)

@@ -46,6 +46,7 @@ class Region:
     stops: dict[fx.Node, str]  # the consumers that were not taken in, and why
     example_inputs: tuple[Tensor, ...]  # on the meta device
     example_sizes: tuple[int, ...]
+    absorbed: bool  # whether the tiles that it stores are read only by kernels that Inductor could compute them in
     saves_traffic: bool  # false if Inductor would have done all the region's pointwise work in its next kernel
 
     @property
@@ -86,6 +87,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         stops=stops,
         example_inputs=tuple(operand.example(scope.symbols)[0] for operand in inputs),
         example_sizes=tuple(map(scope.symbols.example, scope.sizes)),
+        absorbed=_is_absorbed(growth, stored),
         saves_traffic=_saves_traffic(growth, program, stored),
     )
 
@@ -107,6 +109,12 @@ def _needed(growth: Growth, stored: list[fx.Node]) -> set[fx.Node]:
 def _is_unaligned(value: Value, n: Size) -> bool:
     # A symbolic N is left alone: reshaping the padded tensor would guard on whether N happens to be aligned.
     return value.extent == TILE and value.dtype.itemsize == 2 and isinstance(n, int) and n % _ALIGNED_HALVES != 0
+
+
+def _is_absorbed(growth: Growth, stored: list[fx.Node]) -> bool:
+    tiles = [node for node in stored if growth.scope.placed[node].value.extent == TILE]
+    readers = [reader for node in tiles for reader in outside_readers(growth, node)]
+    return bool(tiles) and all(map(nodes.fuses_producers, readers))
 
 
 def _saves_traffic(growth: Growth, program: Program, stored: list[fx.Node]) -> bool:

@@ -122,6 +122,13 @@ def test_what_pays():
     assert not pays(Case("bare", F32, (4096, 4096, 4096), precision="tf32"))
 
 
+def test_a_tile_that_inductor_would_not_store_earns_no_credit():
+    case = Case("saved_gelu", BF16, (16384, 768, 3072))
+    program, inputs = case.build("meta")
+    assert pays(case)
+    assert not estimate(program, tuple(map(Layout.of, inputs)), case.sizes, H100, absorbed=True).pays
+
+
 def test_an_unmeasured_gpu_takes_only_wide_margins():
     assert pays(Case("bare", F32, (4096, 4096, 4096)), A100)
     assert not pays(Case("bare", F32, (4096, 4096, 4096)), RTX_4090)  # its float32 is as fast as its TF32

@@ -1,10 +1,22 @@
-"""An attention mask that repeats along its last axis is made contiguous; no other is touched."""
+"""An attention mask that repeats along its last axis is dropped or made contiguous; no other is touched."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from fxfuse.patterns.attention import make_masks_contiguous
+from fxfuse.patterns.attention import mend_masks
+
+
+def mended_code(model, *inputs):
+    def backend(gm, inputs):
+        mend_masks(gm.graph)
+        gm.recompile()
+        codes.append(gm.code)
+        return gm
+
+    codes = []
+    assert torch.equal(torch.compile(model, backend=backend)(*inputs), model(*inputs))
+    return codes[0]
 
 
 @pytest.mark.parametrize(("shape", "copies"), [((1, 1, 8, 1), 1), ((1, 1, 1, 8), 0)])
@@ -13,12 +25,16 @@ def test_only_a_repeated_mask_is_copied_and_only_once(shape, copies):
         mask = mask.expand(2, 1, 8, 8)
         return F.scaled_dot_product_attention(F.scaled_dot_product_attention(q, q, q, mask), q, q, attn_mask=mask)
 
-    def backend(gm, inputs):
-        make_masks_contiguous(gm.graph)
-        gm.recompile()
-        codes.append(gm.code)
-        return gm
+    assert mended_code(model, torch.randn(2, 2, 8, 4), torch.randn(shape)).count(".contiguous()") == copies
 
-    codes, inputs = [], (torch.randn(2, 2, 8, 4), torch.randn(shape))
-    assert torch.equal(torch.compile(model, backend=backend)(*inputs), model(*inputs))
-    assert codes[0].count(".contiguous()") == copies
+
+@pytest.mark.parametrize(("shift", "edit", "dropped"), [(0, False, True), (-2, False, False), (0, True, False)])
+def test_only_a_mask_that_hides_nothing_is_dropped(shift, edit, dropped):
+    def model(q):
+        positions = torch.arange(8) + shift
+        if edit:
+            positions[:3].sub_(5)
+        mask = (positions[None, None, :, None] >= 0).expand(2, -1, 8, 8)
+        return F.scaled_dot_product_attention(q, q, q, attn_mask=mask)
+
+    assert ("attn_mask = None" in mended_code(model, torch.randn(2, 2, 8, 4))) == dropped
