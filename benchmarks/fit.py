@@ -18,12 +18,12 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from fxfuse.debug.timing import device_times
 from fxfuse.kernels.choice import Choice, ranked
 from fxfuse.kernels.lowering import lower
 from fxfuse.kernels.rates import Rates
 from fxfuse.kernels.target import H100, Layout
 from fxfuse.kernels.tiling import Tiling
+from fxfuse.runtime.timing import device_times
 from tests.kernels.harness import Case
 
 _TILINGS = 10  # of each case, from the top of the present model's ranking

@@ -18,7 +18,7 @@ from benchmarks import accuracy, inductor
 from benchmarks.case import Case, Workload
 from benchmarks.result import Kernel, Result
 from fxfuse.backend import backend
-from fxfuse.debug import timing
+from fxfuse.runtime import timing
 
 Step = Callable[[], list[Tensor]]  # returns the output and, when training, the gradients
 

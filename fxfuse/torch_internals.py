@@ -1,4 +1,4 @@
-"""The private PyTorch APIs that matching needs: symbolic sizes, fake tensors and operator schemas.
+"""The private PyTorch APIs outside the compiler: symbolic sizes, fake tensors, operator schemas and streams.
 
 Those of the compiler itself are in `inductor.py`.
 """
@@ -70,3 +70,13 @@ def is_mutation(node: fx.Node) -> bool:
 
 def is_higher_order(target: object) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def current_stream(device_index: int) -> int:
+    """The stream's handle. The public way builds a Stream object, which costs more than a launch."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def keep_busy(cycles: int) -> None:
+    """Queues a kernel that does nothing for so long."""
+    torch.cuda._sleep(cycles)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxfuse.debug import timing
 from fxfuse.debug.console import field, say, show_errors, showing_fallbacks, tensors_in
 from fxfuse.debug.explain import explain
 from fxfuse.model_file import copied
+from fxfuse.runtime import timing
 
 _SECONDS = 2.0  # enough for the most repeats that `timing` makes, with four contenders at a few milliseconds each
 

@@ -11,13 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxfuse.debug import timing
 from fxfuse.debug.console import field, say, show_errors, showing_fallbacks, why_no_gpu
 from fxfuse.debug.explain import explain
 from fxfuse.debug.report import RegionReport
 from fxfuse.kernels.planner import plan
 from fxfuse.kernels.target import H100
-from fxfuse.runtime import device
+from fxfuse.runtime import device, timing
 
 _GPU_WIDTH, _CPU_WIDTH = 8192, 1024
 _REFERENCE: dict[str, Any] = {"executor": "reference", "force": True}

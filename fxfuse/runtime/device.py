@@ -22,11 +22,6 @@ def gpu_of(index: int) -> Gpu:
     return gpu
 
 
-def current_stream(index: int) -> int:
-    """The stream's handle. The public way builds a Stream object, which costs more than a launch."""
-    return torch._C._cuda_getCurrentRawStream(index)
-
-
 @functools.cache
 def unavailable() -> str | None:
     """Why kernels cannot be compiled, or not loaded on the GPUs that are present, if they cannot."""

@@ -13,7 +13,8 @@ from torch import Tensor
 from fxfuse.ir.program import Program
 from fxfuse.kernels.plan import Kernel, Plan
 from fxfuse.runtime import compiler, driver
-from fxfuse.runtime.device import current_stream, gpu_of
+from fxfuse.runtime.device import gpu_of
+from fxfuse.torch_internals import current_stream
 
 _REMEMBERED_CALLS = 256
 

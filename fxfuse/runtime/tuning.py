@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fxfuse.debug.timing import device_times
 from fxfuse.ir.program import Program
 from fxfuse.kernels.plan import round_up
 from fxfuse.kernels.planner import plan, tilings
@@ -19,6 +18,7 @@ from fxfuse.kernels.tiling import Tiling
 from fxfuse.runtime import cache, compiler
 from fxfuse.runtime.device import gpu_of
 from fxfuse.runtime.executable import Pending
+from fxfuse.runtime.timing import device_times
 
 _CANDIDATES = 8
 _SECONDS = 0.1

@@ -7,7 +7,7 @@ from benchmarks import inductor, report
 from benchmarks.cases import CASES
 from benchmarks.trial import SMALL, Settings
 from benchmarks.worker import Bench
-from fxfuse.debug import timing
+from fxfuse.runtime import timing
 
 
 @pytest.fixture

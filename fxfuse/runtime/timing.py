@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
+from fxfuse.torch_internals import keep_busy
+
 Call = Callable[[], object]
 
 _FLUSH_BYTES = 256 << 20  # several times any L2
@@ -86,7 +88,7 @@ def _queued(call: Call, repeats: int, host_seconds: float, flush: torch.Tensor) 
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]
     # The first call after a pause can be far slower on the host than the rest, hence the cap.
     head_start = 0.003 + min(1.5 * host_seconds * repeats, 0.1)
-    torch.cuda._sleep(int(head_start * _CYCLES_PER_SECOND))
+    keep_busy(int(head_start * _CYCLES_PER_SECOND))
     for start, end in events:
         flush.zero_()
         start.record()
