@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from fxfuse import cli, commands
-from fxfuse.debug import bench, doctor, timing
+from fxfuse.debug import bench, doctor
 from fxfuse.ir import reference
 from fxfuse.model_file import ModelFile
-from fxfuse.runtime import cache, device
+from fxfuse.runtime import cache, device, timing
 from tests.support.exports import Exported, model_file, source
 
 pytestmark = pytest.mark.skipif(
