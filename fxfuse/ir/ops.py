@@ -11,6 +11,7 @@ from torch import Tensor
 
 # Kinds of value, one letter each. They are computed in float32, int64 and bool.
 FLOAT, INTEGER, BOOLEAN = "f", "i", "b"
+EXACT_IN_FLOAT = 1 << 24  # float32 holds every integer up to this one
 
 
 @dataclass(frozen=True)

@@ -167,3 +167,10 @@ def transform(roots: Iterable[Value], change: Callable[[Value], Value]) -> list[
     for value in ancestry(roots):
         changed[value] = change(value.with_args(changed[arg] for arg in value.args))
     return [changed[root] for root in roots]
+
+
+def renumber_inputs(roots: list[Value]) -> tuple[list[Value], list[Value]]:
+    """Numbers the inputs in the order that the roots meet them. Returns the new roots, and the old inputs in order."""
+    used = [value for value in ancestry(roots) if value.op == "input"]
+    renumbered = {value: tensor(position, value.extent, value.dtype) for position, value in enumerate(used)}
+    return transform(roots, lambda value: renumbered.get(value, value)), used

@@ -49,9 +49,7 @@ def plan_call(head: Head, exits: Sequence[Exit], symbols: Symbols, judge: Judge,
     outputs = {out: values.index(result) for out, result in zip(exits, results, strict=True)}
 
     sources = {value: source for source, value in lifter.inputs.items()}
-    used = [value for value in ir.ancestry(values) if value.op == "input"]
-    renumbered = {value: ir.tensor(position, value.extent, value.dtype) for position, value in enumerate(used)}
-    values = ir.transform(values, lambda value: renumbered.get(value, value))
+    values, used = ir.renumber_inputs(values)
     program = Program(tuple(Output(x, padded=x.extent == TILE) for x in values), judge.precision(head.matmul.node))
 
     sizes = [head.matmul.m, head.matmul.n, *lifter.sizes]

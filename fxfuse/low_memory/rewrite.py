@@ -10,6 +10,7 @@ from torch import fx
 from fxfuse.failure import warn_once
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import TILE, ProgramError
+from fxfuse.ir.ops import EXACT_IN_FLOAT
 from fxfuse.judge import Judge
 from fxfuse.low_memory.calls import Call, emit, plan_call
 from fxfuse.low_memory.head import Head, Way, descendants, feeds_softmax, find
@@ -19,8 +20,6 @@ from fxfuse.patterns.matmul import recognise
 from fxfuse.patterns.rewrite import detach_sizes, erase_unused, rearrange
 from fxfuse.patterns.sizes import Symbols
 from fxfuse.runtime import chunks
-
-_EXACT_IN_FLOAT = 1 << 24
 
 
 def chunk_heads(joint: fx.Graph, judge: Judge) -> None:
@@ -58,8 +57,8 @@ def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
         return
     if head.refusal:
         raise ProgramError(head.refusal)
-    if isinstance(matmul.n, int) and matmul.n > _EXACT_IN_FLOAT:
-        raise ProgramError(f"it has more than {_EXACT_IN_FLOAT} classes")
+    if isinstance(matmul.n, int) and matmul.n > EXACT_IN_FLOAT:
+        raise ProgramError(f"it has more than {EXACT_IN_FLOAT} classes")
 
     calls: list[Call] = []
     # Float16 is too narrow for gradients at any scale but the one that the user's GradScaler has chosen.

@@ -53,7 +53,7 @@ def _minimum_cut(
             if arg in scope.placed:
                 while arg not in growth.roots and nodes.is_view(arg):
                     arg = nodes.source(arg)
-            elif scope.placed[node].value.extent == TILE and nodes.name(arg) not in ("aten.full", "aten.scalar_tensor"):
+            elif scope.placed[node].value.extent == TILE and nodes.name(arg) not in nodes.FILLS:
                 network.add_edge("source", (arg, "out"), capacity=scope.symbols.bytes(arg))  # Inductor would read it
             else:
                 continue

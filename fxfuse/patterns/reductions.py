@@ -12,15 +12,13 @@ from fxfuse.ir import idioms
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import WHOLE, Extent, ProgramError
 from fxfuse.ir.idioms import apply
-from fxfuse.ir.ops import FLOAT, INTEGER
+from fxfuse.ir.ops import EXACT_IN_FLOAT, FLOAT, INTEGER
 from fxfuse.ir.value import KINDS, Value
 from fxfuse.patterns import nodes
 from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, Frame, merged, outermost_first
 from fxfuse.patterns.pointwise import read_outside
 from fxfuse.patterns.scope import Placed, Scope
 from fxfuse.patterns.sizes import product, quotient, shape_of, size_of
-
-_EXACT_IN_FLOAT = 1 << 24
 
 
 class _Axes:
@@ -74,7 +72,7 @@ class _Axes:
         if len(self.steps) == 1:
             return column
         width = self.factors[1].size
-        if not isinstance(width, int) or width > _EXACT_IN_FLOAT:
+        if not isinstance(width, int) or width > EXACT_IN_FLOAT:
             raise ProgramError("it numbers the elements of rows that may be too long")
         row = idioms.reduce(f"arg{name}", idioms.reduce(name, self.value, self.steps[0]), self.steps[1])
         column = idioms.reduce("pick", ir.cast(column, torch.float32), self.steps[1], row)

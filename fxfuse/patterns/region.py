@@ -67,12 +67,9 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
     ]
     values = algebra.without_matmul(values) or values
 
-    # Number the inputs as the Program meets them, so that equal layers get equal Programs.
     operands = {value: operand for (operand, _), value in scope.inputs.items()}
-    used = [value for value in ir.ancestry(values) if value.op == "input"]
-    renumbered = {value: ir.tensor(position, value.extent, value.dtype) for position, value in enumerate(used)}
+    values, used = ir.renumber_inputs(values)  # so that equal layers get equal Programs
     inputs = [_cheapest(growth, operands[value], may_pad and value.extent.span == DEPTH) for value in used]
-    values = ir.transform(values, lambda value: renumbered.get(value, value))
     program = Program(tuple(map(Output, values, padded)), precision)
 
     left_out = (node for node in growth.members if node not in members and not nodes.is_view(node))
