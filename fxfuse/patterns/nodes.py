@@ -1,9 +1,9 @@
-"""Questions about one node of an ATen graph."""
+"""Questions about one node of an ATen graph, and the making of a new one."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -42,6 +42,15 @@ def source(node: fx.Node) -> fx.Node:
     first = node.args[0]
     assert isinstance(first, fx.Node)
     return first
+
+
+def emit(origin: fx.Node, inherit: Container[str], target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    """Adds a call at the graph's insertion point, with a fake result and these keys of `origin`'s metadata."""
+    with torch_internals.fake_tensors(origin.meta["val"]):
+        example = target(*fx.map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
+    node = origin.graph.call_function(target, args, kwargs)
+    node.meta.update({key: value for key, value in origin.meta.items() if key in inherit}, val=example)
+    return node
 
 
 def is_tensor(node: object) -> bool:

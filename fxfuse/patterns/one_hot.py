@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfuse import torch_internals
 from fxfuse.patterns import nodes
 from fxfuse.patterns.sizes import shape_of
 
@@ -64,9 +63,6 @@ def _has_shape(node: Any, shape: Any) -> bool:
     return nodes.is_tensor(node) and shape_of(node) == shape
 
 
-def _call(origin: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    node = origin.graph.call_function(target, args, kwargs)
-    with torch_internals.fake_tensors(origin.meta["val"]):
-        node.meta = {**origin.meta, "val": target(*fx.map_arg(args, lambda arg: arg.meta["val"]), **kwargs)}
-    node.meta.pop("tensor_meta", None)
-    return node
+def _call(total: fx.Node, target: Any, *args: Any) -> fx.Node:
+    """A part of the sum. It keeps the sum's tags, by which the partitioner knows it for a node of the backward."""
+    return nodes.emit(total, total.meta.keys() - {"tensor_meta"}, target, *args)

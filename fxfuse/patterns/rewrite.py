@@ -14,7 +14,6 @@ import sympy
 import torch
 from torch import fx
 
-from fxfuse import torch_internals
 from fxfuse.ir.extent import ProgramError
 from fxfuse.patterns import nodes
 from fxfuse.patterns.alignment import SPACED
@@ -178,9 +177,6 @@ class Emitter:
         return functools.reduce(lambda a, b: self.call(combine, a, b), map(self.size, terms))
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
-        node = self.graph.call_function(target, args, kwargs)
+        node = nodes.emit(self.origin, _PROVENANCE, target, *args, **kwargs)
         self.made[node] = self.origin
-        node.meta.update({key: self.origin.meta[key] for key in _PROVENANCE if key in self.origin.meta})
-        with torch_internals.fake_tensors(self.origin.meta["val"]):
-            node.meta["val"] = target(*fx.map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
         return node
