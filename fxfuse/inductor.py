@@ -152,6 +152,28 @@ def break_after(gm: fx.GraphModule) -> tuple[str, int, str] | None:
     return why.user_stack[-1].filename, why.user_stack[-1].lineno, why.reason
 
 
+def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
+    """The module inside one that `torch.compile` returned. Anything else comes back as it is."""
+    return getattr(model, "_orig_mod", model)
+
+
+def module_path(node: fx.Node) -> str:
+    """The path of the innermost module that a node came from, such as "layers.0.mlp". Empty outside any submodule."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not stack:
+        return ""
+    path = list(stack.values())[-1][0]  # Dynamo's spelling, such as L['self']._modules['layers'][0].mlp
+    path = re.sub(r"^[LG]\[[^\]]*\]|\._modules|\._orig_mod", "", path)
+    return re.sub(r"\['?([^'\]]*)'?\]", r".\1", path).lstrip(".")
+
+
+def caller_sees(output: fx.Node, tensor: fx.Node) -> bool:
+    """Whether an argument of the graph's output node goes to the caller, and not only to the backward."""
+    visible = output.meta.get("user_visible_output_idxs")
+    results = output.args[0] if isinstance(output.args[0], list | tuple) else [output.args[0]]
+    return visible is None or any(results[i] is tensor for i in visible)
+
+
 def graph_kind() -> str:
     """Whether the graph that is being compiled is a "forward" or a "backward" one, or else for "inference"."""
     names = "".join(get_aot_compilation_context()[0])

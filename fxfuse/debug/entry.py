@@ -240,9 +240,7 @@ def _fate(matmul: fx.Node, members: Container[fx.Node]) -> tuple[bool, bool]:
         tensor = stack.pop()
         for user in tensor.users:
             if user.op == "output":
-                results = user.args[0] if isinstance(user.args[0], list | tuple) else [user.args[0]]
-                visible = user.meta.get("user_visible_output_idxs", range(len(results)))
-                returned |= any(results[i] is tensor for i in visible)
+                returned |= inductor.caller_sees(user, tensor)
             elif nodes.name(user) == "aten.gather":
                 gathered |= user.args[0] is tensor
             elif nodes.name(user) == "aten.add" and user not in members:
@@ -261,12 +259,7 @@ def _ending(stops: tuple[Stop, ...]) -> str:
 
 
 def module_of(node: fx.Node) -> str:
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    if not stack:
-        return ""
-    path = list(stack.values())[-1][0]  # Dynamo's spelling, such as L['self']._modules['layers'][0].mlp
-    path = re.sub(r"^[LG]\[[^\]]*\]|\._modules|\._orig_mod", "", path)
-    return printable(re.sub(r"\['?([^'\]]*)'?\]", r".\1", path).lstrip("."))
+    return printable(inductor.module_path(node))
 
 
 def source_of(node: fx.Node) -> str:

@@ -38,7 +38,7 @@ def explain(
 
     def run(*args: Any, **kwargs: Any) -> Report:
         tracer = Tracer(options, judge)
-        plain = getattr(model, "_orig_mod", model)  # a compiled module would run its own backend
+        plain = inductor.uncompiled(model)  # a compiled module would run its own backend
         with inductor.fresh_dynamo(), inductor.watching_breaks(tracer.note_break), _undone(model, tracer):
             torch.compile(plain, backend=tracer, dynamic=dynamic)(*args, **kwargs)
         tracer.graphs.clear()  # Dynamo keeps every backend for good

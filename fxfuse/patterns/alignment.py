@@ -48,9 +48,7 @@ def strides_are_free(node: fx.Node) -> bool:
         tensor = stack.pop()
         for user in tensor.users:
             if user.op == "output":
-                visible = user.meta.get("user_visible_output_idxs")
-                returned = user.args[0] if isinstance(user.args[0], list | tuple) else [user.args[0]]
-                if visible is None or any(returned[i] is tensor for i in visible):
+                if inductor.caller_sees(user, tensor):
                     return False
                 # Where a saved tensor's strides are not eager's, the backward is compiled for those of the first call.
                 if not all(isinstance(stride, int) for stride in strides_of(tensor)):
