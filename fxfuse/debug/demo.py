@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxfuse.debug.console import field, say, show_errors, showing_fallbacks, why_no_gpu
+from fxfuse.debug.entry import RegionReport
 from fxfuse.debug.explain import explain
-from fxfuse.debug.report import RegionReport
 from fxfuse.kernels.planner import plan
 from fxfuse.kernels.target import H100
 from fxfuse.runtime import device, timing

@@ -8,9 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
 
-from fxfuse.debug.entry import GraphBreak, RegionReport, describe, in_units
-
-__all__ = ["RegionReport", "Report", "describe"]
+from fxfuse.debug.entry import GraphBreak, RegionReport, in_units
 
 _CELL = 'style="text-align:left;vertical-align:top;padding:4px 10px"'
 

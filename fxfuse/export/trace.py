@@ -13,7 +13,8 @@ from torch import Tensor, fx, nn
 from torch.fx.traceback import preserve_node_meta
 
 from fxfuse import inductor
-from fxfuse.debug.report import Report, describe
+from fxfuse.debug.entry import describe
+from fxfuse.debug.report import Report
 from fxfuse.export.remainder import tidy
 from fxfuse.failure import UsageError
 from fxfuse.fusion import fuse

@@ -3,7 +3,7 @@
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxfuse import inductor
-from fxfuse.debug.report import describe
+from fxfuse.debug.entry import describe
 from fxfuse.fusion import fuse
 from fxfuse.judge import Judge
 from fxfuse.options import Options
