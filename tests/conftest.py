@@ -41,8 +41,8 @@ def target(request):
 
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch):
-    for name in ("FXFUSE_EXECUTOR", "FXFUSE_FORCE", "FXFUSE_FP32", "FXFUSE_VERIFY", "FXFUSE_DUMP_DIR"):
-        monkeypatch.delenv(name, raising=False)
+    for name in ("EXECUTOR", "FORCE", "FP32", "MEMORY", "VERIFY", "DUMP_DIR"):
+        monkeypatch.delenv(f"FXFUSE_{name}", raising=False)
     warn_once.cache_clear()
     torch.compiler.reset()
     torch.manual_seed(0)
