@@ -26,7 +26,7 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """What `torch.compile(model, backend="fxfuse")` calls: Inductor, with our pass installed."""
+    """What `torch.compile(model, backend="fxfuse")` calls: Inductor, with our passes installed."""
     _, patches = configure(gm, mode, options)
     return inductor.compile_graph(gm, example_inputs, patches)
 

@@ -1,4 +1,4 @@
-"""Writes a model and its fused kernels as one Python file that needs only PyTorch and nvcc."""
+"""Writes a model and its fused kernels as one Python file that needs only PyTorch, nvcc and ninja."""
 
 from __future__ import annotations
 

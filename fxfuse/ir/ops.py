@@ -1,4 +1,4 @@
-"""The table of ops. One row adds a pointwise op; a reduction is one row and one struct in `states.cuh`."""
+"""The table of ops. One row adds a pointwise op. For a reduction, see "Adding an op" in docs/patterns.md."""
 
 from __future__ import annotations
 
