@@ -72,7 +72,11 @@ def arguments(operator: object, entry: RegionReport, folder: str | None) -> tupl
     """What `verified` takes after the Program. Inductor quotes these in its code, so the user's text is encoded."""
     name = str(operator).split(".")[1]
     region = f"{entry.title}: {entry.dimensions}" + f", at {entry.source}" * bool(entry.source)
-    return name, quote(region), quote(folder or "", errors="surrogateescape")
+    return name, quote(region), encoded(folder)
+
+
+def encoded(folder: str | None) -> str:
+    return quote(folder or "", errors="surrogateescape")
 
 
 def _run(

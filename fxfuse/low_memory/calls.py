@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from fxfuse.debug import verify
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import COLUMN, LEFT, RIGHT, ROW, TILE, ProgramError
 from fxfuse.ir.program import Output, Program
@@ -78,6 +79,7 @@ def emit(call: Call, symbols: Symbols, judge: Judge, made: dict[fx.Node, fx.Node
             [call.outputs[out] for out in products],
             [int(out.way is Way.SUMMED_PRODUCT) for out in products],
             judge.uses_kernels,
+            verify.encoded(judge.options.dump_dir) if judge.options.verify else None,
         )
         node.meta.update({key: call.head.matmul.node.meta.get(key) for key in ("stack_trace", "nn_module_stack")})
         kept = [i for i, value in enumerate(call.program.results) if value.extent != TILE]

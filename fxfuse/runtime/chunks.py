@@ -43,7 +43,7 @@ def _allocate(
     factors: Sequence[Tensor],
     tiles: Sequence[int],
     summed: Sequence[int],
-    kernels: bool,
+    *_: object,
 ) -> list[Tensor]:
     (m, n), like = sizes[:2], inputs[0]
     kept = [like.new_empty(x.extent.shape(m, n), dtype=x.dtype) for x in parse(program).results if x.extent != TILE]
@@ -61,10 +61,11 @@ def _run(
     tiles: Sequence[int],
     summed: Sequence[int],
     kernels: bool,
+    verify: str | None,
 ) -> list[Tensor]:
-    parsed, run, tokens = parse(program), op.IMPLEMENTATIONS["fused" if kernels else "reference"], sizes[0]
+    parsed, run, tokens = parse(program), _runner("fused" if kernels else "reference", verify), sizes[0]
     if tokens == 0:
-        return [x.zero_() for x in _allocate(inputs, sizes, program, factors, tiles, summed, kernels)]
+        return [x.zero_() for x in _allocate(inputs, sizes, program, factors, tiles, summed)]
     by_token = {value.position for value in parsed.values if value.op == "input" and value.extent.rows}
     results: list[_Rows | _Sum | _SummedProduct] = []
     sources = [i for i, value in enumerate(parsed.results) if value.extent != TILE]
@@ -82,6 +83,13 @@ def _run(
             result.add(outputs[source], rows)
         del outputs  # before the next chunk's are made
     return [result.finish() for result in results]
+
+
+def _runner(name: str, verify: str | None) -> _Run:
+    """With `verify`, each call is checked by the op of `debug/verify.py`, which saves a failure in that folder."""
+    if verify is None:
+        return op.IMPLEMENTATIONS[name]
+    return lambda *call: torch.ops.fxfuse.verified(*call, name, "a chunk of the low-memory head", verify)
 
 
 class _Sum:
@@ -143,8 +151,8 @@ def product_program(operands: torch.dtype, result: torch.dtype, adds: bool, prec
 
 _library = torch.library.Library("fxfuse", "FRAGMENT")
 _library.define(
-    "chunked(Tensor[] inputs, SymInt[] sizes, str program, Tensor[] factors, int[] tiles, int[] summed, bool kernels)"
-    " -> Tensor[]",
+    "chunked(Tensor[] inputs, SymInt[] sizes, str program, Tensor[] factors, int[] tiles, int[] summed, bool kernels,"
+    " str? verify) -> Tensor[]",
     tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag),
 )
 _library.impl("chunked", _run, "CompositeExplicitAutograd")

@@ -19,6 +19,8 @@ from fxfuse.runtime import op
 from tests.kernels.harness import Case
 from tests.kernels.programs import PROGRAMS, applying
 from tests.support.data import K, M, N, linear
+from tests.support.losses import head, with_head
+from tests.support.target import Target
 
 F32, BF16 = torch.float32, torch.bfloat16
 SHAPE = (70, 72, 192)
@@ -178,3 +180,15 @@ def test_a_capture_by_the_user_runs_unverified_with_a_warning():
         (got,) = verify.verified(*arguments)
     graph.replay()
     assert torch.equal(got, want)
+
+
+def test_the_low_memory_head_is_checked_too(monkeypatch, tmp_path):
+    options = {"executor": "reference", "force": True, "memory": "low", "verify": True, "dump_dir": str(tmp_path)}
+    target = Target("cpu", options)
+    model = with_head(lambda logits, labels, _: F.cross_entropy(logits.float(), labels))
+    target.check(model, *head(BF16), train=True)
+    run = reference.run
+    monkeypatch.setattr(reference, "run", lambda *call: [output + 1 for output in run(*call)])
+    with pytest.raises(VerificationError, match="a chunk of the low-memory head"):
+        target.check(model, *head(BF16), train=True)
+    assert list(tmp_path.glob("fxfuse-repro-*/repro.py"))
