@@ -46,7 +46,9 @@ def _is_all_true(mask: fx.Node) -> bool:
     """Whether the mask is a view of `positions >= 0`."""
     while _is_view(mask) and _is_unchanged(mask):
         mask = mask.all_input_nodes[0]
-    return mask.target is operator.ge and mask.args[1] == 0 and _is_unchanged(mask) and _are_positions(mask.args[0])
+    if mask.target is not operator.ge or mask.args[1] != 0:
+        return False
+    return _is_unchanged(mask) and _are_positions(mask.args[0])
 
 
 def _are_positions(node: object) -> bool:
