@@ -56,7 +56,7 @@ def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) 
     reduced = [each.operands[0] for each in epilogue.partials + (epilogue.finish.reductions if epilogue.finish else ())]
     first_pass = ancestry([*epilogue.stores, *kept, *reduced])
     inputs = [value for value in first_pass if value.op == "input" and uses_patches(value, tiling)]
-    # Of the CTAs that split K only one finishes the tile, and the rest could not leave with loads in flight.
+    # Of the CTAs that split K not all finish the tile, and the rest could not leave with loads in flight.
     streams = tuple(value for value in inputs if tiling.splits == 1 and layouts[value.position].fits_tma)[:_MAX_STREAMS]
     patch = 8 * 16 * tiling.chunk_columns * 2  # one for each consumer warp
     for store_patches, depth in ((4, 2), (2, 2), (1, 2), (1, 1))[tiling.chunk_columns == 64 :]:
@@ -64,8 +64,7 @@ def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) 
         stages = min((schedule.gpu.shared_memory - fixed) // stage, _ENOUGH_STAGES if tiling.portable else _MAX_STAGES)
         if stages >= _ENOUGH_STAGES:
             break
-    # The ring also carries the accumulators of a split K.
-    if stages < _MIN_STAGES or (tiling.splits > 1 and stages * stage < tiling.slabs * tiling.width * 512 + stage):
+    if stages < _MIN_STAGES or stages * (stage - _BARRIER_BYTES) < tiling.gathered_bytes:  # they land in the ring
         return None
     return Budget(stages, store_patches * stores, streams, depth, fixed + stages * stage)
 

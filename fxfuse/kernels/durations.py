@@ -58,7 +58,7 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, rates: Rates
     if tiling.splits > 1 and schedule.grid[0] > 1:
         memory *= rates.reread
     packing = sum(rates.follow * sum(s.packed) + rates.memory * s.packing_bytes / 1e6 for s in sides(matmul, tiling))
-    gathering = (rates.gather + rates.partial * tiling.splits * area) * (tiling.splits > 1)
+    gathering = rates.gather * (tiling.splits > 1) + rates.partial * tiling.gathered_bytes / 1e3
     return rates.launch + slowest(busy, memory) + rates.clash * min(busy, memory) + packing + gathering
 
 

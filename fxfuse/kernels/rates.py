@@ -34,8 +34,8 @@ class Rates:
     wait: float = 0.197  # the same, for a MB that it loads
     second: float = 4.87  # instructions, in effect, for a second pass over a tile in registers
     clash: float = 0.13  # the share of the shorter of arithmetic and memory that the longer does not hide
-    gather: float = 1.76  # for a split K
-    partial: float = 2.41  # for each 128 x 256 of its accumulators
+    gather: float = 0.9  # for a split K
+    partial: float = 0.018  # for each KB of accumulators that a warpgroup then receives
     reread: float = 1.2  # times the memory's time, where K is split and several clusters read each weight
     exchange: float = 0.0803  # for the CTAs that share a tile's rows to hear from each other
     spill: float = 1.45  # the slowdown of an epilogue that runs out of registers

@@ -105,6 +105,11 @@ class Tiling:
     def has_patches(self) -> bool:
         return not (self.swapped or self.portable)
 
+    @property
+    def gathered_bytes(self) -> int:
+        """What one warpgroup receives from the other CTAs, where K is split."""
+        return (self.splits - 1) * self.slabs * 64 * self.width * 4
+
     def stage_bytes(self, split: bool) -> int:
         return (self.groups * self.slabs * 64 + self.width * (2 if split else 1)) * ROW_BYTES
 

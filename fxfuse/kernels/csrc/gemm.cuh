@@ -11,7 +11,7 @@ namespace fxfuse {
 
 constexpr int GEMM_THREADS = 3 * GROUP_THREADS;
 
-// Beside the ring's: one for each patch of a stream, and two for each warpgroup's rows.
+// Beside the ring's: one for each patch of a stream, and two for what the cluster sends each warpgroup.
 template <class G> constexpr int EPILOGUE_BARRIERS = 8 * STREAM_PATCHES<G> + 4;
 
 template <class G, class Scratch> struct SharedMemory {
@@ -20,24 +20,28 @@ template <class G, class Scratch> struct SharedMemory {
   alignas(16) char barriers[Ring<G>::BARRIER_BYTES + 8 * EPILOGUE_BARRIERS<G>];
 };
 
-// Adds the cluster's accumulators into those of its first CTA, in order of rank. The stages, now drained, carry them.
-template <class G> DEVICE void gather_splits(typename G::Accumulators& acc, char* stages) {
-  constexpr int QUADS = G::SLABS * G::WIDTH / 8, THREADS = 2 * GROUP_THREADS;
-  static_assert(QUADS * THREADS * sizeof(float4) <= G::STAGES * G::STAGE_BYTES);
-  float4* const mine = reinterpret_cast<float4*>(stages) + threadIdx.x;
+// Where K is split, warpgroup g finishes its part of the tile in the CTA of rank g; returns whether this is that one.
+// The other CTAs send their accumulators into its stages, now drained, and it adds them in order of rank.
+template <class G> DEVICE bool gather_splits(typename G::Accumulators& acc, const char* stages, u32 barrier, int group) {
+  constexpr int QUADS = G::SLABS * G::WIDTH / 8, PART = QUADS * GROUP_THREADS;
+  const float4* const inbox = reinterpret_cast<const float4*>(stages) + threadIdx.x % GROUP_THREADS;
   const auto quad = [&](int q) { return acc[q / (G::WIDTH / 8)] + q % (G::WIDTH / 8) * 4; };
-  barrier_sync<THREADS>(CONSUMERS_BARRIER);
-  if (cluster_rank() > 0) {
-    UNROLL for (int q = 0; q < QUADS; ++q) mine[q * THREADS] = {quad(q)[0], quad(q)[1], quad(q)[2], quad(q)[3]};
+  const int rank = cluster_rank(), senders = cluster_size() - 1;
+  cluster_meet();
+  if (rank != group) {
+    const u32 to = shared_address(inbox + (rank - (rank > group)) * PART);
+    UNROLL for (int q = 0; q < QUADS; ++q) send_four_to(group, to + q * GROUP_THREADS * sizeof(float4), quad(q), barrier);
+    return false;
   }
-  cluster_sync();
-  for (int rank = 1; cluster_rank() == 0 && rank < cluster_size(); ++rank) {
+  if (threadIdx.x % GROUP_THREADS == 0) mbarrier_expect(barrier, senders * PART * sizeof(float4));
+  mbarrier_wait_for_cluster(barrier, 0);
+  ROLLED for (int sender = 0; sender < senders; ++sender) {
     UNROLL for (int q = 0; q < QUADS; ++q) {
-      const float4 v = load_from_cluster(address_in(rank, shared_address(mine)) + q * THREADS * sizeof(float4));
+      const float4 v = inbox[sender * PART + q * GROUP_THREADS];
       quad(q)[0] += v.x, quad(q)[1] += v.y, quad(q)[2] += v.z, quad(q)[3] += v.w;
     }
   }
-  cluster_sync();
+  return true;
 }
 
 template <class G, class Scratch, class Epilogue>
@@ -70,7 +74,7 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
       // A neighbour may still arrive on this CTA's barriers, which must outlive that.
       for (int s = 0; G::MULTICAST > 1 && s < G::STAGES; ++s, ring.advance()) ring.await_empty();
     }
-    if constexpr (G::SPLIT_K) __syncwarp(), cluster_sync(), cluster_sync();  // those of gather_splits
+    if constexpr (G::SPLIT_K) __syncwarp(), cluster_meet();  // that of gather_splits
   } else {
     claim_registers<240>();
     Own own{ring.stages + G::STAGES * G::STAGE_BYTES + warp * WARP_PATCH_BYTES<G>,
@@ -91,8 +95,8 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
         }
         if constexpr (G::SPLIT) multiply_split(tile.acc, ring, group, last_block - first_block, pass_turn);
         else multiply_shared(tile.acc, ring, group, last_block - first_block, pass_turn);
-        if constexpr (G::SPLIT_K) gather_splits<G>(tile.acc, shared.stages);
-        return split == 0;
+        if constexpr (G::SPLIT_K) return gather_splits<G>(tile.acc, shared.stages, own.cluster_barriers, group);
+        else return true;
       });
       ++own.tiles;
     }

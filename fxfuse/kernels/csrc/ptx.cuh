@@ -69,19 +69,12 @@ DEVICE int cluster_size() {
   asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
   return size;
 }
-DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 // Orders no memory but mbarriers that were published, and so saves a fence that reaches L2.
 DEVICE void cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 DEVICE u32 address_in(int rank, u32 address) {
   u32 mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
   return mapped;
-}
-DEVICE float4 load_from_cluster(u32 address) {
-  float4 v;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(address) : "memory");
-  return v;
 }
 
 // Barriers in shared memory, which count arrivals and bytes.
@@ -102,6 +95,11 @@ DEVICE void mbarrier_wait_for_cluster(u32 barrier, u32 parity) {
 DEVICE void send_to(int rank, u32 address, u32 word, u32 barrier) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
                :: "r"(address_in(rank, address)), "r"(word), "r"(address_in(rank, barrier)) : "memory");
+}
+DEVICE void send_four_to(int rank, u32 address, const float* v, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               :: "r"(address_in(rank, address)), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(address_in(rank, barrier))
+               : "memory");
 }
 DEVICE void mbarrier_expect(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");

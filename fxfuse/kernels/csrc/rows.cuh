@@ -8,7 +8,7 @@
 
 namespace fxfuse {
 
-template <class G> DEVICE u32 rows_barrier(const Tile<G>& tile) { return tile.own.row_barriers + tile.own.tiles % 2 * 8; }
+template <class G> DEVICE u32 rows_barrier(const Tile<G>& tile) { return tile.own.cluster_barriers + tile.own.tiles % 2 * 8; }
 
 template <class G, class State> struct RowReduction {
   static_assert(!G::SWAPPED);

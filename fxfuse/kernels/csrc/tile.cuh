@@ -17,7 +17,7 @@ namespace fxfuse {
 constexpr int GROUP_THREADS = 128;
 
 // Named barriers; 0 is __syncthreads.
-constexpr int TURN_BARRIER = 1, GROUP_BARRIER = 3, CONSUMERS_BARRIER = 5;
+constexpr int TURN_BARRIER = 1, GROUP_BARRIER = 3;
 
 // One axis of the product, in the accumulator's terms. A thread has a line of COUNT elements along it in each chunk.
 template <class G, Axis AXIS> struct Direction {
@@ -44,7 +44,7 @@ template <bool INSIDE> struct MaskedChunk : Chunk {};
 // What a warp keeps from tile to tile: its places in shared memory, and counts that say whose turn it is there.
 struct Own {
   u32 patches, stream_barriers;  // see patches.cuh
-  u32 row_barriers;              // the warpgroup's; see rows.cuh
+  u32 cluster_barriers;          // the warpgroup's, for rows.cuh or for a split K
   u32 stores = 0, tiles = 0;
 };
 
