@@ -26,18 +26,22 @@ from fxfuse.kernels.tiling import Tiling
 from fxfuse.runtime.timing import device_times
 from tests.kernels.harness import Case
 
-_TILINGS = 10  # of each case, from the top of the present model's ranking
+_TILINGS = 12  # of each case, from the top of the present model's ranking
 _BF16, _F32 = torch.bfloat16, torch.float32
 _LARGE = [(1024, 8192, 8192), (16384, 768, 3072), (8192, 2048, 8192), (32768, 1024, 4096), (16384, 256, 4096)]
 _MEDIUM = [(16384, 768, 768), (2048, 2048, 2048), (3000, 1536, 5000), (512, 4096, 4096), (65536, 1024, 128)]
 _SMALL = [(128, 16384, 16384), (64, 4096, 4096), (8, 2048, 2048), (2, 14336, 4096), (256, 768, 768), (256, 32768, 1024)]
 _NARROW = [(65536, 1024, 128), (32768, 512, 512), (8192, 4096, 1024), (8192, 2048, 2048), (300, 384, 384)]
-_HEAVY = ("logsumexp", "softmax", "add_norm", "saved_gelu", "gelu_backward", "gate_backward", "contrastive", "argmax")
+_BRIEF = [(32, 640, 6144), (96, 1024, 5120), (192, 6144, 3584), (768, 384, 3072), (1536, 768, 2816), (6144, 192, 6144)]
+_HEAVY = ("logsumexp", "softmax", "add_norm", "saved_gelu", "dropout_add", "contrastive", "argmax")
+_BACKWARD = ("gelu_backward", "swiglu_backward")
 
 CASES = [
     *(Case(name, _BF16, shape) for name in ("bare", "gelu") for shape in _LARGE + _MEDIUM + _SMALL),
     *(Case(name, _BF16, shape) for name in (*_HEAVY, "swiglu", "saved_swiglu") for shape in _LARGE + _MEDIUM[:1]),
     *(Case(name, _BF16, shape) for name in _HEAVY[:3] for shape in _NARROW),
+    *(Case(name, _BF16, shape, layout="rrr") for name in _BACKWARD for shape in _LARGE + _MEDIUM[:2]),
+    *(Case(name, _BF16, shape) for name in ("gelu", "logsumexp") for shape in _BRIEF),
     *(Case("gelu", _F32, shape) for shape in _LARGE[:2] + _MEDIUM[:2] + _SMALL[:5]),
     *(Case("gelu", _BF16, shape, layout="oor") for shape in _MEDIUM[:2] + _SMALL[1:3]),
 ]

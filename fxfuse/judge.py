@@ -13,8 +13,8 @@ from fxfuse import inductor
 from fxfuse.failure import Topic, warn_once
 from fxfuse.ir.extent import ProgramError
 from fxfuse.ir.program import Program
-from fxfuse.kernels.cost import Estimate, estimate
-from fxfuse.kernels.target import VECTOR_BYTES, Gpu, Layout
+from fxfuse.kernels.cost import estimate
+from fxfuse.kernels.target import Gpu, Layout
 from fxfuse.options import Options
 from fxfuse.patterns.region import Region
 from fxfuse.runtime import device, op
@@ -28,15 +28,7 @@ def allows_tf32() -> bool:
 
 
 def layouts(region: Region) -> tuple[Layout, ...]:
-    return tuple(
-        Layout(
-            (x.shape[0], x.shape[1]),
-            (x.stride(0), x.stride(1)),
-            x.dtype,
-            x.storage_offset() * x.dtype.itemsize % VECTOR_BYTES == 0,
-        )
-        for x in region.example_inputs
-    )
+    return tuple(map(Layout.of_example, region.example_inputs))
 
 
 class Judge:
@@ -56,26 +48,21 @@ class Judge:
             return "native"
         return "tf32" if allows_tf32() else "split"
 
-    def cost(
-        self,
-        program: Program,
-        inputs: Sequence[Layout],
-        sizes: Sequence[int],
-        where: torch.device,
-        absorbed: bool = False,
-    ) -> Estimate | None:
-        """None for the reference executor. Raises ProgramError if the Program cannot run at all."""
+    def gpu_for(self, program: Program, where: torch.device) -> Gpu | None:
+        """None for the reference executor. Raises ProgramError if the options or the device rule the Program out."""
         if program.products and program.precision == "split" and self.options.fp32 == "native":
             raise ProgramError('the option fp32="native" leaves float32 products to cuBLAS')
-        return estimate(program, inputs, sizes, self.gpu or _gpu_of(where), absorbed) if self.uses_kernels else None
+        return (self.gpu or _gpu_of(where)) if self.uses_kernels else None
 
     def refusal(self, region: Region) -> str | None:
         program = region.program
         try:
-            cost = self.cost(program, layouts(region), region.example_sizes, region.device, region.absorbed)
+            if (gpu := self.gpu_for(program, region.device)) is None:
+                return None
+            cost = estimate(program, layouts(region), region.example_sizes, gpu, region.absorbed, region.demanded)
         except ProgramError as error:
             return str(error)
-        if cost is None or self.options.force:
+        if self.options.force:
             return None
         depth = region.example_inputs[program.products[0].args[0].position].shape[1] if program.products else None
         if program.precision == "split" and depth is not None and depth < _MIN_SPLIT_DEPTH:

@@ -16,6 +16,7 @@ from fxfuse.debug.entry import RegionReport
 from fxfuse.failure import VerificationError, warn_once
 from fxfuse.ir import reference
 from fxfuse.ir.program import Program, parse
+from fxfuse.kernels.target import Layout, is_empty
 from fxfuse.runtime import op
 
 log = logging.getLogger(__name__)
@@ -47,8 +48,8 @@ print(f"{{REGION}}: the results are right")
 
 def fault_in(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int], outputs: Sequence[Tensor]) -> str | None:
     """Describes the first output with an element that rounding cannot explain, if there is one."""
-    if 0 in sizes[:2] or not all(tensor.numel() for tensor in inputs):
-        return None  # no kernel runs
+    if is_empty([*map(Layout.of, inputs)], sizes):
+        return None
     firsts: dict[int, str] = {}
     counts = [0] * len(outputs)
     with torch.no_grad():

@@ -85,11 +85,10 @@ def _struct(name: str, argument: Struct) -> str:
 
 def _tensor_map(name: str, argument: TensorMap) -> str:
     (rows, columns), itemsize = argument.view.layout.shape, argument.view.layout.dtype.itemsize
-    element = "UINT16" if itemsize == 2 else "TFLOAT32" if argument.round_to_tf32 else "UINT32"
     geometry = f"{rows}, {columns}, {argument.pitch}, {argument.box_rows}, {argument.box_bytes // itemsize}"
     geometry += f", CU_TENSOR_MAP_SWIZZLE_{argument.box_bytes}B"
     pointer = _pointer(argument.view.address)
-    return f"auto {name} = host::tensor_map(CU_TENSOR_MAP_DATA_TYPE_{element}, {pointer}, {geometry});"
+    return f"auto {name} = host::tensor_map({argument.element}, {pointer}, {geometry});"
 
 
 def _pointer(address: Address) -> str:

@@ -73,7 +73,7 @@ class _Regions:
     def name(self, call: fx.Node) -> str:
         arguments: Any = fx.map_arg(call.args, lambda node: node.meta["val"])
         inputs, sizes, text = arguments
-        layouts = tuple(Layout(tuple(x.shape), x.stride(), x.dtype, _aligned(x)) for x in inputs)
+        layouts = tuple(map(Layout.of_example, inputs))
         if (key := (text, layouts, tuple(sizes))) not in self._names:
             number = len(self.plans)
             self._names[key] = f"_fxfuse_region{number}"
@@ -187,12 +187,9 @@ def _literal(value: Any, names: dict[Any, str]) -> str:
     raise UsageError(f"the model uses a {type(value).__name__}, which export cannot write")
 
 
-def _aligned(x: Tensor) -> bool:
-    return bool(x.storage_offset() * x.dtype.itemsize % VECTOR_BYTES == 0)
-
-
 def _layout(x: Tensor) -> str:
-    return f"_FxfuseLayout({tuple(x.shape)}, {x.stride()}, {x.dtype}{', aligned=False' * (not _aligned(x))})"
+    aligned = x.storage_offset() * x.dtype.itemsize % VECTOR_BYTES == 0  # of any rank, unlike a Layout
+    return f"_FxfuseLayout({tuple(x.shape)}, {x.stride()}, {x.dtype}{', aligned=False' * (not aligned)})"
 
 
 def _block(text: str) -> str:

@@ -16,6 +16,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -37,8 +38,11 @@ class Output:
     value: Value
     padded: bool = False  # rows are a multiple of ROW_PADDING apart, so that an odd width stays aligned
 
-    def row_stride(self, columns: int) -> int:
-        return -(-columns // ROW_PADDING) * ROW_PADDING if self.padded else columns
+    def layout(self, sizes: Sequence[int]) -> tuple[tuple[int, int], tuple[int, int], torch.dtype]:
+        """The shape, strides and dtype that every executor gives it."""
+        rows, columns = self.value.extent.shape(*sizes[:2])
+        pitch = -(-columns // ROW_PADDING) * ROW_PADDING if self.padded else columns
+        return (rows, columns), (pitch, 1), self.value.dtype
 
 
 @dataclass(frozen=True)

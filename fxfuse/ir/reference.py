@@ -14,13 +14,9 @@ from fxfuse.ir.value import Value
 
 
 def allocate(program: Program, sizes: Sequence[int], device: torch.device) -> list[Tensor]:
-    """Uninitialised outputs, with the strides that every executor returns."""
-    tensors = []
-    for output in program.outputs:
-        shape = output.value.extent.shape(*sizes[:2])
-        strides = (output.row_stride(shape[1]), 1)
-        tensors.append(torch.empty_strided(shape, strides, dtype=output.value.dtype, device=device))
-    return tensors
+    """Uninitialised outputs."""
+    layouts = (output.layout(sizes) for output in program.outputs)
+    return [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
 
 
 def run(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:

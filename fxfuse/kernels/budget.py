@@ -13,7 +13,7 @@ from fxfuse.kernels.target import Layout
 from fxfuse.kernels.tiling import Schedule, Tiling
 
 _BARRIER_BYTES = 16
-_MAX_STREAMS = 2
+_STREAMED_COLUMNS = 128  # of a chunk, over all the streams
 _MIN_STAGES, _ENOUGH_STAGES, _MAX_STAGES = 2, 4, 12
 
 
@@ -52,12 +52,10 @@ def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) 
     stage = tiling.stage_bytes(schedule.matmul.split) + _BARRIER_BYTES
     scratch = 2 * (_scratch_bytes(epilogue, tiling) + _BARRIER_BYTES)
     stores = any(uses_patches(value, tiling) for value in epilogue.all_stores)
-    kept = [epilogue.finish.kept] if epilogue.finish and epilogue.finish.kept else []
-    reduced = [each.operands[0] for each in epilogue.partials + (epilogue.finish.reductions if epilogue.finish else ())]
-    first_pass = ancestry([*epilogue.stores, *kept, *reduced])
-    inputs = [value for value in first_pass if value.op == "input" and uses_patches(value, tiling)]
-    # Of the CTAs that split K not all finish the tile, and the rest could not leave with loads in flight.
-    streams = tuple(value for value in inputs if tiling.splits == 1 and layouts[value.position].fits_tma)[:_MAX_STREAMS]
+    reduced = [each.operands[0] for each in epilogue.accumulators]
+    first_pass = ancestry([*epilogue.stores, *filter(None, [epilogue.kept]), *reduced])
+    inputs = [value for value in first_pass if _may_stream(value, tiling, layouts)]
+    streams = tuple(inputs[: _STREAMED_COLUMNS // tiling.chunk_columns])
     patch = 8 * 16 * tiling.chunk_columns * 2  # one for each consumer warp
     for store_patches, depth in ((4, 2), (2, 2), (1, 2), (1, 1))[tiling.chunk_columns == 64 :]:
         fixed = scratch + store_patches * stores * patch + len(streams) * depth * (patch + 8 * 8)
@@ -67,6 +65,13 @@ def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) 
     if stages < _MIN_STAGES or stages * (stage - _BARRIER_BYTES) < tiling.gathered_bytes:  # they land in the ring
         return None
     return Budget(stages, store_patches * stores, streams, depth, fixed + stages * stage)
+
+
+def _may_stream(value: Value, tiling: Tiling, layouts: tuple[Layout, ...]) -> bool:
+    # Of the CTAs that split K not all finish the tile, and the rest could not leave with loads in flight.
+    if value.op != "input" or not tiling.has_patches or tiling.splits > 1:
+        return False
+    return value.extent == TILE and value.dtype.itemsize <= 2 and layouts[value.position].fits_tma
 
 
 def _scratch_bytes(epilogue: Epilogue, tiling: Tiling) -> int:

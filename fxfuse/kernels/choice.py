@@ -53,7 +53,7 @@ def matmul_of(program: Program, layouts: Sequence[Layout]) -> Matmul:
 def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> list[Choice]:
     """The ways to run a lowered Program, fastest first."""
     matmul, choices = matmul_of(program, layouts), []
-    for tiling in [only] if only else _variants(program, matmul, candidates(matmul, gpu)):
+    for tiling in [only] if only else _variants(program, matmul, _with_narrow(program, candidates(matmul, gpu))):
         schedule, stages = Schedule(tiling, matmul, gpu), _stages(program, tiling)
         if stages and stages.epilogue and (fit := budget(schedule, stages.epilogue, layouts)):
             choices.append(Choice(schedule, stages, fit))
@@ -64,6 +64,15 @@ def _stages(program: Program, tiling: Tiling) -> Stages | None:
     if tiling.row_ctas:
         return cut_whole_rows(program, tiling.chunk_columns)
     return cut(program, tiling.chunk_columns, tiling.sweep_rows)
+
+
+def _with_narrow(program: Program, tilings: Iterable[Tiling]) -> Iterator[Tiling]:
+    """Narrow chunks are worth costing where an epilogue reads tiles beside a large one of its own."""
+    reads_tiles = any(value.op == "input" and is_element(value) for value in program.values)
+    for tiling in tilings:
+        yield tiling
+        if reads_tiles and tiling.has_patches and tiling.chunk_j == 64 and tiling.slabs * tiling.width >= 256:
+            yield replace(tiling, max_chunk=32)
 
 
 def _variants(program: Program, matmul: Matmul, tilings: Iterable[Tiling]) -> Iterator[Tiling]:

@@ -18,7 +18,7 @@ from fxfuse.kernels.lowering import lower, with_sums
 from fxfuse.kernels.plan import round_up
 from fxfuse.kernels.rates import Rates, rates_of, speeds_of
 from fxfuse.kernels.stages import cut
-from fxfuse.kernels.target import Gpu, Layout
+from fxfuse.kernels.target import Gpu, Layout, is_empty
 
 # A region must win by more than the model can be wrong: these shares of our time, or of that of Inductor's kernels.
 _MARGIN, _UNMEASURED_MARGIN, _TRITON_MARGIN = 0.01, 0.25, 0.15
@@ -43,17 +43,24 @@ class Estimate:
 
 
 def estimate(
-    program: Program, layouts: Sequence[Layout], sizes: Sequence[int], gpu: Gpu, absorbed: bool = False
+    program: Program,
+    layouts: Sequence[Layout],
+    sizes: Sequence[int],
+    gpu: Gpu,
+    absorbed: bool = False,
+    demanded: Sequence[int] = (),
 ) -> Estimate:
     """Raises ProgramError where the kernels cannot run the Program at all.
 
     `absorbed` says that Inductor would not store the Program's tiles, but compute them in the kernel that reads them.
+    `demanded` numbers the inputs that it stores only for us, each in a kernel of its own.
     """
     check_limits(program, layouts, sizes)
-    if 0 in sizes[:2] or not all(layout.bytes for layout in layouts):
+    if is_empty(layouts, sizes):
         return Estimate(0, 0, pays=False)
     (m, n), rates = sizes[:2], rates_of(gpu)
     ours, sweeps = _our_us(program, layouts, m, n, gpu)
+    ours += sum(_TRITON_LAUNCH + 2 * rates.memory * layouts[position].bytes / 1e6 for position in demanded)
     pairs = dict.fromkeys(value.args[:2] for value in program.values if value.op in ("dot", "dot_sum"))
     operands = [(layouts[left.position], layouts[right.position]) for left, right in pairs]
     cublas = sum(_cublas_us(left, right, program.precision, gpu) for left, right in operands)

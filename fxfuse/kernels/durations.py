@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.value import Value
-from fxfuse.kernels.budget import Budget, is_element
+from fxfuse.kernels.budget import Budget, is_element, uses_patches
 from fxfuse.kernels.operands import sides
 from fxfuse.kernels.plan import ceil_div
 from fxfuse.kernels.rates import Rates
@@ -38,18 +38,19 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, rates: Rates
     m, n, _ = matmul.shape
     area = tiling.groups * tiling.slabs * 64 * tiling.width / _FULL_TILE
     loop = ceil_div(matmul.blocks, tiling.splits) * _stage_us(schedule, budget, area, rates)
-    work = _epilogue_work(schedule, epilogue, rates)
+    work = _epilogue_work(schedule, epilogue, budget, rates)
     overflow = max(0, work * tiling.j / 2 * 16 / 1024 - _INSTRUCTION_CACHE_KIB)
     finish = rates.instruction * work * area / tiling.products * (1 + rates.fetch / 10 * min(overflow, 32))
-    held = len(budget.streams) + 2 * bool(epilogue.finish and epilogue.finish.kept)
-    if held > 1 and tiling.slabs * tiling.width > 256:  # the largest tile leaves an epilogue 48 registers
+    held = len(budget.streams) + 2 * bool(epilogue.kept)
+    if held * tiling.chunk_j > 64 and tiling.slabs * tiling.width > 256:  # that leaves an epilogue 48 registers
         finish *= rates.spill
     finish += rates.exchange * (tiling.row_ctas > 1)
     waves = ceil_div(schedule.tiles, schedule.resident_clusters)
     inputs = [value for value in epilogue.values if value.op == "input" and is_element(value)]
     read, written = megabytes(inputs, m, n), megabytes(epilogue.all_stores, m, n)
     if tiling.pingpong:
-        alone = rates.tile + rates.alone * finish
+        # Two CTAs that share their loads also share each other's stalls.
+        alone = rates.tile + rates.alone * finish * (1 + rates.coupling * (tiling.multicast > 1))
         busy = loop + alone + (waves - 1) * slowest(loop + rates.drag * alone, (loop + alone) / 2)
     else:
         # All CTAs reach their epilogues together, and then wait for memory together.
@@ -59,7 +60,8 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, rates: Rates
         memory *= rates.reread
     packing = sum(rates.follow * sum(s.packed) + rates.memory * s.packing_bytes / 1e6 for s in sides(matmul, tiling))
     gathering = rates.gather * (tiling.splits > 1) + rates.partial * tiling.gathered_bytes / 1e3
-    return rates.launch + slowest(busy, memory) + rates.clash * min(busy, memory) + packing + gathering
+    launch = rates.launch + rates.pairing * (tiling.multicast > 1)
+    return launch + slowest(busy, memory) + rates.clash * min(busy, memory) + packing + gathering
 
 
 def _stage_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> float:
@@ -78,16 +80,18 @@ def _stage_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> 
     return slowest(multiply, cache, rates.load * tiling.stage_bytes(split) / 1e3, rates.latency / (budget.stages - 1))
 
 
-def _epilogue_work(schedule: Schedule, epilogue: Epilogue, rates: Rates) -> float:
+def _epilogue_work(schedule: Schedule, epilogue: Epilogue, budget: Budget, rates: Rates) -> float:
     """Instructions for each element."""
     tiling, elements = schedule.tiling, [value for value in epilogue.values if is_element(value)]
-    work = instructions(elements) + rates.second * bool(epilogue.finish and epilogue.finish.kept)
-    for accumulator in epilogue.partials + (epilogue.finish.reductions if epilogue.finish else ()):
+    work = instructions(elements) + rates.second * bool(epilogue.kept)
+    for accumulator in epilogue.accumulators:
         across_lanes = (accumulator.axis == "ROWS") != tiling.swapped and accumulator.state != "Pick"
         work += _STATE_COSTS.get(accumulator.state, 1) + across_lanes * STATE_BYTES[accumulator.state] * 0.75
     for value in (*filter(is_element, epilogue.all_stores), *(value for value in elements if value.op == "input")):
-        direct = value.dtype.itemsize < 4 and not (value.dtype.itemsize == 2 and tiling.has_patches)
-        work += rates.store * (4 if direct else value.dtype.itemsize) / value.extent.span**0.5
+        if value in budget.streams or (value.op != "input" and uses_patches(value, tiling)):
+            work += rates.store + rates.patch / tiling.chunk_j
+        else:
+            work += rates.direct * max(4, value.dtype.itemsize) / value.extent.span**0.5
     return work
 
 

@@ -213,7 +213,7 @@ class EpilogueWriter:
         )
 
     def _patch_map(self, view: View) -> TensorMap:
-        return TensorMap(view, _PATCH_ROWS, box_bytes=2 * self.schedule.tiling.chunk_columns)
+        return TensorMap(view, _PATCH_ROWS, box_bytes=view.layout.dtype.itemsize * self.schedule.tiling.chunk_columns)
 
     def _access(self, value: Value, view: View) -> str:
         """COUNT and SPAN, of `direct.cuh`."""

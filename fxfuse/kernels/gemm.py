@@ -48,7 +48,7 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
         f"  using Operand = {operand};",
         _constants(SLABS=tiling.slabs, WIDTH=tiling.width, PRODUCTS=tiling.products, MULTICAST=tiling.multicast),
         _constants(SWAPPED=tiling.swapped, PINGPONG=tiling.pingpong, SPLIT_K=tiling.splits > 1),
-        _constants(ROW_CTAS=max(tiling.row_ctas, 1)),
+        _constants(ROW_CTAS=max(tiling.row_ctas, 1), CHUNK_J=tiling.chunk_j),
         _constants(A_K_MAJOR=a.k_major, B_K_MAJOR=b.k_major),
         _constants(STAGES=budget.stages, STORE_PATCHES=budget.store_patches),
         _constants(STREAMS=len(budget.streams), STREAM_DEPTH=budget.stream_depth),

@@ -47,7 +47,13 @@ class TensorMap:
     view: View
     box_rows: int
     round_to_tf32: bool = False
-    box_bytes: int = 128  # or 64
+    box_bytes: int = 128  # or 64 or 32
+
+    @property
+    def element(self) -> str:
+        """The name of the driver's type."""
+        kind = "TFLOAT32" if self.round_to_tf32 else f"UINT{8 * self.view.layout.dtype.itemsize}"
+        return f"CU_TENSOR_MAP_DATA_TYPE_{kind}"
 
     @property
     def pitch(self) -> int:

@@ -27,10 +27,8 @@ def plan(
     """The launches of one call, whose sizes are all positive. `tiling` overrules the cost model's choice."""
     check_limits(program, layouts, sizes)
     inputs = [View(Address(number), layout) for number, layout in enumerate(layouts)]
-    outputs = []
-    for number, output in enumerate(program.outputs, len(inputs)):
-        shape = output.value.extent.shape(*sizes[:2])
-        outputs.append(View(Address(number), Layout(shape, (output.row_stride(shape[1]), 1), output.value.dtype)))
+    numbered = enumerate(program.outputs, len(inputs))
+    outputs = [View(Address(number), Layout(*output.layout(sizes))) for number, output in numbered]
     planner = _Planner(gpu, Workspace(len(inputs) + len(outputs)), tiling)
     planner.run(program, inputs, outputs, sizes)
     return Plan(tuple(planner.launches), planner.workspace.bytes)

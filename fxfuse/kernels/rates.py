@@ -15,6 +15,7 @@ class Rates:
     """Microseconds, unless it says otherwise."""
 
     launch: float = 4.96  # of the first kernel, with its first loads
+    pairing: float = 0.3  # more, for one whose CTAs multicast
     follow: float = 2.18  # of each later one
     memory: float = 0.341  # for a MB of device memory
     evict: float = 0.092  # more for each of the first MBs, which push written lines out of L2
@@ -28,8 +29,11 @@ class Rates:
     tile: float = 0.106  # between two tiles' main loops
     instruction: float = 0.232  # for each element of a 128 x 256 tile, with both warpgroups at work
     alone: float = 2.09  # times that, beside the other warpgroup's main loop
+    coupling: float = 0.05  # the share by which multicast lengthens that
     drag: float = 0.0543  # the share of an epilogue that ping-pong does not hide
-    store: float = 0.706  # instructions, in effect, for each byte of an element that is stored or streamed
+    store: float = 1.0  # instructions, in effect, for an element that goes through a patch
+    patch: float = 25.0  # the same, for each row of a patch
+    direct: float = 0.706  # the same, for each byte of an element that is loaded or stored directly
     burst: float = 0.108  # for a MB that an epilogue stores while no main loop runs
     wait: float = 0.197  # the same, for a MB that it loads
     second: float = 4.87  # instructions, in effect, for a second pass over a tile in registers

@@ -64,6 +64,15 @@ class Epilogue:
         return self.stores + (self.finish.stores if self.finish else ())
 
     @property
+    def accumulators(self) -> tuple[Accumulator, ...]:
+        """Those that leave partial states, and those that are finished here."""
+        return self.partials + (self.finish.reductions if self.finish else ())
+
+    @property
+    def kept(self) -> Value | None:
+        return self.finish.kept if self.finish else None
+
+    @property
     def picks(self) -> list[Accumulator]:
         return [each for each in self.partials if each.state == "Pick"]
 

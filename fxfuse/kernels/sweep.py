@@ -41,6 +41,7 @@ class _Writer:
         self.written: set[Value] = set()
         self.states: dict[Accumulator, str] = {}
         self.runs = 0
+        self.waited = False
 
     def launch(self) -> Launch:
         source, team = self.source, self.team
@@ -60,6 +61,11 @@ class _Writer:
                 source.line(f"team.store({source.tensor(f'{name}_out', self.frame.destination(value))}, {name});")
         name = kernel_name("finish", (value for value in self.sweep.values if value not in self.sweep.loads))
         return source.launch(name, ceil_div(self.shape[0] * self.shape[1], team.threads // team.size), team.threads)
+
+    def _wait(self) -> None:
+        if not self.waited:
+            self.source.line("follow_previous_kernel();")
+        self.waited = True
 
     def _choose_team(self) -> _Team:
         """There are few classes, so that a new batch size seldom needs a new kernel."""
@@ -114,6 +120,8 @@ class _Writer:
     def _define(self, roots: Sequence[Value]) -> None:
         """Writes the values that the whole team shares, each when it is first needed."""
         frame, source = self.frame, self.source
+        if roots:
+            self._wait()
         for value in ancestry(roots, {*self.written, *self.sweep.loads, *frame.stages.accumulators}):
             if value in self.written:
                 continue
@@ -135,7 +143,8 @@ class _Writer:
             partials = self.frame.partials_parameter(self.source, accumulator)
             slots = self.frame.partials[accumulator][1]
             members = self.team.size if self.team.interleaved else min(self.team.size, 4 if slots <= 16 else 32)
-            merge = f"team.merge<{1 if accumulator.state == 'Pick' else members}>({partials})"
+            members = 1 if accumulator.state == "Pick" else members
+            merge = f"team.merge<{members}, {_batch(slots, members)}>({partials})"
             self.source.line(f"const auto {self.states[accumulator]} = {merge};")
         operands = [self._length_parameter(accumulator.source), *map(self.frame.name, value.args[1:])]
         return f"{self.states[accumulator]}.{value.op}({', '.join(operands)})"
@@ -165,6 +174,9 @@ class _Writer:
         axis = "ROWS" if extent.rows != self.segment.rows else "COLUMNS"
         ragged = str(self._length(extent) % vector != 0).lower()
         source.line(f"auto {run} = team.sweep<{axis}, {vector}, {pieces}, {ragged}>({self._length_parameter(extent)});")
+        for value in (value for value in streamed if value.op == "input" and not self.waited):
+            source.line(f"{run}.prefetch({tensor(value, 'in', frame.view(value))});")
+        self._wait()
         # The first step's loads are in flight while partial states are merged.
         for value in streamed:
             source.line(f"auto {run}_{frame.name(value)} = {load(value)};")
@@ -175,6 +187,8 @@ class _Writer:
                 source.line(f"const auto {name} = {f'{run}_{name}' if value in streamed else load(value)};")
             source.declare_arrays(computed, frame.name, str(vector * pieces))
             with source.block(f"UNROLL for (int e = 0; e < {vector * pieces}; ++e)"):
+                if self.segment == SCALAR and vector == 1:  # one CTA does it all, and may have few elements
+                    source.line(f"if (!{run}.valid(e)) break;")
                 for value in computed:
                     source.line(f"{element(value)} = {frame.computed(source, value, [*map(element, value.args)])};")
             for value in stores:
@@ -201,6 +215,10 @@ class _Writer:
             return 1
         vector = max(4, VECTOR_BYTES // max([2, *(view.layout.dtype.itemsize for view in views)]))
         return vector if self.segment.span == WHOLE or self._length(extent) % vector == 0 else 1
+
+
+def _batch(slots: int, members: int) -> int:
+    return 1 if slots <= members else 4
 
 
 def _ratio(value: Value, extent: Extent) -> str:

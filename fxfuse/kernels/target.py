@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,6 +53,13 @@ class Layout:
         (rows, columns), (row_stride, column_stride) = tensor.shape, tensor.stride()
         return Layout((rows, columns), (row_stride, column_stride), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES == 0)
 
+    @staticmethod
+    def of_example(tensor: torch.Tensor) -> Layout:
+        """For a tensor with no data, whose storage will be aligned."""
+        (rows, columns), (row_stride, column_stride) = tensor.shape, tensor.stride()
+        aligned = tensor.storage_offset() * tensor.dtype.itemsize % VECTOR_BYTES == 0
+        return Layout((rows, columns), (row_stride, column_stride), tensor.dtype, aligned)
+
     @property
     def transposed(self) -> Layout:
         return Layout(self.shape[::-1], self.strides[::-1], self.dtype, self.aligned)
@@ -70,3 +78,8 @@ class Layout:
     @property
     def bytes(self) -> int:
         return self.shape[0] * self.shape[1] * self.dtype.itemsize
+
+
+def is_empty(layouts: Sequence[Layout], sizes: Sequence[int]) -> bool:
+    """Whether M, N or K is 0. No kernel runs such a call."""
+    return 0 in sizes[:2] or not all(layout.bytes for layout in layouts)

@@ -60,6 +60,7 @@ class Tiling:
     sweep_rows: bool = False  # see stages.cut
     row_ctas: int = 0  # if not 0, so many CTAs hold whole rows between them; see stages.cut_whole_rows
     portable: bool = False  # the kernel of portable.cuh, not that of gemm.cuh
+    max_chunk: int = 64  # along J; 32 halves the registers and the patches that an epilogue needs
 
     def __str__(self) -> str:
         flags = [
@@ -68,6 +69,7 @@ class Tiling:
         ]
         flags += ["multicast"] * (self.multicast > 1) + [f"split {self.splits}"] * (self.splits > 1)
         flags += ["rows swept"] * self.sweep_rows + [f"rows in {self.row_ctas}"] * bool(self.row_ctas)
+        flags += ["narrow"] * (self.max_chunk < 64)
         return f"{self.groups * self.slabs * 64}x{self.width} {' '.join(flags)}"
 
     @property
@@ -98,8 +100,12 @@ class Tiling:
         return self.multicast * self.splits * max(self.row_ctas, 1)
 
     @property
+    def chunk_j(self) -> int:
+        return math.gcd(self.j, self.max_chunk)
+
+    @property
     def chunk_columns(self) -> int:
-        return 16 if self.swapped else math.gcd(self.j, 64)
+        return 16 if self.swapped else self.chunk_j
 
     @property
     def has_patches(self) -> bool:

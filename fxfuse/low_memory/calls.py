@@ -15,6 +15,7 @@ from fxfuse.ir import value as ir
 from fxfuse.ir.extent import COLUMN, LEFT, RIGHT, ROW, TILE, ProgramError
 from fxfuse.ir.program import Output, Program
 from fxfuse.judge import Judge
+from fxfuse.kernels.cost import estimate
 from fxfuse.kernels.target import Layout
 from fxfuse.low_memory.head import Exit, Head, Way, descendants
 from fxfuse.low_memory.lifting import Input, Lifter
@@ -58,7 +59,8 @@ def plan_call(head: Head, exits: Sequence[Exit], symbols: Symbols, judge: Judge,
     (m, n), k = examples[:2], symbols.example(head.matmul.left.shape[1])
     shapes = [{LEFT: (m, k), RIGHT: (k, n)}.get(value.extent) or value.extent.shape(m, n) for value in used]
     layouts = [Layout(shape, (shape[1], 1), value.dtype) for shape, value in zip(shapes, used, strict=True)]
-    judge.cost(program, layouts, examples, head.matmul.node.meta["val"].device)
+    if gpu := judge.gpu_for(program, head.matmul.node.meta["val"].device):
+        estimate(program, layouts, examples, gpu)  # raises if the kernels cannot run it
     return Call(head, program, [sources[value] for value in used], sizes, outputs, seed)
 
 

@@ -47,6 +47,7 @@ class Region:
     example_inputs: tuple[Tensor, ...]  # on the meta device
     example_sizes: tuple[int, ...]
     absorbed: bool  # whether the tiles that it stores are read only by kernels that Inductor could compute them in
+    demanded: tuple[int, ...]  # the tile inputs that Inductor would compute where they are used, and never store
     saves_traffic: bool  # false if Inductor would have done all the region's pointwise work in its next kernel
 
     @property
@@ -85,6 +86,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         example_inputs=tuple(operand.example(scope.symbols)[0] for operand in inputs),
         example_sizes=tuple(map(scope.symbols.example, scope.sizes)),
         absorbed=_is_absorbed(growth, stored),
+        demanded=tuple(i for i, value in enumerate(used) if value.extent == TILE and _is_demanded(growth, inputs[i])),
         saves_traffic=_saves_traffic(growth, program, stored),
     )
 
@@ -112,6 +114,12 @@ def _is_absorbed(growth: Growth, stored: list[fx.Node]) -> bool:
     tiles = [node for node in stored if growth.scope.placed[node].value.extent == TILE]
     readers = [reader for node in tiles for reader in outside_readers(growth, node)]
     return bool(tiles) and all(map(nodes.fuses_producers, readers))
+
+
+def _is_demanded(growth: Growth, operand: Operand) -> bool:
+    source = nodes.under_views(operand.node)
+    computed = nodes.is_pointwise(source) and source not in growth.context.order.claimed
+    return computed and not outside_readers(growth, source)
 
 
 def _saves_traffic(growth: Growth, program: Program, stored: list[fx.Node]) -> bool:

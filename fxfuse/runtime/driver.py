@@ -106,10 +106,9 @@ def _tensor_map(argument: TensorMap, pointers: Sequence[int]) -> cu.CUtensorMap:
 @functools.lru_cache(maxsize=4096)
 def _encode(argument: TensorMap, pointer: int) -> cu.CUtensorMap:
     shape, itemsize = argument.view.layout.shape, argument.view.layout.dtype.itemsize
-    element = "UINT16" if itemsize == 2 else "TFLOAT32" if argument.round_to_tf32 else "UINT32"
     return _checked(
         cu.cuTensorMapEncodeTiled(
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+            getattr(cu.CUtensorMapDataType, argument.element),
             2,
             pointer,
             [cu.cuuint64_t(shape[1]), cu.cuuint64_t(shape[0])],

@@ -53,11 +53,7 @@ class Executable:
         self._plan, self._index, self._device = plan, device_index, torch.device("cuda", device_index)
         self._context = driver.context(device_index)
         self._functions = [_function(each.kernel, each.shared_bytes, device_index) for each in plan.launches]
-        shapes = [output.value.extent.shape(*sizes[:2]) for output in program.outputs]
-        self._outputs = [
-            (shape, (output.row_stride(shape[1]), 1), output.value.dtype)
-            for output, shape in zip(program.outputs, shapes, strict=True)
-        ]
+        self._outputs = [output.layout(sizes) for output in program.outputs]
         # PyTorch's allocator hands out the same addresses step after step, so most calls encode nothing.
         self._encoded: dict[tuple[int, ...], list[driver.Arguments]] = {}
         self._configured: dict[int, list[driver.Configured]] = {}

@@ -11,7 +11,7 @@ from fxfuse.ir import reference
 from fxfuse.ir.extent import LEFT, RIGHT
 from fxfuse.ir.program import Program, parse
 from fxfuse.kernels.planner import plan
-from fxfuse.kernels.target import VECTOR_BYTES, Layout
+from fxfuse.kernels.target import VECTOR_BYTES, Layout, is_empty
 from fxfuse.kernels.tiling import Tiling
 from fxfuse.runtime.device import gpu_of
 from fxfuse.runtime.executable import Pending
@@ -46,7 +46,7 @@ def _runner(program: Program, inputs: Sequence[Tensor], sizes: tuple[int, ...], 
     check_inputs(program, layouts, sizes)
     if len({tensor.device for tensor in inputs}) > 1 or not inputs[0].is_cuda:
         raise ValueError("the inputs of a fused region must all be on one GPU")
-    if 0 not in sizes[:2] and all(layout.bytes for layout in layouts):
+    if not is_empty(layouts, sizes):
         try:
             tiling = _tuned(program, inputs, sizes) if tune else None
             return prepare(program, layouts, sizes, inputs[0].get_device(), tiling).result()

@@ -23,6 +23,7 @@ HALF_TILINGS = [
     Tiling(1, 192),
     Tiling(1, 128, splits=2),
     Tiling(1, 64, splits=4),
+    Tiling(1, 256, splits=4),
     Tiling(2, 128, pingpong=True),
     Tiling(1, 256, pingpong=True, multicast=2),
     Tiling(1, 64, pingpong=True),
@@ -60,6 +61,11 @@ def every_schedule():
     for name in ("extremes", "add_norm", "gate_backward"):
         yield _case(name, BF16, (2200, 72, 20008), PINGPONG)
         yield _case(name, BF16, (2200, 72, 20008), COOPERATIVE)
+    for name in ("side_inputs", "dropout_add", "swiglu_backward", "gelu_backward", "add_norm", "group_norm"):
+        yield _case(name, BF16, (2200, 72, 5008), replace(PINGPONG, max_chunk=32))
+        yield _case(name, F16, (2200, 72, 5008), replace(COOPERATIVE, max_chunk=32))
+    yield _case("dropout_add", BF16, (2200, 72, 5008), PINGPONG)
+    yield _case("dropout_add", F32, (2200, 72, 5008), SPLIT)
     for name in ("softmax", "add_norm", "stacked"):
         for shape in ((2200, 72, 768), (300, 72, 8192), (40, 72, 40001)):
             yield _case(name, BF16, shape, replace(PINGPONG, sweep_rows=True))
@@ -74,6 +80,7 @@ def whole_rows():
         yield _case(name, BF16, (20000, 72, 760), Tiling(2, 192, pingpong=True, row_ctas=4))
         yield _case(name, F16, (20000, 72, 101), Tiling(1, 128, pingpong=True, row_ctas=1))
         yield _case(name, F32, (9000, 72, 333), Tiling(1, 128, row_ctas=3))
+    yield _case("gated_norm", BF16, (20000, 72, 760), Tiling(2, 192, pingpong=True, row_ctas=4, max_chunk=32))
     yield _case("argmax", BF16, (9000, 72, 2000), Tiling(1, 256, row_ctas=8))
     yield _case("softmax", BF16, (9000, 72, 512), Tiling(1, 256, pingpong=True, row_ctas=2))
 

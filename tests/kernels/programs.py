@@ -108,6 +108,19 @@ def gate_backward(b):
 
 
 @program
+def swiglu_backward(b):
+    gradient, gate, up = b.linear(bias=False), b.input(TILE), b.input(TILE)
+    opening = v.pointwise("sigmoid", gate)
+    slope = b.op("mul", opening, b.op("add", b.op("mul", gate, b.op("sub", 1.0, opening)), 1.0))
+    return [b.op("mul", gradient, b.op("silu", gate)), b.op("mul", b.op("mul", gradient, up), slope)]
+
+
+@program
+def dropout_add(b):
+    return [b.op("add", b.op("where", b.input(TILE, torch.bool), b.op("mul", b.linear(), 2.0), 0.0), b.input(TILE))]
+
+
+@program
 def gelu_backward(b):
     result = b.op("mul", b.linear(bias=False), b.op("gelu_slope", b.input(TILE)))
     return [result, b.reduce("sum", result, COLUMN)]

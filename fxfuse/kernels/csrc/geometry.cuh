@@ -22,6 +22,7 @@ struct split_f32 { u32 bits; };
 //     ROW_CTAS                CTAs that are neighbours along J and together hold whole rows; see rows.cuh
 //     A_K_MAJOR, B_K_MAJOR    whether an operand is contiguous along K
 //     STAGES                  blocks of K in flight
+//     CHUNK_J                 16, 32 or 64; see tile.cuh
 //     STORE_PATCHES, STREAMS, STREAM_DEPTH    see patches.cuh
 template <class Tiling> struct Geometry : Tiling {
   using T = Tiling;
@@ -30,7 +31,6 @@ template <class Tiling> struct Geometry : Tiling {
   static constexpr int A_PRODUCTS = T::SWAPPED ? T::PRODUCTS : 1, B_PRODUCTS = T::PRODUCTS / A_PRODUCTS;
   static constexpr int GROUPS = T::PINGPONG ? 1 : 2;  // warpgroups on one tile
   static constexpr int I = 64 * T::SLABS / A_PRODUCTS, J = T::WIDTH / B_PRODUCTS;  // what one warpgroup finishes
-  static constexpr int CHUNK_J = J % 64 == 0 ? 64 : J % 32 == 0 ? 32 : 16;  // see tile.cuh
   static constexpr int CTA_I = GROUPS * I, CLUSTER_I = T::MULTICAST * CTA_I;
   static constexpr int A_BYTES = GROUPS * T::SLABS * 64 * 128, B_BYTES = T::WIDTH * 128;
   static constexpr int STAGE_BYTES = A_BYTES + B_BYTES * (SPLIT ? 2 : 1);

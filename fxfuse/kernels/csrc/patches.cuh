@@ -1,4 +1,4 @@
-// Moves chunks of 16-bit elements through shared memory, so that global memory sees whole sectors.
+// Moves chunks of 16-bit elements, and masks that are read, through shared memory, so that global memory sees whole sectors.
 //
 // A patch is one warp's chunk: 16 swizzled rows of 64 or 32 elements. Each warp owns STORE_PATCHES for its outputs, then
 // STREAM_DEPTH for each of its STREAMS of inputs, so no warp waits for another. The tile must not be swapped.
@@ -11,15 +11,39 @@ template <class G> constexpr int PATCH_BYTES = 16 * G::CHUNK_J * 2;
 template <class G> constexpr int STREAM_PATCHES = G::STREAMS * G::STREAM_DEPTH;  // each has a barrier
 template <class G> constexpr int WARP_PATCH_BYTES = (G::STORE_PATCHES + STREAM_PATCHES<G>) * PATCH_BYTES<G>;
 
-// The offset of a row's 16-byte unit. Rows of 64 bytes take the 64-byte swizzle, which changes every second row.
-template <class G> DEVICE u32 in_patch(int row, int unit) {
-  return G::CHUNK_J == 64 ? swizzled(row, unit) : row * 64 + (unit ^ row / 2 % 4) * 16;
+// The offset of a row's 16-byte unit. Rows of under 128 bytes take a narrower swizzle, which changes every 128 bytes.
+template <class G, int ELEMENT_BYTES = 2> DEVICE u32 in_patch(int row, int unit) {
+  constexpr int UNITS = G::CHUNK_J * ELEMENT_BYTES / 16;
+  return (row * UNITS + (unit ^ row * UNITS / 8 % UNITS)) * 16;
 }
 
 // This lane's row address for the four matrices that hold a thread's elements from `first`, a multiple of 8.
 template <class G> DEVICE u32 matrix_row(u32 patch, int first) {
   const int lane = threadIdx.x % 32;
   return patch + in_patch<G>(lane % 16, first / 4 + lane / 16);
+}
+
+// A thread's elements of a mask, two neighbours in each word.
+template <int SIZE> struct MaskBytes {
+  u32 pairs[SIZE / 2];
+
+  DEVICE bool operator[](int e) const { return pairs[e / 2] & 0xff << e % 2 * 8; }
+};
+
+template <class T, class G> DEVICE auto read_patch(u32 patch) {
+  constexpr int SIZE = Tile<G>::CHUNK_SIZE;
+  if constexpr (same<T, bool>) {
+    const int lane = threadIdx.x % 32;
+    MaskBytes<SIZE> mask;
+    UNROLL for (int e = 0; e < SIZE; e += 2) {
+      mask.pairs[e / 2] = load_shared_pair(patch + in_patch<G, 1>(lane / 4 + e % 4 * 4, e / 8) + e % 8 / 4 * 8 + lane % 4 * 2);
+    }
+    return mask;
+  } else {
+    Packet<T, SIZE> packed;
+    UNROLL for (int e = 0; e < SIZE; e += 8) load_matrices(packed.storage.at + e / 2, matrix_row<G>(patch, e));
+    return packed;
+  }
 }
 
 template <class T, class G, int SIZE> DEVICE u32 fill_patch(const Tile<G>& tile, const float (&values)[SIZE]) {
@@ -53,8 +77,8 @@ DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const Tensor<T>& tenso
 #pragma unroll 4
   for (int row = 0; row < rows; ++row, to += tensor.row_stride) {
     UNROLL for (int column = lane; column < lane + G::CHUNK_J; column += 32) {
-      const u32 word = load_shared(patch + in_patch<G>(row, column / 8) + column % 8 / 2 * 4);
-      if (column < columns) to[column] = T{u16(word >> lane % 2 * 16)};
+      const u32 bits = load_shared_pair(patch + in_patch<G>(row, column / 8) + column % 8 * 2);
+      if (column < columns) to[column] = T{u16(bits)};
     }
   }
 }
@@ -78,9 +102,8 @@ template <class G, class T, int NUMBER> struct Stream {
   }
 
   DEVICE auto next(Chunk chunk) const {
-    Packet<T, Tile<G>::CHUNK_SIZE> packed;
     mbarrier_wait(barrier(chunk), count(chunk) / G::STREAM_DEPTH % 2);
-    UNROLL for (int e = 0; e < Tile<G>::CHUNK_SIZE; e += 8) load_matrices(packed.storage.at + e / 2, matrix_row<G>(patch(chunk), e));
+    const auto packed = read_patch<T, G>(patch(chunk));
     fence_before_tma();
     __syncwarp();
     const Chunk later = after(chunk, G::STREAM_DEPTH);
@@ -101,7 +124,7 @@ template <class G, class T, int NUMBER> struct Stream {
   DEVICE u32 barrier(Chunk chunk) const { return tile.own.stream_barriers + 8 * slot(chunk); }
 
   DEVICE void request(Chunk chunk) const {
-    mbarrier_expect(barrier(chunk), PATCH_BYTES<G>);
+    mbarrier_expect(barrier(chunk), 16 * G::CHUNK_J * sizeof(T));
     tma_load<1>(patch(chunk), &map, barrier(chunk), column(chunk), row(chunk), tile.problem.policies.streams);
   }
 };

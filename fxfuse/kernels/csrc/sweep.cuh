@@ -47,6 +47,13 @@ template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
     return loaded;
   }
 
+  // Asks L2 for what `load` will read. This alone is safe while the previous kernel is still running.
+  template <class T, bool ALIGNED> DEVICE void prefetch(const Tensor<T, ALIGNED>& tensor) const {
+    UNROLL for (int t = 0; t < SIZE; t += VECTOR) {
+      if (valid(t)) prefetch_to_l2(&element(tensor, index(t)));
+    }
+  }
+
   template <class State, class Values, class... Operands>
   DEVICE void add(State& state, const Values& values, Operands... operands) const {
     decltype(State::neutral()) v[SIZE];
@@ -83,7 +90,6 @@ template <int SIZE, int THREADS, bool INTERLEAVED> struct Team {
     const u64 segment = present ? wanted : u64(rows) * columns - 1;
     row = columns == 1 ? segment : rows == 1 ? 0 : segment / u32(columns);
     column = columns == 1 ? 0 : segment - u64(row) * columns;
-    follow_previous_kernel();
   }
 
   // RATIO segments share an element of the tensor.
@@ -123,13 +129,18 @@ template <int SIZE, int THREADS, bool INTERLEAVED> struct Team {
   }
 
   // Every run of MEMBERS threads merges the slots for itself, which for few slots is quicker than sharing the result.
-  // Where it takes a whole warp, the first does it for the rest.
-  template <int MEMBERS, class State> DEVICE State merge(const Partials<State>& partials) const {
+  // Where it takes a whole warp, the first does it for the rest. A thread loads BATCH slots at once.
+  template <int MEMBERS, int BATCH, class State> DEVICE State merge(const Partials<State>& partials) const {
     constexpr bool DELEGATED = !INTERLEAVED && MEMBERS == 32 && SIZE > 32;
     State state;
     if (!DELEGATED || member < 32) {
-#pragma unroll 4
-      for (u32 slot = member % MEMBERS; slot < partials.slots.value; slot += MEMBERS) state.merge(partials.at(slot, row + column));
+      ROLLED for (u32 first = member % MEMBERS; first < partials.slots.value; first += BATCH * MEMBERS) {
+        State batch[BATCH];
+        UNROLL for (int b = 0; b < BATCH; ++b) {
+          if (first + b * MEMBERS < partials.slots.value) batch[b] = partials.at(first + b * MEMBERS, row + column);
+        }
+        state.merge(tree<BATCH>(batch, [](State a, State b) { return a.merge(b), a; }));
+      }
       state = combine<MEMBERS>(state);
     }
     if constexpr (DELEGATED) {

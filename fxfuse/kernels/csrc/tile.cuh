@@ -1,6 +1,6 @@
 // What an epilogue sees: a warpgroup's part of the product, in registers, a chunk at a time.
 //
-// A chunk is 16 x 64 of each warp's accumulators (narrower where 64 does not divide J). Element e of a thread lies at
+// A chunk is 16 x CHUNK_J of each warp's accumulators. Element e of a thread lies at
 //
 //            j:  0   1   2   3   4   5   6   7 | 8   9  ...        i = lane / 4 + 8 (e / 2 % 2)
 //     i = 0     e0  e1   .   .   .   .   .   . | e4  e5            j = 2 (lane % 4) + e % 2 + 8 (e / 4)
