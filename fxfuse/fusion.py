@@ -99,6 +99,7 @@ def contained() -> Iterator[None]:
         yield
     except Exception as error:
         log.debug("a pass failed", exc_info=True)
+        inductor.keep_out_of_cache()
         warn_once(f"a graph stays with Inductor, because a pass failed with {type(error).__name__}: {error}")
 
 

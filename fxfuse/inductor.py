@@ -9,7 +9,9 @@ import logging
 import operator
 import os
 import re
+import shutil
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +25,7 @@ from torch._functorch import config as autograd_config
 from torch._functorch.aot_autograd import get_aot_compilation_context, make_boxed_func
 from torch._inductor import compile_fx as compiler
 from torch._inductor import config, ir, list_mode_options, lowering
+from torch._inductor.codecache import FxGraphCache
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import reorder_for_locality, view_to_reshape
@@ -32,9 +35,15 @@ from torch._inductor.virtualized import V
 from torch._logging._internal import trace_log, trace_structured
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 GraphPass = Callable[[fx.Graph], None]
 Runner = Callable[[fx.GraphModule, str], Callable[..., Any]]
+
+# The keys of a node's metadata that say where in the user's model it came from.
+PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "seq_nr", "custom")
+
+_uncacheable = ContextVar("uncacheable", default=False)
 
 
 @dataclass
@@ -72,8 +81,22 @@ def settings(
 
 
 def compile_graph(gm: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Callable[..., Any]:
+    _uncacheable.set(False)
     # As config_patches, and not under config.patch, the passes also reach the backward, which compiles later.
-    return compiler.compile_fx(gm, inputs, config_patches=patches)  # type: ignore[return-value]
+    return compiler.compile_fx(gm, inputs, _compile_one, config_patches=patches)  # type: ignore[return-value]
+
+
+def keep_out_of_cache() -> None:
+    """For the graph that is being compiled. A failure of ours may pass, and the next process should try again."""
+    _uncacheable.set(True)
+
+
+def _compile_one(*args: Any, **details: Any) -> Any:
+    compiled = compiler.compile_fx_inner(*args, **details)
+    if _uncacheable.get() and (key := getattr(compiled, "_fx_graph_cache_key", None)):
+        shutil.rmtree(FxGraphCache._get_tmp_dir_for_key(key), ignore_errors=True)
+    _uncacheable.set(False)
+    return compiled
 
 
 def trace_graph(gm: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any], runner: Runner) -> Any:
@@ -165,6 +188,25 @@ def module_path(node: fx.Node) -> str:
     path = list(stack.values())[-1][0]  # Dynamo's spelling, such as L['self']._modules['layers'][0].mlp
     path = re.sub(r"^[LG]\[[^\]]*\]|\._modules|\._orig_mod", "", path)
     return re.sub(r"\['?([^'\]]*)'?\]", r".\1", path).lstrip(".")
+
+
+def dynamo_example(node: fx.Node) -> object:
+    """The fake result of a node in Dynamo's graph."""
+    return node.meta.get("example_value")
+
+
+def is_checkpointed(node: fx.Node) -> bool:
+    """Whether the partitioner has been told either to save the node or to compute it again."""
+    return "recompute" in node.meta
+
+
+def save_for_backward(node: fx.Node) -> None:
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def assign_to_pass(node: fx.Node, backward: bool) -> None:
+    """Tells the partitioner which half of the joint graph a new node belongs to."""
+    node.meta["partitioner_tag"] = "is_backward" if backward else "is_forward"
 
 
 def caller_sees(output: fx.Node, tensor: fx.Node) -> bool:

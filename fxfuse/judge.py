@@ -90,6 +90,7 @@ class Judge:
             with _noting_failure(failures, i):
                 job.result()
         if first := next(filter(None, failures), None):
+            inductor.keep_out_of_cache()
             warn_once(Topic("build", f"a region stays with Inductor, because {first}"))
         return failures
 

@@ -7,6 +7,7 @@ import contextlib
 import torch
 from torch import fx
 
+from fxfuse import inductor
 from fxfuse.failure import warn_once
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import TILE, ProgramError
@@ -80,7 +81,7 @@ def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
             node.graph.erase_node(node)
         raise
     for node, origin in made.items():
-        node.meta["partitioner_tag"] = "is_backward" if origin in backward else "is_forward"
+        inductor.assign_to_pass(node, backward=origin in backward)
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
     erase_unused(matmul.node.graph, [*replacements, *replacements.values()])

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from fxfuse import inductor
 from fxfuse.patterns.sizes import size_of
 
 
@@ -26,7 +27,7 @@ def mend_masks(graph: fx.Graph) -> bool:
         if node.target is not F.scaled_dot_product_attention:
             continue
         mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
-        if not isinstance(mask, fx.Node) or not _is_repeated(mask.meta.get("example_value")):
+        if not isinstance(mask, fx.Node) or not _is_repeated(inductor.dynamo_example(mask)):
             continue
         if mask not in mended:
             with graph.inserting_before(node):

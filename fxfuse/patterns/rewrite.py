@@ -14,6 +14,7 @@ import sympy
 import torch
 from torch import fx
 
+from fxfuse import inductor
 from fxfuse.ir.extent import ProgramError
 from fxfuse.patterns import nodes
 from fxfuse.patterns.alignment import SPACED
@@ -32,7 +33,6 @@ _ARITHMETIC = {
     "Max": torch.sym_max,
     "Min": torch.sym_min,
 }
-_PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "seq_nr", "custom")
 
 
 def rewrite(
@@ -177,6 +177,6 @@ class Emitter:
         return functools.reduce(lambda a, b: self.call(combine, a, b), map(self.size, terms))
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
-        node = nodes.emit(self.origin, _PROVENANCE, target, *args, **kwargs)
+        node = nodes.emit(self.origin, inductor.PROVENANCE, target, *args, **kwargs)
         self.made[node] = self.origin
         return node

@@ -7,9 +7,8 @@ import operator
 
 import torch
 from torch import fx
-from torch.utils.checkpoint import CheckpointPolicy
 
-from fxfuse import torch_internals
+from fxfuse import inductor, torch_internals
 from fxfuse.patterns import nodes
 from fxfuse.patterns.sizes import is_contiguous, shape_of
 
@@ -22,7 +21,7 @@ def steer(joint: fx.Graph) -> None:
     for node in list(joint.nodes):
         if nodes.name(node) == "aten.eq":
             _save_operand_of_extreme(node)
-        elif nodes.name(node) in nodes.MATMULS and "recompute" not in node.meta:
+        elif nodes.name(node) in nodes.MATMULS and not inductor.is_checkpointed(node):
             _save_slices_of_product(node)
 
 
@@ -55,7 +54,8 @@ def _save_slices_of_product(matmul: fx.Node) -> None:
     for part, example in zip(parts, examples, strict=True) if all(x is not None for x in examples) else ():
         with matmul.graph.inserting_after(part):
             mark = matmul.graph.call_function(_MARK, (part,))
-        mark.meta = {**part.meta, "val": example, "recompute": CheckpointPolicy.MUST_SAVE, "fxfuse_mark": True}
+        mark.meta = {**part.meta, "val": example, "fxfuse_mark": True}
+        inductor.save_for_backward(mark)
         part.replace_all_uses_with(mark, functools.partial(operator.is_not, mark))
 
 
@@ -106,7 +106,7 @@ def _save_operand_of_extreme(comparison: fx.Node) -> None:
         if nodes.name(extreme) in _EXTREMA:
             operand = _before_exact_ops(nodes.source(extreme))
             if operand.op == "call_function":
-                operand.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                inductor.save_for_backward(operand)
 
 
 def _before_exact_ops(node: fx.Node) -> fx.Node:

@@ -20,7 +20,6 @@ from tests.kernels.harness import Case
 from tests.kernels.programs import PROGRAMS, applying
 from tests.support.data import K, M, N, linear
 from tests.support.losses import head, with_head
-from tests.support.target import Target
 
 F32, BF16 = torch.float32, torch.bfloat16
 SHAPE = (70, 72, 192)
@@ -182,13 +181,12 @@ def test_a_capture_by_the_user_runs_unverified_with_a_warning():
     assert torch.equal(got, want)
 
 
-def test_the_low_memory_head_is_checked_too(monkeypatch, tmp_path):
-    options = {"executor": "reference", "force": True, "memory": "low", "verify": True, "dump_dir": str(tmp_path)}
-    target = Target("cpu", options)
+def test_the_low_memory_head_is_checked_too(target, monkeypatch, tmp_path):
+    options = {"memory": "low", "verify": True, "dump_dir": str(tmp_path)}
     model = with_head(lambda logits, labels, _: F.cross_entropy(logits.float(), labels))
-    target.check(model, *head(BF16), train=True)
-    run = reference.run
-    monkeypatch.setattr(reference, "run", lambda *call: [output + 1 for output in run(*call)])
+    target.check(model, *head(BF16), train=True, **options)
+    for name, run in dict(op.IMPLEMENTATIONS).items():
+        monkeypatch.setitem(op.IMPLEMENTATIONS, name, lambda *call, run=run: [output + 1 for output in run(*call)])
     with pytest.raises(VerificationError, match="a chunk of the low-memory head"):
-        target.check(model, *head(BF16), train=True)
+        target.check(model, *head(BF16), train=True, **options)
     assert list(tmp_path.glob("fxfuse-repro-*/repro.py"))

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import fresh_cache
 
 from fxfuse import FxfuseWarning, fusion
 from fxfuse.backend import backend
@@ -50,11 +51,11 @@ def step(target, monkeypatch, tmp_path):
     def model(x, w, b):
         return F.linear(x, w, b).relu()
 
-    def run():
+    def run(cached=False):
         forget()
         counts.clear()
         torch.compiler.reset()
-        compiled = torch.compile(model, backend=backend, options={"force": True, "fx_graph_cache": False})
+        compiled = torch.compile(model, backend=backend, options={"force": True, "fx_graph_cache": cached})
         compare(model, compiled, target.place(*linear(torch.bfloat16, m=64, k=64, n=64)), train=True)
         return counts
 
@@ -88,6 +89,15 @@ def test_kernels_that_do_not_compile(step, monkeypatch):
     broken = dict.fromkeys(compiler.headers(), "#error a damaged header")
     monkeypatch.setattr(compiler, "headers", lambda: broken)
     assert warned_once(step, "(?s)could not compile fxfuse_.*a damaged header") == [0, 0]
+
+
+def test_a_failure_that_has_passed_is_not_kept_in_inductors_cache(step, monkeypatch):
+    with fresh_cache():
+        with monkeypatch.context() as patch:
+            patch.setattr(compiler, "build", lambda *arguments: 1 / 0)
+            assert warned_once(lambda: step(cached=True), "division by zero") == [0, 0]
+        assert step(cached=True) == [1, 2]
+        assert step(cached=True) == []
 
 
 @pytest.mark.parametrize(("number", "cause"), [(errno.ENOSPC, "No space left"), (errno.EROFS, "Read-only file system")])

@@ -74,3 +74,13 @@ def test_float32_follows_pytorchs_setting_and_our_option(setting, option, precis
 
 def test_algebra_needs_no_tensor_cores():
     assert_fused(trace_on_cuda(lambda *args: F.linear(*args).sum(1), *layer(torch.float32), fp32="native").report)
+
+
+def test_a_region_pays_for_a_tile_that_inductor_would_store_only_for_it():
+    def scaled(x, w, t, u):
+        return F.linear(x, w) * (t + u)
+
+    x, w, _ = layer(torch.bfloat16, k=2048, n=2048)
+    assert_fused(trace_on_cuda(lambda x, w, t: F.linear(x, w) * t, x, w, x).report)
+    (region,) = trace_on_cuda(scaled, x, w, x, x).report.regions
+    assert not region.fused and "would not pay" in region.reason
