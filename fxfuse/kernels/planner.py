@@ -56,7 +56,8 @@ class _Planner:
             self.launches += gemm_launches(frame, choice.schedule, choice.budget)
         else:
             frame = Frame(program, cut(program, 1), inputs, outputs, sizes, self.gpu, self.workspace)
-        self.launches += [sweep_launch(frame, sweep) for sweep in frame.stages.sweeps]
+        for sweep in frame.stages.sweeps:
+            self.launches.append(sweep_launch(frame, sweep, follows=bool(self.launches)))
 
     def _dot_sum(self, value: Value, precision: str, inputs: Sequence[View], sizes: Sequence[int]) -> View:
         """Two products of a matrix and a vector, in float32. The first sums the operand that the result lacks."""

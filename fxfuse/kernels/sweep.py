@@ -26,13 +26,14 @@ class _Team:
     interleaved: bool = False
 
 
-def sweep_launch(frame: Frame, sweep: Sweep) -> Launch:
-    return _Writer(frame, sweep).launch()
+def sweep_launch(frame: Frame, sweep: Sweep, follows: bool) -> Launch:
+    """`follows` says that another of the Plan's kernels is launched just before this one."""
+    return _Writer(frame, sweep, follows).launch()
 
 
 class _Writer:
-    def __init__(self, frame: Frame, sweep: Sweep) -> None:
-        self.frame, self.sweep, self.segment = frame, sweep, sweep.segment
+    def __init__(self, frame: Frame, sweep: Sweep, follows: bool) -> None:
+        self.frame, self.sweep, self.segment, self.follows = frame, sweep, sweep.segment, follows
         self.source = Source("sweep.cuh", frame.precise)
         self.shape = self.segment.shape(*frame.sizes[:2])
         self.swept = [value for value in sweep.stores if value.extent != self.segment]
@@ -57,6 +58,7 @@ class _Writer:
         for value in self.sweep.stores:
             if value.extent == self.segment:
                 self._define([value])
+                self._wait()
                 name = self.frame.name(value)
                 source.line(f"team.store({source.tensor(f'{name}_out', self.frame.destination(value))}, {name});")
         name = kernel_name("finish", (value for value in self.sweep.values if value not in self.sweep.loads))
@@ -67,6 +69,11 @@ class _Writer:
             self.source.line("follow_previous_kernel();")
         self.waited = True
 
+    def _is_settled(self, value: Value) -> bool:
+        """Whether the value can be read before the previous kernel ends; see `follow_previous_kernel`."""
+        frame = self.frame
+        return self.follows and value.op == "input" and frame.view(value).address.buffer != frame.workspace.buffer
+
     def _choose_team(self) -> _Team:
         """There are few classes, so that a new batch size seldom needs a new kernel."""
         extents = [value.args[0].extent for value in self.sweep.reductions] + [value.extent for value in self.swept]
@@ -74,7 +81,7 @@ class _Writer:
             accumulators = (self.frame.stages.accumulators[value] for value in self.sweep.merges)
             slots = max((self.frame.partials[accumulator][1] for accumulator in accumulators), default=0)
             if slots > 8 and self.shape[0] * self.shape[1] <= _FEW_SEGMENTS:
-                return _Team(32, 128)  # only the latency counts, and a warp needs no barrier
+                return _Team(16, 32, interleaved=True)  # only the latency counts, and one warp needs no barrier
             return _Team(1 if slots == 0 else 8 if slots <= 64 else 32, _THREADS, interleaved=True)
         if self.segment == SCALAR:
             return _Team(_MAX_THREADS, _MAX_THREADS)
@@ -120,13 +127,12 @@ class _Writer:
     def _define(self, roots: Sequence[Value]) -> None:
         """Writes the values that the whole team shares, each when it is first needed."""
         frame, source = self.frame, self.source
-        if roots:
-            self._wait()
         for value in ancestry(roots, {*self.written, *self.sweep.loads, *frame.stages.accumulators}):
             if value in self.written:
                 continue
             name = frame.name(value)
             if value in self.sweep.loads:
+                self._wait()
                 text = f"team.load{_ratio(value, self.segment)}({source.tensor(f'{name}_in', frame.view(value))})"
             elif value in frame.stages.accumulators:
                 text = frame.as_read(value, self._answer(value))
@@ -139,6 +145,7 @@ class _Writer:
         accumulator = self.frame.stages.accumulators[value]
         self._define(value.args[1:])
         if accumulator not in self.states:
+            self._wait()
             self.states[accumulator] = f"state{len(self.states)}"
             partials = self.frame.partials_parameter(self.source, accumulator)
             slots = self.frame.partials[accumulator][1]
@@ -166,7 +173,8 @@ class _Writer:
             return source.tensor(f"{frame.name(value)}_{suffix}", view, aligned)
 
         def load(value: Value) -> str:
-            return f"{run}.load{_ratio(value, extent)}({tensor(value, 'in', frame.view(value))})"
+            method = f"load{_ratio(value, extent)}" if self.waited else "load_early"
+            return f"{run}.{method}({tensor(value, 'in', frame.view(value))})"
 
         def element(value: Value) -> str:
             return frame.name(value) + "[e]" * (value not in self.shared)
@@ -174,13 +182,15 @@ class _Writer:
         axis = "ROWS" if extent.rows != self.segment.rows else "COLUMNS"
         ragged = str(self._length(extent) % vector != 0).lower()
         source.line(f"auto {run} = team.sweep<{axis}, {vector}, {pieces}, {ragged}>({self._length_parameter(extent)});")
-        for value in (value for value in streamed if value.op == "input" and not self.waited):
-            source.line(f"{run}.prefetch({tensor(value, 'in', frame.view(value))});")
-        self._wait()
-        # The first step's loads are in flight while partial states are merged.
-        for value in streamed:
+        # The first step's loads are in flight while the previous kernel ends, and while partial states are merged.
+        early = [value for value in streamed if self._is_settled(value)]
+        for value in dict.fromkeys(early + streamed):
+            if value not in early:
+                self._wait()
             source.line(f"auto {run}_{frame.name(value)} = {load(value)};")
         self._define([value for value in values if value in self.shared])
+        if stores or len(early) < len(loads):
+            self._wait()
         with source.block(f"ROLLED while ({run})"):
             for value in loads:
                 name = frame.name(value)

@@ -1,6 +1,7 @@
 """What Plans look like. Planning is pure, so none of this needs CUDA."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -134,3 +135,17 @@ def test_an_unmeasured_gpu_takes_only_wide_margins():
     assert not pays(Case("bare", F32, (4096, 4096, 4096)), RTX_4090)  # its float32 is as fast as its TF32
     assert not pays(Case("gelu", torch.bfloat16, (16384, 2048, 3072)), A100)
     assert pays(Case("algebra", BF16, (2048, 8192, 8192)), RTX_4090)
+
+
+def test_a_kernel_reads_early_only_the_inputs_of_a_plan_that_has_begun():
+    early = 0
+    for case in CASES:
+        for number, launch in enumerate(case.plan(*case.build("meta")).launches):
+            if "finish" not in launch.kernel.name:
+                continue
+            before, wait, after = launch.kernel.source.partition("\n  follow_previous_kernel();")
+            assert wait and "load_early" not in after
+            assert not re.search(r"\.(load|store|merge)[<(]", before)
+            assert number or "load_early" not in before
+            early += "load_early" in before
+    assert early

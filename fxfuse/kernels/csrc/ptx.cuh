@@ -12,7 +12,9 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
 DEVICE void pin(u32& x) { asm volatile("" : "+r"(x) :: "memory"); }
 
-// A kernel may start before the one ahead of it ends. It touches no global memory until this returns.
+// A kernel may start before the one ahead of it ends, and waits for it here. Only then does it let the next one start,
+// so at most two of ours overlap. Before this call, a kernel that follows one of ours may therefore read what that one
+// does not write. It touches no other global memory.
 DEVICE void follow_previous_kernel() {
 #ifdef HOPPER
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");

@@ -6,6 +6,23 @@
 
 namespace fxfuse {
 
+template <int BYTES> struct Word { using Type = uint4; };
+template <> struct Word<8> { using Type = uint2; };
+template <> struct Word<4> { using Type = u32; };
+template <> struct Word<2> { using Type = u16; };
+template <> struct Word<1> { using Type = unsigned char; };
+
+// An EARLY read goes past L1, which may hold stale lines until `follow_previous_kernel` returns.
+template <bool EARLY, class T> DEVICE T read(const T& from) {
+  if constexpr (!EARLY) return from;
+  using W = typename Word<alignof(T)>::Type;
+  W words[sizeof(T) / sizeof(W)];
+  UNROLL for (int w = 0; w < sizeof(T) / sizeof(W); ++w) words[w] = __ldcg(reinterpret_cast<const W*>(&from) + w);
+  T value;
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
 // What one thread takes in one step of a sweep along AXIS: PIECES of VECTOR adjacent elements, GAP apart.
 // RAGGED says that VECTOR may not divide the length. A Run is also the Line that states ask for.
 template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
@@ -31,28 +48,24 @@ template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
   };
 
   // What positions past the end read is unspecified.
-  template <int RATIO = 1, class T, bool ALIGNED> DEVICE auto load(const Tensor<T, ALIGNED>& tensor) const {
+  template <int RATIO = 1, bool EARLY = false, class T, bool ALIGNED> DEVICE auto load(const Tensor<T, ALIGNED>& tensor) const {
     constexpr int COUNT = ALIGNED && RATIO == 1 ? VECTOR : 1;
     Loaded<T, COUNT> loaded = {};
     UNROLL for (int t = 0; t < SIZE; t += COUNT) {
       auto& packet = loaded.packets[t / COUNT];
       if (valid(t + COUNT - 1)) {
-        packet = reinterpret_cast<Packet<T, COUNT>&>(element<RATIO>(tensor, index(t)));
+        packet = read<EARLY>(reinterpret_cast<Packet<T, COUNT>&>(element<RATIO>(tensor, index(t))));
       } else if (RAGGED && valid(t)) {
         decltype(widen(T{})) wide[COUNT];
-        UNROLL for (int e = 0; e < COUNT; ++e) wide[e] = widen(element(tensor, min(index(t + e), length - 1)));
+        UNROLL for (int e = 0; e < COUNT; ++e) wide[e] = widen(read<EARLY>(element(tensor, min(index(t + e), length - 1))));
         packet = Packet<T, COUNT>::of(wide);
       }
     }
     return loaded;
   }
 
-  // Asks L2 for what `load` will read. This alone is safe while the previous kernel is still running.
-  template <class T, bool ALIGNED> DEVICE void prefetch(const Tensor<T, ALIGNED>& tensor) const {
-    UNROLL for (int t = 0; t < SIZE; t += VECTOR) {
-      if (valid(t)) prefetch_to_l2(&element(tensor, index(t)));
-    }
-  }
+  // For a kernel that has not yet waited for the one before it.
+  template <class T, bool ALIGNED> DEVICE auto load_early(const Tensor<T, ALIGNED>& tensor) const { return load<1, true>(tensor); }
 
   template <class State, class Values, class... Operands>
   DEVICE void add(State& state, const Values& values, Operands... operands) const {
