@@ -9,13 +9,14 @@ from fxfuse.ir.value import Value
 from fxfuse.kernels.budget import Budget, is_element, uses_patches
 from fxfuse.kernels.operands import sides
 from fxfuse.kernels.plan import ceil_div
-from fxfuse.kernels.rates import Rates
+from fxfuse.kernels.rates import CACHE_MEGABYTES, Rates
 from fxfuse.kernels.stages import STATE_BYTES, Epilogue, Sweep
 from fxfuse.kernels.tiling import ROW_BYTES, Schedule
 
 _COSTS = {op.name: op.cost for table in (POINTWISE, REDUCTIONS) for op in table.values()} | {"round": 1, "input": 1}
 _STATE_COSTS = {"ArgMax": 5, "ArgMin": 5, "MaxSumExp": 7, "Moments": 4, "IntegerSum": 3, "Pick": 0.5}
 _FULL_TILE = 128 * 256
+_DRIFTING_WAVES = 48
 _INSTRUCTION_CACHE_KIB = 24  # what the main loop and the stores leave of 32
 
 
@@ -55,13 +56,22 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, rates: Rates
     else:
         # All CTAs reach their epilogues together, and then wait for memory together.
         busy = waves * (loop + rates.tile) + slowest(waves * finish, rates.burst * written) + rates.wait * read
-    memory = rates.memory_us((matmul.left.bytes + sum(right.bytes for right in matmul.rights)) / 1e6 + read + written)
-    if tiling.splits > 1 and schedule.grid[0] > 1:
-        memory *= rates.reread
+    if tiling.multicast == 1 and not tiling.swapped and tiling.groups * tiling.slabs > 1:
+        # Wave by wave, CTAs that read the same operands fall out of step, and find less of them in L2.
+        busy += rates.drift * min((waves - 1) / _DRIFTING_WAVES, 1) * waves * loop * 256 / tiling.width
+    memory = _memory_us(schedule, read + written, rates)
     packing = sum(rates.follow * sum(s.packed) + rates.memory * s.packing_bytes / 1e6 for s in sides(matmul, tiling))
     gathering = rates.gather * (tiling.splits > 1) + rates.partial * tiling.gathered_bytes / 1e3
     launch = rates.launch + rates.pairing * (tiling.multicast > 1)
     return launch + slowest(busy, memory) + rates.clash * min(busy, memory) + packing + gathering
+
+
+def _memory_us(schedule: Schedule, epilogue_megabytes: float, rates: Rates) -> float:
+    weights = sum(right.bytes for right in schedule.matmul.rights) / 1e6
+    time = rates.memory_us(schedule.matmul.left.bytes / 1e6 + weights + epilogue_megabytes)
+    if schedule.grid[0] == 1:
+        return time
+    return time * (rates.reread if schedule.tiling.splits > 1 else 1) + rates.sharing * min(weights, CACHE_MEGABYTES)
 
 
 def _stage_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> float:

@@ -7,49 +7,51 @@ from dataclasses import dataclass, replace
 
 from fxfuse.kernels.target import H100, Gpu
 
-_CACHE_MEGABYTES = 40
+CACHE_MEGABYTES = 40
 
 
 @dataclass(frozen=True)
 class Rates:
     """Microseconds, unless it says otherwise."""
 
-    launch: float = 4.96  # of the first kernel, with its first loads
-    pairing: float = 0.3  # more, for one whose CTAs multicast
-    follow: float = 2.18  # of each later one
-    memory: float = 0.341  # for a MB of device memory
-    evict: float = 0.092  # more for each of the first MBs, which push written lines out of L2
-    cache: float = 0.0167  # for a MB from L2, all multiprocessors together
-    load: float = 0.00819  # for a KB into one multiprocessor
-    latency: float = 0.87  # of a stage's loads
-    multiply: float = 0.191  # one stage of a 128 x 256 tile
+    launch: float = 4.99  # of the first kernel, with its first loads
+    pairing: float = 0.364  # more, for one whose CTAs multicast
+    follow: float = 2.42  # of each later one
+    memory: float = 0.334  # for a MB of device memory
+    evict: float = 0.115  # more for each of the first MBs, which push written lines out of L2
+    cache: float = 0.0159  # for a MB from L2, all multiprocessors together
+    load: float = 0.00871  # for a KB into one multiprocessor
+    latency: float = 0.81  # of a stage's loads
+    multiply: float = 0.131  # one stage of a 128 x 256 tile
     split: float = 1.11  # times that, for split float32
-    read: float = 0.00506  # for a KB that the tensor cores read from shared memory
-    turn: float = 0.148  # for each stage of split float32, which the warpgroups wait for
-    tile: float = 0.106  # between two tiles' main loops
-    instruction: float = 0.232  # for each element of a 128 x 256 tile, with both warpgroups at work
-    alone: float = 2.09  # times that, beside the other warpgroup's main loop
-    coupling: float = 0.05  # the share by which multicast lengthens that
-    drag: float = 0.0543  # the share of an epilogue that ping-pong does not hide
-    store: float = 1.0  # instructions, in effect, for an element that goes through a patch
-    patch: float = 25.0  # the same, for each row of a patch
-    direct: float = 0.706  # the same, for each byte of an element that is loaded or stored directly
-    burst: float = 0.108  # for a MB that an epilogue stores while no main loop runs
-    wait: float = 0.197  # the same, for a MB that it loads
-    second: float = 4.87  # instructions, in effect, for a second pass over a tile in registers
-    clash: float = 0.13  # the share of the shorter of arithmetic and memory that the longer does not hide
-    gather: float = 0.9  # for a split K
-    partial: float = 0.018  # for each KB of accumulators that a warpgroup then receives
-    reread: float = 1.2  # times the memory's time, where K is split and several clusters read each weight
-    exchange: float = 0.0803  # for the CTAs that share a tile's rows to hear from each other
-    spill: float = 1.45  # the slowdown of an epilogue that runs out of registers
-    fetch: float = 0.0332  # the slowdown of an epilogue for each KiB of its code past the instruction cache, in tenths
-    portable: float = 2.05  # times the tensor cores' time, through mma.sync
-    unaligned: float = 0.0578  # for a KB of a stage that is loaded element by element
-    sweep: float = 0.0171  # for an instruction on each of a million elements
+    read: float = 0.00558  # for a KB that the tensor cores read from shared memory
+    turn: float = 0.143  # for each stage of split float32, which the warpgroups wait for
+    tile: float = 0.0949  # between two tiles' main loops
+    instruction: float = 0.229  # for each element of a 128 x 256 tile, with both warpgroups at work
+    alone: float = 1.98  # times that, beside the other warpgroup's main loop
+    coupling: float = 0.0318  # the share by which multicast lengthens that
+    drift: float = 0.0514  # the share by which CTAs that do not multicast slow a long kernel's main loop
+    drag: float = 0.0837  # the share of an epilogue that ping-pong does not hide
+    store: float = 0.276  # instructions, in effect, for an element that goes through a patch
+    patch: float = 149.0  # the same, for each row of a patch
+    direct: float = 0.959  # the same, for each byte of an element that is loaded or stored directly
+    burst: float = 0.102  # for a MB that an epilogue stores while no main loop runs
+    wait: float = 0.322  # the same, for a MB that it loads
+    second: float = 6.75  # instructions, in effect, for a second pass over a tile in registers
+    clash: float = 0.0811  # the share of the shorter of arithmetic and memory that the longer does not hide
+    gather: float = 0.595  # for a split K
+    partial: float = 0.0292  # for each KB of accumulators that a warpgroup then receives
+    sharing: float = 0.0614  # more for each of the first MBs of weights, where several clusters read each one
+    reread: float = 1.12  # times the memory's time, if K is split too
+    exchange: float = 0.0732  # for the CTAs that share a tile's rows to hear from each other
+    spill: float = 1.41  # the slowdown of an epilogue that runs out of registers
+    fetch: float = 0.0509  # the slowdown of an epilogue for each KiB of its code past the instruction cache, in tenths
+    portable: float = 2.19  # times the tensor cores' time, through mma.sync
+    unaligned: float = 0.0612  # for a KB of a stage that is loaded element by element
+    sweep: float = 0.0166  # for an instruction on each of a million elements
 
     def memory_us(self, megabytes: float) -> float:
-        return self.memory * megabytes + self.evict * min(megabytes, _CACHE_MEGABYTES)
+        return self.memory * megabytes + self.evict * min(megabytes, CACHE_MEGABYTES)
 
 
 @dataclass(frozen=True)
