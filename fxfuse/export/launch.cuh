@@ -15,7 +15,8 @@ inline void check(cudaError_t status, const char* what) {
 }
 
 inline CUtensorMap tensor_map(CUtensorMapDataType type, void* data, cuuint64_t rows, cuuint64_t columns,
-                              cuuint64_t pitch, cuuint32_t box_rows, cuuint32_t box_columns, CUtensorMapSwizzle swizzle) {
+                              cuuint64_t pitch, cuuint32_t box_rows, cuuint32_t box_columns,
+                              CUtensorMapSwizzle swizzle) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
@@ -40,7 +41,8 @@ struct Shape {
 };
 
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), const char* name, Shape shape, cudaStream_t stream, Arguments&... arguments) {
+void launch(void (*kernel)(Parameters...), const char* name, Shape shape, cudaStream_t stream,
+            Arguments&... arguments) {
   static_assert(((sizeof(Parameters) == sizeof(Arguments)) && ...), "an argument is not the size of its parameter");
   const void* function = reinterpret_cast<const void*>(kernel);
   if (shape.shared_bytes) {

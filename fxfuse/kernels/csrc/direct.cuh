@@ -24,7 +24,8 @@ DEVICE auto load_direct(const Tile<G>& tile, Chunk chunk, const Tensor<T, ALIGNE
 }
 
 template <int COUNT, int SPAN, class G, class T, bool ALIGNED, class Wide, int SIZE>
-DEVICE void store_direct(const Tile<G>& tile, Chunk chunk, const Tensor<T, ALIGNED>& tensor, const Wide (&values)[SIZE]) {
+DEVICE void store_direct(const Tile<G>& tile, Chunk chunk, const Tensor<T, ALIGNED>& tensor,
+                         const Wide (&values)[SIZE]) {
   using Down = Direction<G, ROWS>;
   using Across = Direction<G, COLUMNS>;
   if (Across::lane_offset() % SPAN) return;
@@ -34,7 +35,8 @@ DEVICE void store_direct(const Tile<G>& tile, Chunk chunk, const Tensor<T, ALIGN
   UNROLL for (int e = 0; e < SIZE; e += COUNT) {
     const int down = Down::offset(Down::place_in_line(e)), across = Across::offset(Across::place_in_line(e));
     if (across % SPAN == 0 && down < rows && across < columns) {
-      reinterpret_cast<Packet<T, COUNT>&>(first[down * tensor.row_stride + across / SPAN]) = Packet<T, COUNT>::of(values + e);
+      reinterpret_cast<Packet<T, COUNT>&>(first[down * tensor.row_stride + across / SPAN]) =
+          Packet<T, COUNT>::of(values + e);
     }
   }
 }
@@ -45,8 +47,11 @@ template <class G, class T> DEVICE void prefetch(const Tile<G>& tile, const Tens
   constexpr int LINES = (Direction<G, COLUMNS>::LENGTH + LINE - 1) / LINE;
   UNROLL for (int first = 0; first < HEIGHT * LINES; first += GROUP_THREADS) {
     const u32 line = first + threadIdx.x % GROUP_THREADS;
-    const int row = tile.template origin<ROWS>() + line / LINES, column = tile.template origin<COLUMNS>() + line % LINES * LINE;
-    if (line < HEIGHT * LINES && row < tile.problem.m && column < tile.problem.n) prefetch_to_l2(&tensor.at(row, column));
+    const int row = tile.template origin<ROWS>() + line / LINES;
+    const int column = tile.template origin<COLUMNS>() + line % LINES * LINE;
+    if (line < HEIGHT * LINES && row < tile.problem.m && column < tile.problem.n) {
+      prefetch_to_l2(&tensor.at(row, column));
+    }
   }
 }
 

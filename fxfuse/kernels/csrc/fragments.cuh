@@ -19,7 +19,8 @@ template <int BYTES, bool K_MAJOR> DEVICE void load_a(u32 (&r)[4], u32 slab, int
   } else {
     UNROLL for (int e = 0; e < 4; ++e) {
       const int position = first + lane / 4 + e % 2 * 8, depth = lane % 4 + e / 2 * 4;
-      r[e] = load_shared(slab + position / 32 * 4096 + step * 1024 + swizzled(depth, position % 32 / 4) + position % 4 * 4);
+      r[e] = load_shared(slab + position / 32 * 4096 + step * 1024 + swizzled(depth, position % 32 / 4) +
+                         position % 4 * 4);
     }
   }
 }
@@ -27,8 +28,11 @@ template <int BYTES, bool K_MAJOR> DEVICE void load_a(u32 (&r)[4], u32 slab, int
 // The 16 positions from `first`. Only 16-bit operands may be other than K-major.
 template <bool K_MAJOR> DEVICE void load_b(u32 (&r)[4], u32 tile, int first, int step) {
   const int lane = threadIdx.x % 32;
-  if constexpr (K_MAJOR) load_matrices(r, tile + first * 128 + swizzled(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
-  else load_transposed_matrices(r, tile + first / 64 * 8192 + swizzled(16 * step + lane % 16, first % 64 / 8 + lane / 16));
+  if constexpr (K_MAJOR) {
+    load_matrices(r, tile + first * 128 + swizzled(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+  } else {
+    load_transposed_matrices(r, tile + first / 64 * 8192 + swizzled(16 * step + lane % 16, first % 64 / 8 + lane / 16));
+  }
 }
 
 #define FXFUSE_MMA(KIND)                                                                                         \

@@ -22,7 +22,8 @@ template <class G, class Scratch> struct SharedMemory {
 
 // Where K is split, warpgroup g finishes its part of the tile in the CTA of rank g; returns whether this is that one.
 // The other CTAs send their accumulators into its stages, now drained, and it adds them in order of rank.
-template <class G> DEVICE bool gather_splits(typename G::Accumulators& acc, const char* stages, u32 barrier, int group) {
+template <class G>
+DEVICE bool gather_splits(typename G::Accumulators& acc, const char* stages, u32 barrier, int group) {
   constexpr int QUADS = G::SLABS * G::WIDTH / 8, PART = QUADS * GROUP_THREADS;
   const float4* const inbox = reinterpret_cast<const float4*>(stages) + threadIdx.x % GROUP_THREADS;
   const auto quad = [&](int q) { return acc[q / (G::WIDTH / 8)] + q % (G::WIDTH / 8) * 4; };
@@ -30,7 +31,9 @@ template <class G> DEVICE bool gather_splits(typename G::Accumulators& acc, cons
   cluster_meet();
   if (rank != group) {
     const u32 to = shared_address(inbox + (rank - (rank > group)) * PART);
-    UNROLL for (int q = 0; q < QUADS; ++q) send_four_to(group, to + q * GROUP_THREADS * sizeof(float4), quad(q), barrier);
+    UNROLL for (int q = 0; q < QUADS; ++q) {
+      send_four_to(group, to + q * GROUP_THREADS * sizeof(float4), quad(q), barrier);
+    }
     return false;
   }
   if (threadIdx.x % GROUP_THREADS == 0) mbarrier_expect(barrier, senders * PART * sizeof(float4));

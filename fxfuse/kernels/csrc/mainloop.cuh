@@ -22,7 +22,8 @@ DEVICE void multiply_shared(typename G::Accumulators& acc, Ring<G>& ring, int gr
     wgmma_fence();
     UNROLL for (int step = 0; step < STEPS; ++step) {
       UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
-        wgmma<typename G::Operand, G::A_K_MAJOR, G::B_K_MAJOR>(acc[slab], a.at(step, slab * G::SLAB_STRIDE), b.at(step), true);
+        wgmma<typename G::Operand, G::A_K_MAJOR, G::B_K_MAJOR>(acc[slab], a.at(step, slab * G::SLAB_STRIDE), b.at(step),
+                                                               true);
       }
     }
     wgmma_commit();
@@ -70,7 +71,9 @@ DEVICE void multiply_split(typename G::Accumulators& acc, Ring<G>& ring, int gro
       }
       wgmma_fence();  // needed between instructions of different shapes
       UNROLL for (int step = 0; step < STEPS; ++step) {
-        UNROLL for (int slab = 0; slab < G::SLABS; ++slab) wgmma<tf32>(recent[slab], high[slab][step], b.at(step), true);
+        UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
+          wgmma<tf32>(recent[slab], high[slab][step], b.at(step), true);
+        }
       }
       wgmma_commit();
       wgmma_wait<0>();

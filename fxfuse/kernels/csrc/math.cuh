@@ -59,7 +59,8 @@ DEVICE float log_one_plus(float x) {
 
 DEVICE float hyperbolic_tangent(float x) {
   const float square = x * x;
-  const float near = fmaf(x, square * polynomial(square, -0.333326215f, 0.133135194f, -0.0522310326f, 0.0156403566f), x);
+  const float near =
+      fmaf(x, square * polynomial(square, -0.333326215f, 0.133135194f, -0.0522310326f, 0.0156403566f), x);
   const float far = fmaf(-2.f, fast_reciprocal(1.f + fast_exp2(x * (2 * LOG2_E))), 1.f);
   return square < 0.36f ? near : far;
 }

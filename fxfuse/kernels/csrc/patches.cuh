@@ -1,7 +1,7 @@
-// Moves chunks of 16-bit elements, and masks that are read, through shared memory, so that global memory sees whole sectors.
+// Moves chunks of 16-bit elements and of masks through shared memory, so that global memory sees whole sectors.
 //
-// A patch is one warp's chunk: 16 swizzled rows of 64 or 32 elements. Each warp owns STORE_PATCHES for its outputs, then
-// STREAM_DEPTH for each of its STREAMS of inputs, so no warp waits for another. The tile must not be swapped.
+// A patch is one warp's chunk: 16 swizzled rows of 64 or 32 elements. Each warp owns STORE_PATCHES for its outputs,
+// then STREAM_DEPTH for each of its STREAMS of inputs, so no warp waits for another. The tile must not be swapped.
 #pragma once
 #include "direct.cuh"
 
@@ -36,7 +36,8 @@ template <class T, class G> DEVICE auto read_patch(u32 patch) {
     const int lane = threadIdx.x % 32;
     MaskBytes<SIZE> mask;
     UNROLL for (int e = 0; e < SIZE; e += 2) {
-      mask.pairs[e / 2] = load_shared_pair(patch + in_patch<G, 1>(lane / 4 + e % 4 * 4, e / 8) + e % 8 / 4 * 8 + lane % 4 * 2);
+      mask.pairs[e / 2] =
+          load_shared_pair(patch + in_patch<G, 1>(lane / 4 + e % 4 * 4, e / 8) + e % 8 / 4 * 8 + lane % 4 * 2);
     }
     return mask;
   } else {
@@ -61,8 +62,8 @@ DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const TensorMap& map, 
   fence_before_tma();
   __syncwarp();
   if (threadIdx.x % 32 == 0) {
-    tma_store(&map, patch, tile.corner.j + tile.template start<COLUMNS>(chunk), tile.corner.i + tile.template start<ROWS>(chunk),
-              tile.problem.policies.stores);
+    tma_store(&map, patch, tile.corner.j + tile.template start<COLUMNS>(chunk),
+              tile.corner.i + tile.template start<ROWS>(chunk), tile.problem.policies.stores);
   }
 }
 
@@ -70,8 +71,10 @@ DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const TensorMap& map, 
 template <class T, class G, int SIZE>
 DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const Tensor<T>& tensor, const float (&values)[SIZE]) {
   const u32 patch = fill_patch<T>(tile, values);
-  const int lane = threadIdx.x % 32, rows = min(16, tile.template room<ROWS>(chunk)), columns = tile.template room<COLUMNS>(chunk);
-  T* to = &tensor.at(tile.corner.i + tile.template start<ROWS>(chunk), 0) + tile.corner.j + tile.template start<COLUMNS>(chunk);
+  const int lane = threadIdx.x % 32, rows = min(16, tile.template room<ROWS>(chunk));
+  const int columns = tile.template room<COLUMNS>(chunk);
+  T* to = &tensor.at(tile.corner.i + tile.template start<ROWS>(chunk), 0) + tile.corner.j +
+          tile.template start<COLUMNS>(chunk);
   if (lane == 0) skip_tma_store();  // keeps one group of stores for each patch, which fill_patch counts on
   __syncwarp();
 #pragma unroll 4
@@ -114,7 +117,9 @@ template <class G, class T, int NUMBER> struct Stream {
  private:
   static constexpr int ALONG = Tile<G>::CHUNKS_ALONG_J, CHUNKS = Tile<G>::SLABS * ALONG;
 
-  DEVICE static Chunk after(Chunk chunk, int steps) { return {chunk.slab + (chunk.along + steps) / ALONG, (chunk.along + steps) % ALONG}; }
+  DEVICE static Chunk after(Chunk chunk, int steps) {
+    return {chunk.slab + (chunk.along + steps) / ALONG, (chunk.along + steps) % ALONG};
+  }
   DEVICE int row(Chunk chunk) const { return tile.corner.i + tile.template start<ROWS>(chunk); }
   DEVICE int column(Chunk chunk) const { return tile.corner.j + tile.template start<COLUMNS>(chunk); }
   // The stream's chunks, counted over all tiles, go round its patches.

@@ -47,12 +47,15 @@ DEVICE void load_block(u32 to, const TensorMap* map, u32 barrier, int position, 
   if constexpr (K_MAJOR) {
     tma_load<CTAS>(to, map, barrier, k, position + rank * SHARE, policy);
   } else {
-    UNROLL for (int p = 0; p < LENGTH; p += G::BLOCK_K) tma_load<CTAS>(to + p * 128, map, barrier, position + p, k + rank * SHARE, policy);
+    UNROLL for (int p = 0; p < LENGTH; p += G::BLOCK_K) {
+      tma_load<CTAS>(to + p * 128, map, barrier, position + p, k + rank * SHARE, policy);
+    }
   }
 }
 
 template <class G>
-DEVICE void load_tile(Ring<G>& ring, const OperandMaps& maps, const Policies& policies, Corner corner, int first, int last, int rank) {
+DEVICE void load_tile(Ring<G>& ring, const OperandMaps& maps, const Policies& policies, Corner corner, int first,
+                      int last, int rank) {
   ROLLED for (int k = first * G::BLOCK_K; k < last * G::BLOCK_K; k += G::BLOCK_K) {
     const u32 a = ring.tile(), b = a + G::A_BYTES, barrier = ring.full(ring.stage);
     ring.await_empty();

@@ -105,7 +105,8 @@ template <class G> DEVICE void multiply_split_stage(typename G::Accumulators& ac
 
 template <class G, class Scratch, class Operands, class Epilogue>
 DEVICE void gemm(const Problem& problem, const Operands& operands, Epilogue epilogue) {
-  static_assert(!G::PINGPONG && G::MULTICAST == 1 && !G::SPLIT_K && G::ROW_CTAS == 1 && G::STORE_PATCHES == 0 && G::STREAMS == 0);
+  static_assert(!G::PINGPONG && G::MULTICAST == 1 && !G::SPLIT_K && G::ROW_CTAS == 1 && G::STORE_PATCHES == 0 &&
+                G::STREAMS == 0);
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<SharedMemory<G, Scratch>*>(memory);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;

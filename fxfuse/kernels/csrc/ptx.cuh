@@ -35,7 +35,9 @@ DEVICE void copy_async(u32 to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+}
 
 // Four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
 DEVICE void load_matrices(u32* r, u32 address) {
@@ -105,8 +107,8 @@ DEVICE void send_to(int rank, u32 address, u32 word, u32 barrier) {
 }
 DEVICE void send_four_to(int rank, u32 address, const float* v, u32 barrier) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-               :: "r"(address_in(rank, address)), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(address_in(rank, barrier))
-               : "memory");
+               :: "r"(address_in(rank, address)), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]),
+                  "r"(address_in(rank, barrier)) : "memory");
 }
 DEVICE void mbarrier_expect(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
@@ -123,7 +125,8 @@ DEVICE void mbarrier_arrive_in(int rank, u32 barrier) {
 DEVICE void tma_prefetch(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }
 
 DEVICE void tma_prefetch_box(const TensorMap* map, int inner, int outer) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" :: "l"(map), "r"(inner), "r"(outer) : "memory");
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];"
+               :: "l"(map), "r"(inner), "r"(outer) : "memory");
 }
 
 // The box lands at the same offset in each of the cluster's first CTAS members, and counts on each one's barrier.
@@ -151,7 +154,11 @@ template <int PENDING> DEVICE void await_tma_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory");
 }
 
-template <int COUNT> DEVICE void release_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
-template <int COUNT> DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+template <int COUNT> DEVICE void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT));
+}
+template <int COUNT> DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
+}
 
 }  // namespace fxfuse

@@ -12,7 +12,8 @@ template <class D, int SPAN, bool INSIDE> struct ChunkLine {
 
   DEVICE bool whole() const { return SPAN == 1 && INSIDE; }
   DEVICE bool valid(int t) const {
-    return D::offset(t) % SPAN == 0 && D::lane_offset() % SPAN == 0 && (INSIDE || D::offset(t) < room - D::lane_offset());
+    return D::offset(t) % SPAN == 0 && D::lane_offset() % SPAN == 0 &&
+           (INSIDE || D::offset(t) < room - D::lane_offset());
   }
   DEVICE int index(int t) const { return u32(first + D::lane_offset()) / SPAN + D::offset(t) / SPAN; }
 };
@@ -21,8 +22,8 @@ template <class D, int SPAN, bool INSIDE> struct ChunkLine {
 template <class G, Axis OVER, int SPAN, class State, int COUNT, bool INSIDE, class T, int SIZE>
 DEVICE void add_lines(State (&lines)[COUNT], const Tile<G>& tile, MaskedChunk<INSIDE> chunk, const T (&values)[SIZE]) {
   using Over = Direction<G, OVER>;
-  const ChunkLine<Over, OVER == COLUMNS ? SPAN : 1, INSIDE> line{tile.template origin<OVER>() + tile.template start<OVER>(chunk),
-                                                                 tile.template room<OVER>(chunk)};
+  const ChunkLine<Over, OVER == COLUMNS ? SPAN : 1, INSIDE> line{
+      tile.template origin<OVER>() + tile.template start<OVER>(chunk), tile.template room<OVER>(chunk)};
   UNROLL for (int k = 0; k < COUNT; ++k) {
     T v[Over::COUNT];
     UNROLL for (int t = 0; t < Over::COUNT; ++t) v[t] = values[Over::element(t, k)];
@@ -117,8 +118,8 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
 
 // Picks along the axis OVER. Only one thread of the whole grid holds each wanted element, and it writes the only slot.
 template <Axis OVER, int SPAN, class G, Axis KEPT, int SIZE>
-DEVICE void pick(const Tile<G>& tile, Chunk chunk, const Partials<Pick>& picked, const SharedVector<G, KEPT, i64>& wanted,
-                 const float (&values)[SIZE]) {
+DEVICE void pick(const Tile<G>& tile, Chunk chunk, const Partials<Pick>& picked,
+                 const SharedVector<G, KEPT, i64>& wanted, const float (&values)[SIZE]) {
   constexpr int OVER_SPAN = OVER == COLUMNS ? SPAN : 1, KEPT_EXTENT = Direction<G, KEPT>::EXTENT;
   const u32 first = u32(tile.template origin<OVER>() + tile.template start<OVER>(chunk)) / OVER_SPAN;
   bool hit = false;
@@ -130,13 +131,16 @@ DEVICE void pick(const Tile<G>& tile, Chunk chunk, const Partials<Pick>& picked,
   using Over = Direction<G, OVER>;
   UNROLL for (int k = 0; k < Direction<G, KEPT>::COUNT; ++k) {
     const u32 kept = tile.template position<KEPT>(chunk, Over::element(0, k));
-    const int offset = int(wanted.at(tile, chunk, Over::element(0, k))) * OVER_SPAN - tile.template position<OVER>(chunk, 0);
+    const int offset =
+        int(wanted.at(tile, chunk, Over::element(0, k))) * OVER_SPAN - tile.template position<OVER>(chunk, 0);
     float value;
     bool found = false;
     UNROLL for (int t = 0; t < Over::COUNT; ++t) {
       if (offset == Over::offset(t)) value = values[Over::element(t, k)], found = true;
     }
-    if (found && kept < tile.template limit<KEPT>() && kept % (SPAN / OVER_SPAN) == 0) picked.at(0, kept / (SPAN / OVER_SPAN)) = {value};
+    if (found && kept < tile.template limit<KEPT>() && kept % (SPAN / OVER_SPAN) == 0) {
+      picked.at(0, kept / (SPAN / OVER_SPAN)) = {value};
+    }
   }
 }
 

@@ -8,7 +8,9 @@
 
 namespace fxfuse {
 
-template <class G> DEVICE u32 rows_barrier(const Tile<G>& tile) { return tile.own.cluster_barriers + tile.own.tiles % 2 * 8; }
+template <class G> DEVICE u32 rows_barrier(const Tile<G>& tile) {
+  return tile.own.cluster_barriers + tile.own.tiles % 2 * 8;
+}
 
 template <class G, class State> struct RowReduction {
   static_assert(!G::SWAPPED);
@@ -31,14 +33,17 @@ template <class G, class State> struct RowReduction {
     state.merge(exchange(select(odd, lines[0], lines[1]), 1));
     state.merge(exchange(state, 2));
     if (threadIdx.x & 2) return;
-    State& place = shared.inboxes[tile.own.tiles % 2][blockIdx.x % G::ROW_CTAS][tile.template local<ROWS>(chunk, 0) + 8 * odd];
+    State& place =
+        shared.inboxes[tile.own.tiles % 2][blockIdx.x % G::ROW_CTAS][tile.template local<ROWS>(chunk, 0) + 8 * odd];
     if constexpr (G::ROW_CTAS == 1) {
       place = state;
     } else {
       u32 words[sizeof(State) / 4];
       memcpy(words, &state, sizeof(State));
       UNROLL for (int rank = 0; rank < G::ROW_CTAS; ++rank) {
-        UNROLL for (int w = 0; w < sizeof(State) / 4; ++w) send_to(rank, shared_address(&place) + 4 * w, words[w], rows_barrier(tile));
+        UNROLL for (int w = 0; w < sizeof(State) / 4; ++w) {
+          send_to(rank, shared_address(&place) + 4 * w, words[w], rows_barrier(tile));
+        }
       }
     }
   }
@@ -62,7 +67,8 @@ template <class G, class... Reductions> DEVICE void await_rows(const Tile<G>& ti
 }
 
 // Every CTA of the cluster has the value, and the first stores it.
-template <class G, class T, class Wide> DEVICE void store_row(const Tile<G>& tile, const Tensor<T>& tensor, Wide value) {
+template <class G, class T, class Wide>
+DEVICE void store_row(const Tile<G>& tile, const Tensor<T>& tensor, Wide value) {
   const int place = threadIdx.x % GROUP_THREADS, row = tile.corner.i + place;
   if (tile.corner.j == 0 && place < G::I && row < tile.problem.m) tensor.at(row, 0) = narrow<T>(value);
 }

@@ -9,7 +9,8 @@
 #include "math.cuh"
 
 #ifndef __CUDACC_RTC__
-extern "C" __device__ void __assertfail(const char* message, const char* file, unsigned line, const char* function, size_t);
+extern "C" __device__ void __assertfail(const char* message, const char* file, unsigned line, const char* function,
+                                        size_t);
 #endif
 
 namespace fxfuse {
@@ -74,7 +75,9 @@ template <bool LARGEST> struct alignas(8) ArgExtreme {
     const float top = extreme<N, LARGEST>(v);
     const float bound = top == top ? fminf(__fadd_rd(LARGEST ? top : -top, -LEAST), MOST) : INF;
     int offset = line.index(N - 1) - line.index(0);
-    UNROLL for (int t = N - 2; t >= 0; --t) offset = (LARGEST ? v[t] : -v[t]) <= bound ? offset : line.index(t) - line.index(0);
+    UNROLL for (int t = N - 2; t >= 0; --t) {
+      offset = (LARGEST ? v[t] : -v[t]) <= bound ? offset : line.index(t) - line.index(0);
+    }
     const bool better = beats(top, best);
     best = better ? top : best, position = better ? line.index(0) + offset : position;
   }
@@ -127,7 +130,9 @@ struct Moments {
     } else {
       UNROLL for (int t = 0; t < N; ++t) part.count += line.valid(t);
       part.center = divide(total<N>(v), fmaxf(part.count, 1.f));
-      UNROLL for (int t = 0; t < N; ++t) part.squares += line.valid(t) ? (v[t] - part.center) * (v[t] - part.center) : 0.f;
+      UNROLL for (int t = 0; t < N; ++t) {
+        part.squares += line.valid(t) ? (v[t] - part.center) * (v[t] - part.center) : 0.f;
+      }
     }
     Moments merged = *this;
     merged.merge(part);

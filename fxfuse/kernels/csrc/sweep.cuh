@@ -48,7 +48,8 @@ template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
   };
 
   // What positions past the end read is unspecified.
-  template <int RATIO = 1, bool EARLY = false, class T, bool ALIGNED> DEVICE auto load(const Tensor<T, ALIGNED>& tensor) const {
+  template <int RATIO = 1, bool EARLY = false, class T, bool ALIGNED>
+  DEVICE auto load(const Tensor<T, ALIGNED>& tensor) const {
     constexpr int COUNT = ALIGNED && RATIO == 1 ? VECTOR : 1;
     Loaded<T, COUNT> loaded = {};
     UNROLL for (int t = 0; t < SIZE; t += COUNT) {
@@ -57,7 +58,9 @@ template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
         packet = read<EARLY>(reinterpret_cast<Packet<T, COUNT>&>(element<RATIO>(tensor, index(t))));
       } else if (RAGGED && valid(t)) {
         decltype(widen(T{})) wide[COUNT];
-        UNROLL for (int e = 0; e < COUNT; ++e) wide[e] = widen(read<EARLY>(element(tensor, min(index(t + e), length - 1))));
+        UNROLL for (int e = 0; e < COUNT; ++e) {
+          wide[e] = widen(read<EARLY>(element(tensor, min(index(t + e), length - 1))));
+        }
         packet = Packet<T, COUNT>::of(wide);
       }
     }
@@ -65,7 +68,9 @@ template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
   }
 
   // For a kernel that has not yet waited for the one before it.
-  template <class T, bool ALIGNED> DEVICE auto load_early(const Tensor<T, ALIGNED>& tensor) const { return load<1, true>(tensor); }
+  template <class T, bool ALIGNED> DEVICE auto load_early(const Tensor<T, ALIGNED>& tensor) const {
+    return load<1, true>(tensor);
+  }
 
   template <class State, class Values, class... Operands>
   DEVICE void add(State& state, const Values& values, Operands... operands) const {
@@ -74,7 +79,8 @@ template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
     accumulate(state, v, *this, operands...);
   }
 
-  template <class T, bool ALIGNED, class Values> DEVICE void store(const Tensor<T, ALIGNED>& tensor, const Values& source) const {
+  template <class T, bool ALIGNED, class Values>
+  DEVICE void store(const Tensor<T, ALIGNED>& tensor, const Values& source) const {
     decltype(widen(T{})) values[SIZE];
     UNROLL for (int t = 0; t < SIZE; ++t) values[t] = source[t];
     UNROLL for (int t = 0; t < SIZE; t += VECTOR) {
@@ -98,7 +104,8 @@ template <int SIZE, int THREADS, bool INTERLEAVED> struct Team {
 
   DEVICE Team(int rows, int columns) : member(threadIdx.x / SPACING % SIZE) {
     // Backwards: the rows that the matmul wrote last are still in L2, and the next one will start with the first.
-    const u64 wanted = u64(gridDim.x - 1 - blockIdx.x) * TEAMS + (INTERLEAVED ? threadIdx.x % TEAMS : threadIdx.x / SIZE);
+    const u64 wanted =
+        u64(gridDim.x - 1 - blockIdx.x) * TEAMS + (INTERLEAVED ? threadIdx.x % TEAMS : threadIdx.x / SIZE);
     present = wanted < u64(rows) * columns;
     const u64 segment = present ? wanted : u64(rows) * columns - 1;
     row = columns == 1 ? segment : rows == 1 ? 0 : segment / u32(columns);

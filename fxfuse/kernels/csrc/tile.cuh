@@ -76,7 +76,9 @@ template <class Geo> struct Tile {
   }
   template <Axis AXIS> DEVICE int position(Chunk chunk, int e) const { return origin<AXIS>() + local<AXIS>(chunk, e); }
   // How many positions lie between the start of the warp's chunk and the edge of the product.
-  template <Axis AXIS> DEVICE int room(Chunk chunk) const { return limit<AXIS>() - origin<AXIS>() - start<AXIS>(chunk); }
+  template <Axis AXIS> DEVICE int room(Chunk chunk) const {
+    return limit<AXIS>() - origin<AXIS>() - start<AXIS>(chunk);
+  }
 
   DEVICE float product(int which, Chunk chunk, int e) const {
     const int first = chunk.along * CHUNK_SIZE;
