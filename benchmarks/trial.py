@@ -66,7 +66,7 @@ class Trial:
 
     def measure(self) -> Result:
         steps, result = dict(self.steps), self.result
-        if self.settings.eager:
+        if self.settings.eager and not self.case.low_memory:  # eager would need over half the GPU
             steps["eager"] = step(self.workload, self.case.train)
         if rival := self.workload.rival:
             steps["cublaslt"] = lambda: [rival()]
