@@ -27,6 +27,7 @@ _HALF_RATE, _TF32_RATE, _FLOAT_RATE = 6.14e6, 3.14e6, 0.386e6
 _MISALIGNED_SLOWDOWN = 1.25  # Inductor pads the operands, or cuBLAS takes an older kernel
 # cuBLAS's float32 call is quicker on the host than ours, which a tiny layer's gain on the device does not make up.
 _FLOAT_HOST_US = 5.0
+_HOST_BOUND_US = 100.0  # a longer kernel hides the host's time
 _TRITON_LAUNCH = 4.0  # microseconds: it overlaps nothing
 _TRITON_INSTRUCTION = 0.036  # microseconds, for a million elements
 _SERIAL_ROWS = 132  # that take as long as one
@@ -71,6 +72,7 @@ def estimate(
 
     margin = max((_MARGIN if gpu.hopper else _UNMEASURED_MARGIN) * ours, _TRITON_MARGIN * triton)
     host = _FLOAT_HOST_US if any(left.dtype == torch.float32 for left, _ in operands) else 0
+    host *= cublas + triton < _HOST_BOUND_US
     # A gain in the matmul must not hide sweeps that lose to Inductor's: a smaller region would have the gain alone.
     pays = ours + margin + host < cublas + triton and sweeps < 1.2 * triton + 2 * rates.follow
     return Estimate(ours, cublas + triton, pays)
@@ -106,7 +108,7 @@ def _cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu) -> float:
 
 def _triton_us(program: Program, product_megabytes: float, m: int, n: int, rates: Rates) -> float:
     """Inductor reads the products back once for each direction in which it reduces them, and once to apply those."""
-    if all(map(_in_cublas, program.results)):
+    if is_bare(program):
         return 0.0
     reduced = {v.extent for v in program.values if v.op in REDUCTIONS and is_element(v.args[0])}
     applied = any(map(is_element, program.results)) and not any(extent.rows for extent in reduced)
@@ -123,7 +125,14 @@ def _triton_us(program: Program, product_megabytes: float, m: int, n: int, rates
     # It gives each row of these reductions to one CTA, however few the rows are.
     serial = any(v.op in ("argmax", "argmin", "sumexp") and v.extent == ROW for v in program.values)
     rows = max(m, _SERIAL_ROWS) if serial else m
-    return passes * _TRITON_LAUNCH + slowest(moved, _TRITON_INSTRUCTION * work * rows * n / 1e6)
+    # A reduction of the reduced values, the other way or over what is left, is one more kernel.
+    later = {v.extent for v in program.values if v.op in REDUCTIONS and v.args[0].extent in reduced} - reduced
+    return (passes + len(later)) * _TRITON_LAUNCH + slowest(moved, _TRITON_INSTRUCTION * work * rows * n / 1e6)
+
+
+def is_bare(program: Program) -> bool:
+    """Whether cuBLAS alone would compute all of it."""
+    return all(map(_in_cublas, program.results))
 
 
 def _in_cublas(value: Value) -> bool:

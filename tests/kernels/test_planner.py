@@ -121,6 +121,7 @@ def test_what_pays():
     assert pays(Case("bare", F32, (4096, 4096, 4096)))
     assert not pays(Case("bare", BF16, (4096, 4096, 4096)))
     assert not pays(Case("bare", F32, (4096, 4096, 4096), precision="tf32"))
+    assert pays(Case("softmax", F32, (1024, 8192, 8192), precision="tf32"))  # long enough to hide the host's time
 
 
 def test_a_tile_that_inductor_would_not_store_earns_no_credit():

@@ -84,3 +84,11 @@ def test_a_region_pays_for_a_tile_that_inductor_would_store_only_for_it():
     assert_fused(trace_on_cuda(lambda x, w, t: F.linear(x, w) * t, x, w, x).report)
     (region,) = trace_on_cuda(scaled, x, w, x, x).report.regions
     assert not region.fused and "would not pay" in region.reason
+
+
+def test_a_second_reduction_counts_as_one_more_of_inductors_kernels():
+    def centred(*args):
+        y = F.linear(*args).amax(0)
+        return y - y.mean()
+
+    assert_fused(trace_on_cuda(centred, *layer(torch.bfloat16, 1024, 8192, 8192)).report)
