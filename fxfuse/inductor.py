@@ -33,7 +33,12 @@ from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.virtualized import V
 from torch._logging._internal import trace_log, trace_structured
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -41,7 +46,8 @@ GraphPass = Callable[[fx.Graph], None]
 Runner = Callable[[fx.GraphModule, str], Callable[..., Any]]
 
 # The keys of a node's metadata that say where in the user's model it came from.
-PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "seq_nr", "custom")
+SOURCE = ("stack_trace", "nn_module_stack")
+PROVENANCE = (*SOURCE, "fwd_nn_module_stack", "source_fn_stack", "seq_nr", "custom")
 
 _uncacheable = ContextVar("uncacheable", default=False)
 
@@ -195,6 +201,16 @@ def dynamo_example(node: fx.Node) -> object:
     return node.meta.get("example_value")
 
 
+def original_operator(node: fx.Node) -> str:
+    """What the node was decomposed from."""
+    return str(node.meta.get("original_aten"))
+
+
+def tangents(joint: fx.Graph) -> list[fx.Node]:
+    """The gradients that come into a joint graph."""
+    return [node for node in joint.find_nodes(op="placeholder") if "tangents" in str(node.target)]
+
+
 def is_checkpointed(node: fx.Node) -> bool:
     """Whether the partitioner has been told either to save the node or to compute it again."""
     return "recompute" in node.meta
@@ -304,7 +320,11 @@ def trace_on_fakes(
     with mode, enable_python_dispatcher(), torch.no_grad():
         pairs = zip(like, devices, strict=True)
         inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) for x, device in pairs]
-        return make_fx(function)(*inputs)
+        try:
+            return make_fx(function)(*inputs)
+        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+            message = "a branch, a number or a shape depends on a tensor's values, which a fixed graph cannot follow"
+            raise ValueError(message).with_traceback(error.__traceback__) from None
 
 
 def _in_one_fake_mode(inputs: list[Any], state: list[torch.Tensor]) -> tuple[FakeTensorMode, list[Any]]:

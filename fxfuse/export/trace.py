@@ -133,7 +133,7 @@ def _fuse(gm: fx.GraphModule, judge: Judge, keep: Container[str] = ()) -> tuple[
     """Also names the operators, as they were before decomposition, of which no region took any part."""
     with preserve_node_meta():
         fused = inductor.decompose(gm, keep)
-    origins = {node: str(node.meta.get("original_aten")) for node in fused.graph.nodes}
+    origins = {node: inductor.original_operator(node) for node in fused.graph.nodes}
     report = Report()
     fuse(fused.graph, judge, lambda found: report.regions.extend(describe(match, "inference") for match in found))
     left = set(fused.graph.nodes)

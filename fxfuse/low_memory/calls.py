@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from fxfuse import inductor
 from fxfuse.debug import verify
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import COLUMN, LEFT, RIGHT, ROW, TILE, ProgramError
@@ -17,7 +18,8 @@ from fxfuse.ir.program import Output, Program
 from fxfuse.judge import Judge
 from fxfuse.kernels.cost import estimate
 from fxfuse.kernels.target import Layout
-from fxfuse.low_memory.head import Exit, Head, Way, descendants
+from fxfuse.low_memory import chunks
+from fxfuse.low_memory.head import Exit, Head, Way
 from fxfuse.low_memory.lifting import Input, Lifter
 from fxfuse.low_memory.rows import select, spread
 from fxfuse.low_memory.seed import Seed
@@ -25,7 +27,6 @@ from fxfuse.patterns import nodes
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.rewrite import Emitter
 from fxfuse.patterns.sizes import Size, Symbols, shape_of
-from fxfuse.runtime import chunks
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -42,7 +43,7 @@ class Call:
 
 def plan_call(head: Head, exits: Sequence[Exit], symbols: Symbols, judge: Judge, seed: Seed | None = None) -> Call:
     """Changes nothing in the graph. Raises ProgramError if one pass over each chunk cannot give all these results."""
-    own = descendants((out.node for out in exits), stop=[seed.node] if seed else [])
+    own = nodes.descendants((out.node for out in exits), stop=[seed.node] if seed else [])
     if any(out.factor in own or out.factor in head.wide for out in exits):
         raise ProgramError("they are multiplied by a matrix that depends on them")
     lifter = Lifter(head, own, seed and seed.node)
@@ -83,7 +84,7 @@ def emit(call: Call, symbols: Symbols, judge: Judge, made: dict[fx.Node, fx.Node
             judge.uses_kernels,
             verify.encoded(judge.options.dump_dir) if judge.options.verify else None,
         )
-        node.meta.update({key: call.head.matmul.node.meta.get(key) for key in ("stack_trace", "nn_module_stack")})
+        node.meta.update({key: call.head.matmul.node.meta.get(key) for key in inductor.SOURCE})
         kept = [i for i, value in enumerate(call.program.results) if value.extent != TILE]
         items = [emitter.call(operator.getitem, node, i) for i in range(len(kept) + len(products))]
     replacements = {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -82,17 +81,6 @@ def find(matmul: Matmul) -> Head:
     if stack:
         head.refusal = f"more than {MAX_NODES} tensors follow from its logits"
     return head
-
-
-def descendants(roots: Iterable[fx.Node], stop: Container[fx.Node] = ()) -> set[fx.Node]:
-    """The roots and all that needs them, other than through the nodes in `stop`."""
-    found: set[fx.Node] = set()
-    stack = list(roots)
-    while stack:
-        if (node := stack.pop()) not in found and node not in stop:
-            found.add(node)
-            stack.extend(node.users)
-    return found
 
 
 def reduced_axes(node: fx.Node) -> set[int]:

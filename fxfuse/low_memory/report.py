@@ -9,9 +9,9 @@ from torch import fx
 from fxfuse.debug.entry import RegionReport, module_of, source_of
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.program import parse
+from fxfuse.low_memory import chunks
 from fxfuse.patterns import nodes
 from fxfuse.patterns.sizes import shape_of
-from fxfuse.runtime import chunks
 
 
 def describe_chunks(graph: fx.Graph, kind: str) -> Iterator[RegionReport]:

@@ -13,19 +13,19 @@ from fxfuse.ir import value as ir
 from fxfuse.ir.extent import TILE, ProgramError
 from fxfuse.ir.ops import EXACT_IN_FLOAT
 from fxfuse.judge import Judge
+from fxfuse.low_memory import chunks
 from fxfuse.low_memory.calls import Call, emit, plan_call
-from fxfuse.low_memory.head import Head, Way, descendants, feeds_softmax, find
+from fxfuse.low_memory.head import Head, Way, feeds_softmax, find
 from fxfuse.low_memory.seed import find_seed
 from fxfuse.patterns import nodes
 from fxfuse.patterns.matmul import recognise
 from fxfuse.patterns.rewrite import detach_sizes, erase_unused, rearrange
 from fxfuse.patterns.sizes import Symbols
-from fxfuse.runtime import chunks
 
 
 def chunk_heads(joint: fx.Graph, judge: Judge) -> None:
     """A head that cannot be chunked is left as it was, with a warning. In an inference graph this does nothing."""
-    if not _backward(joint):
+    if not nodes.backward_of(joint):
         return
     detach_sizes(joint)
     symbols = Symbols(joint)
@@ -39,10 +39,6 @@ def chunk_heads(joint: fx.Graph, judge: Judge) -> None:
             warn_once(f'with memory="low", a head of {head.matmul.n} classes still holds all its logits: {error}')
 
 
-def _backward(joint: fx.Graph) -> set[fx.Node]:
-    return descendants(node for node in joint.find_nodes(op="placeholder") if "tangents" in str(node.target))
-
-
 def _head_at(node: fx.Node, symbols: Symbols) -> Head | None:
     with contextlib.suppress(ProgramError):
         matmul = recognise(node)
@@ -52,7 +48,7 @@ def _head_at(node: fx.Node, symbols: Symbols) -> Head | None:
 
 
 def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
-    matmul, backward = head.matmul, _backward(head.matmul.node.graph)
+    matmul, backward = head.matmul, nodes.backward_of(head.matmul.node.graph)
     early, late = ([out for out in head.exits if (out.node in backward) == side] for side in (False, True))
     if matmul.node in backward or not (late or head.refusal) or not (judge.options.force or _saves_memory(head)):
         return

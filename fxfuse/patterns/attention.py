@@ -22,21 +22,21 @@ def mend_masks(graph: fx.Graph) -> bool:
 
     It works on Dynamo's graph, before attention has chosen its kernel.
     """
-    mended: dict[fx.Node, fx.Node | None] = {}
+    changed = False
     for node in list(graph.nodes):
         if node.target is not F.scaled_dot_product_attention:
             continue
         mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
         if not isinstance(mask, fx.Node) or not _is_repeated(inductor.dynamo_example(mask)):
             continue
-        if mask not in mended:
-            with graph.inserting_before(node):
-                mended[mask] = None if _is_all_true(mask) else graph.call_method("contiguous", (mask,))
+        with graph.inserting_before(node):  # each call gets its own copy: the mask may be written to between two
+            mended = None if _is_all_true(mask) else graph.call_method("contiguous", (mask,))
         if len(node.args) > 3:
-            node.update_arg(3, mended[mask])
+            node.update_arg(3, mended)
         else:
-            node.update_kwarg("attn_mask", mended[mask])
-    return bool(mended)
+            node.update_kwarg("attn_mask", mended)
+        changed = True
+    return changed
 
 
 def _is_repeated(mask: object) -> bool:

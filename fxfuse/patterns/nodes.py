@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxfuse import torch_internals
+from fxfuse import inductor, torch_internals
 from fxfuse.ir.ops import POINTWISE
 from fxfuse.patterns.sizes import is_contiguous, product, shape_of
 
@@ -136,3 +136,19 @@ def has_effect(node: fx.Node) -> bool:
         # These two are pure functions of a seed that is among their arguments.
         return name(node) not in ("prims.inductor_random", "prims.inductor_randint")
     return "c10d" in name(node) or torch_internals.is_higher_order(node.target)
+
+
+def descendants(roots: Iterable[fx.Node], stop: Container[fx.Node] = ()) -> set[fx.Node]:
+    """The roots and all that needs them, other than through the nodes in `stop`."""
+    found: set[fx.Node] = set()
+    stack = list(roots)
+    while stack:
+        if (node := stack.pop()) not in found and node not in stop:
+            found.add(node)
+            stack.extend(node.users)
+    return found
+
+
+def backward_of(joint: fx.Graph) -> set[fx.Node]:
+    """The nodes that need an incoming gradient. An inference graph has none."""
+    return descendants(inductor.tangents(joint))

@@ -18,7 +18,9 @@ aten = torch.ops.aten
 
 
 def shorten_sums(joint: fx.Graph) -> None:
-    for total in joint.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+    """Only in the backward: there the forward has checked the indices, and a result may share an input's memory."""
+    backward = nodes.backward_of(joint)
+    for total in filter(backward.__contains__, joint.find_nodes(op="call_function", target=aten.sum.dim_IntList)):
         named, rank = nodes.arguments(total), len(shape_of(total))
         if named["keepdim"] and named["dtype"] is None and named["dim"] in ([-1], [rank - 1]):
             with joint.inserting_before(total):

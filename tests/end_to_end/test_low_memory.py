@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from fxfuse.failure import FxfuseWarning
+from fxfuse.low_memory import chunks
 from fxfuse.patterns import nodes
-from fxfuse.runtime import chunks
 from tests.support.data import K
 from tests.support.losses import LOSSES, VOCABULARY, head, with_head
 from tests.support.target import Target, compare

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fxfuse.debug.explain import Tracer
 from fxfuse.patterns import nodes
 
 LOSSES = {
@@ -41,3 +42,16 @@ def test_an_overflowed_loss_scale_still_poisons_the_gradient(target):
     compiled, _ = target.compile(lambda x: F.cross_entropy((x @ w.T).float(), labels))
     compiled(x.requires_grad_()).backward(torch.tensor(math.inf, device=target.device))
     assert x.grad.isnan().all()
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_a_forward_sum_of_a_scatter_is_left_alone(train):
+    def total(index, placed):
+        return torch.zeros(8, 16).scatter(1, index, placed).sum(1, keepdim=True)
+
+    placed = torch.randn(8, 1, requires_grad=train)
+    compiled = torch.compile(total, backend=Tracer())
+    result = compiled(torch.arange(8)[:, None], placed)
+    assert torch.equal(result, placed) and result.data_ptr() != placed.data_ptr()
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        compiled(torch.full((8, 1), 99), placed)

@@ -19,8 +19,8 @@ def mended_code(model, *inputs):
     return codes[0]
 
 
-@pytest.mark.parametrize(("shape", "copies"), [((1, 1, 8, 1), 1), ((1, 1, 1, 8), 0)])
-def test_only_a_repeated_mask_is_copied_and_only_once(shape, copies):
+@pytest.mark.parametrize(("shape", "copies"), [((1, 1, 8, 1), 2), ((1, 1, 1, 8), 0)])
+def test_only_a_repeated_mask_is_copied(shape, copies):
     def model(q, mask):
         mask = mask.expand(2, 1, 8, 8)
         return F.scaled_dot_product_attention(F.scaled_dot_product_attention(q, q, q, mask), q, q, attn_mask=mask)
@@ -38,3 +38,14 @@ def test_only_a_mask_that_hides_nothing_is_dropped(shift, edit, dropped):
         return F.scaled_dot_product_attention(q, q, q, attn_mask=mask)
 
     assert ("attn_mask = None" in mended_code(model, torch.randn(2, 2, 8, 4))) == dropped
+
+
+def test_a_mask_that_is_written_to_between_two_calls_is_read_again():
+    def model(q):
+        bias = torch.zeros(1, 1, 8, 1)
+        mask = bias.expand(2, 2, 8, 8)
+        first = F.scaled_dot_product_attention(q, q, q, mask)
+        bias[:, :, 4:] = -torch.inf
+        return F.scaled_dot_product_attention(first, first, first, mask)
+
+    assert ".contiguous()" in mended_code(model, torch.randn(2, 2, 8, 4))

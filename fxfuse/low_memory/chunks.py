@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from fxfuse.debug.verify import verified
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import LEFT, RIGHT, TILE
 from fxfuse.ir.program import Output, Program, parse
@@ -86,10 +87,10 @@ def _run(
 
 
 def _runner(name: str, verify: str | None) -> _Run:
-    """With `verify`, each call is checked by the op of `debug/verify.py`, which saves a failure in that folder."""
+    """With `verify`, each call is checked, and a failure is saved in that folder."""
     if verify is None:
         return op.IMPLEMENTATIONS[name]
-    return lambda *call: torch.ops.fxfuse.verified(*call, name, "a chunk of the low-memory head", verify)
+    return lambda *call: verified(*call, name, "a chunk of the low-memory head", verify)
 
 
 class _Sum:
