@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from benchmarks.case import Workload
-from fxfuse.debug.numerics import relative_error
+from fxfuse.debug.numerics import relative_error, share_differing
 
 
 def exact_results(workload: Workload, train: bool) -> list[Tensor]:
@@ -36,6 +36,6 @@ def worst_error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
 
 def _error(got: Tensor, want: Tensor) -> float:
     if not got.is_floating_point():
-        return (got != want).double().mean().item()
+        return share_differing(got, want)
     # relative_error skips what is not finite, so a result full of NaNs would look perfect.
     return relative_error(got, want) if (got.isfinite() == want.isfinite()).all() else float("inf")

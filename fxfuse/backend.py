@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
+from torch.export import ExportedProgram
 
 from fxfuse import inductor
 from fxfuse.debug.entry import GraphBreak
@@ -35,37 +36,38 @@ backend.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]  # torc
 
 
 def configure(
-    gm: fx.GraphModule, mode: str | None, options: Mapping[str, Any] | None
+    gm: fx.GraphModule, mode: str | None, options: Mapping[str, Any] | None, judge: Judge | None = None
 ) -> tuple[Options, dict[str, Any]]:
     """Readies a graph from Dynamo for Inductor. Returns our options, and Inductor's with our passes among them."""
     ours, theirs = parse(options, inductor.option_names())
+    judge = judge or Judge(ours)
     with contained():
         for module in gm.modules():
             if isinstance(module, fx.GraphModule) and mend_masks(module.graph):
                 module.recompile()
     passes: dict[str, inductor.GraphPass] = {
-        "joint_custom_pre_pass": contained()(functools.partial(_prepare_heads, ours)),
+        "joint_custom_pre_pass": contained()(functools.partial(_prepare_heads, ours, judge)),
         "joint_custom_post_pass": contained()(steer),
-        "post_grad_custom_pre_pass": functools.partial(fuse, judge=Judge(ours), ended_by=GraphBreak.ending(gm)),
+        "post_grad_custom_pre_pass": functools.partial(fuse, judge=judge, ended_by=GraphBreak.ending(gm)),
     }
     return ours, inductor.settings(mode, theirs | overrides(ours), passes, functools.partial(fingerprint, ours))
 
 
-def _prepare_heads(options: Options, joint: fx.Graph) -> None:
+def _prepare_heads(options: Options, judge: Judge, joint: fx.Graph) -> None:
     """Runs before Inductor pads a head's matmuls, and respells its softmax and its scatter."""
     if options.memory == "low":
-        chunk_heads(joint, judge=Judge(options))
+        chunk_heads(joint, judge)
     shorten_sums(joint)
 
 
-def fuse_graph(gm: fx.GraphModule, options: Mapping[str, Any] | None = None) -> fx.GraphModule:
+def fuse_graph(gm: fx.GraphModule | ExportedProgram, options: Mapping[str, Any] | None = None) -> fx.GraphModule:
     """The pass alone, for inference, on an ATen graph from `torch.export` or `make_fx`.
 
-    Returns a new module that is called as `gm` is, and shares its parameters. It is decomposed as Inductor would
-    decompose it, and has a call of `torch.ops.fxfuse` in place of each region.
+    Returns a new module that is called as `gm` or its `module()` is, and shares its parameters. It is decomposed as
+    Inductor would decompose it, and has a call of `torch.ops.fxfuse` in place of each region.
     """
     ours, _ = parse(options)
-    fused = inductor.decompose(gm)
+    fused = inductor.decompose(gm.module() if isinstance(gm, ExportedProgram) else gm)
     fuse(fused.graph, Judge(ours, may_pad=False))
     fused.recompile()
     return fused

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -93,6 +94,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # torch's, and nothing here needs it
     try:
         return int(args.handler(args))
     except UsageError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import copy
 import dataclasses
 import sys
@@ -16,6 +17,7 @@ from fxfuse import inductor
 from fxfuse.debug import bench as benchmark
 from fxfuse.debug.console import say, why_no_gpu
 from fxfuse.debug.explain import explain as explain_model
+from fxfuse.debug.report import Report
 from fxfuse.export.writer import foreign_imports
 from fxfuse.failure import UsageError
 from fxfuse.judge import Judge
@@ -28,6 +30,13 @@ from fxfuse.runtime import device
 
 @inductor.quiet_fake_tensors()
 def explain(args: argparse.Namespace) -> int:
+    with contextlib.redirect_stdout(sys.stderr):  # the file may print, and standard output may be JSON
+        report = _report(args)
+    say(report.to_json() if args.json else str(report))
+    return 0
+
+
+def _report(args: argparse.Namespace) -> Report:
     options, file = _options(args), ModelFile(args.file)
     judge = None
     if no_gpu := why_no_gpu():
@@ -36,12 +45,10 @@ def explain(args: argparse.Namespace) -> int:
     model, inputs = _instantiate(file, args, "cpu" if no_gpu else "cuda")
     with torch.set_grad_enabled(args.backward), file.blamed("running Model"):
         try:
-            report = explain_model(model, options=options, judge=judge)(*inputs)
+            return explain_model(model, options=options, judge=judge)(*inputs)
         except Exception:
             model(*inputs)  # if the fault is the model's own, this says so more plainly than Dynamo does
             raise
-    say(report.to_json() if args.json else str(report))
-    return 0
 
 
 def bench(args: argparse.Namespace) -> int:
@@ -113,4 +120,4 @@ def _instantiate(file: ModelFile, args: argparse.Namespace, where: str) -> tuple
 
 
 def _note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)  # standard output may be JSON
+    print(text, file=sys.stderr, flush=True)

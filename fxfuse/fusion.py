@@ -18,7 +18,7 @@ from fxfuse.debug import verify
 from fxfuse.debug.dump import Dump
 from fxfuse.debug.entry import GraphBreak, describe
 from fxfuse.debug.report import Report
-from fxfuse.failure import warn_once
+from fxfuse.failure import FxfuseWarning, warn_once
 from fxfuse.judge import Judge, allows_tf32
 from fxfuse.options import Options
 from fxfuse.patterns.matcher import Match, match
@@ -97,6 +97,8 @@ def contained() -> Iterator[None]:
     """Keeps a failure of ours from failing the user's model."""
     try:
         yield
+    except FxfuseWarning:  # the user has made our warnings errors
+        raise
     except Exception as error:
         log.debug("a pass failed", exc_info=True)
         inductor.keep_out_of_cache()

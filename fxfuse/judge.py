@@ -13,7 +13,7 @@ from fxfuse import inductor
 from fxfuse.failure import Topic, warn_once
 from fxfuse.ir.extent import ProgramError
 from fxfuse.ir.program import Program
-from fxfuse.kernels.cost import estimate
+from fxfuse.kernels.cost import estimate, is_bare
 from fxfuse.kernels.target import Gpu, Layout
 from fxfuse.options import Options
 from fxfuse.patterns.region import Region
@@ -71,6 +71,8 @@ class Judge:
         unaligned = any(size % 8 for size in (*region.example_sizes[:2], depth or 0))
         if not region.saves_traffic and program.precision != "split" and not unaligned:
             return "it would save no memory traffic, as Inductor fuses the same work into its next kernel"
+        if not cost.pays and is_bare(program):
+            return "nothing after it can be fused, and cuBLAS is as fast on the bare product"
         if not cost.pays:
             return f"it would not pay: about {cost.ours_us:.0f} us, against Inductor's {cost.inductor_us:.0f} us"
         return None

@@ -16,6 +16,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "verify": (False, True),
 }
 _NAMES = (*_CHOICES, "dump_dir")
+VARIABLES = tuple(f"FXFUSE_{name.upper()}" for name in (*_NAMES, "cache_dir", "portable"))
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
@@ -36,7 +37,8 @@ def parse(given: Mapping[str, Any] | None, others: Collection[str] = ()) -> tupl
         if key not in _NAMES and key not in others:
             close = difflib.get_close_matches(key, _NAMES, 1) or difflib.get_close_matches(key, [*others], 1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
-            raise ValueError(f"unknown option {key!r}.{hint} fxfuse takes {', '.join(_NAMES)} and Inductor's options")
+            known = ", ".join(_NAMES) + " and Inductor's options" * bool(others)
+            raise ValueError(f"unknown option {key!r}.{hint} fxfuse takes {known}")
     ours = {}
     for key, choices in _CHOICES.items():
         variable = f"FXFUSE_{key.upper()}"

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
 def expression(size: torch.SymInt) -> Any:
@@ -49,6 +49,20 @@ def fake_tensors(like: Any) -> Iterator[None]:
         mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext(),
     ):
         yield
+
+
+class _ChangingResults(TorchDispatchMode):
+    def __init__(self, change: Callable[[str, Any], Any]) -> None:
+        super().__init__()
+        self.change = change
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.change(str(func.overloadpacket), func(*args, **(kwargs or {})))
+
+
+def changing_results(change: Callable[[str, Any], Any]) -> contextlib.AbstractContextManager[object]:
+    """Passes each operator's name, such as "aten.mm", and its result through `change`."""
+    return _ChangingResults(change)
 
 
 def rounded(number: float, dtype: torch.dtype) -> float:

@@ -79,6 +79,31 @@ def test_explain_judges_as_if_on_an_h100(tmp_path, run):
 
 
 @pytest.mark.usefixtures("no_gpu")
+def test_explain_gives_json_whatever_the_file_prints_and_no_advice_for_a_bare_product(tmp_path, run):
+    file = model_file(
+        tmp_path, "print('hello')\n" + source(forward="return self.linear(x)", inputs="torch.randn(64, 72)")
+    )
+    _, out, err = run("explain", file, "--dtype", "bfloat16", "--json")
+    (region,) = json.loads(out)["regions"]
+    assert "hello" in err and "bare product" in region["reason"] and not region["advice"]
+
+
+@pytest.mark.usefixtures("no_gpu")
+def test_explain_chunks_a_head_without_a_gpu(tmp_path, run, monkeypatch):
+    monkeypatch.setenv("FXFUSE_MEMORY", "low")
+    file = model_file(tmp_path, forward="return self.linear(x).logsumexp(1).mean()")
+    assert "chunk" in run("explain", file, "--backward", "--force")[1]
+
+
+@pytest.mark.usefixtures("no_gpu")
+def test_export_says_why_it_cannot(tmp_path, run):
+    file = model_file(tmp_path, forward="return self.linear(x).relu() if x.sum() > 0 else x")
+    assert re.search(r"model\.py:13: .*depends on a tensor's values", run("export", file)[2])
+    message = run("export", model_file(tmp_path), "--fp32", "native")[2]
+    assert "nothing is fused" in message and "--force" not in message
+
+
+@pytest.mark.usefixtures("no_gpu")
 def test_export_writes_beside_the_file(tmp_path, run):
     status, out, err = run("export", model_file(tmp_path, "import networkx\n" + source()), "--force")
     assert status == 0 and "model_fxfuse.py, for NVIDIA H100 (sm_90a)" in out
@@ -135,6 +160,11 @@ def test_doctor_says_what_to_fix(tmp_path, run, monkeypatch):
     fixes = out.partition("To fix:")[2]
     assert status == 1
     assert "Set FXFUSE_CACHE_DIR" in fixes and "FXFUSE_FORCE must be" in fixes and "Update the NVIDIA driver" in fixes
+
+
+def test_doctor_notices_a_misspelt_variable(run, monkeypatch):
+    monkeypatch.setenv("FXFUSE_MEMROY", "low")
+    assert "Did you mean FXFUSE_MEMORY?" in run("doctor")[1]
 
 
 def test_cache_shows_and_clears_only_kernels(tmp_path, run, monkeypatch):

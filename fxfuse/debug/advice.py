@@ -10,17 +10,17 @@ LOGITS = (
     "Compiling a function that returns only the loss would save them."
 )
 
-_FORCE = 'options={"force": True} fuses it anyway.'
+FORCE = 'options={"force": True} fuses it anyway.'
 _NOTHING = "There is no remedy: Inductor takes the rest."
 # The first pattern that a reason matches gives its advice.
 _ADVICE = {
     "starts a region|earlier region|later matmul|through ops outside it|that held it|nothing reads|is empty": "",
-    "Inductor can compute it": "",
+    "Inductor can compute it|the bare product": "",
     "tensors are on": 'Move the model to an NVIDIA GPU. options={"executor": "reference"} shows the regions anywhere.',
     "need sm_80": "Run on an Ampere GPU or a later one.",
     "NVRTC|driver|could not be built": "Run `fxfuse doctor`, which says what to fix.",
-    "not pay": f"Small products gain little, so try a larger batch. {_FORCE}",
-    "no memory traffic": f"Nothing is lost. {_FORCE}",
+    "not pay": f"Small products gain little, so try a larger batch. {FORCE}",
+    "no memory traffic": f"Nothing is lost. {FORCE}",
     'fp32="native"': "Drop that option, allow TF32, or use bfloat16.",
     "batch of matmuls": "If this is attention, call F.scaled_dot_product_attention, which has a fused kernel.",
     "not in the table": 'Use ops from the tables in docs/patterns.md, or see "Adding an op" there.',

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxfuse.debug.numerics import check_numerics, relative_error, split_allowance
+from fxfuse.debug.numerics import check_indices, check_numerics, relative_error, share_differing, split_allowance
 from fxfuse.failure import FxfuseWarning
 from fxfuse.model_file import copied
 from fxfuse.runtime import device
@@ -61,12 +61,16 @@ def show_errors(results: Mapping[str, Any], model: nn.Module, inputs: Sequence[A
     for number, exact in enumerate(truths):
         got = {name: tensors_in(result)[number] for name, result in results.items()}
         label = "error" if len(truths) == 1 else f"error {number}"
-        field(label, ", ".join(f"{name} {relative_error(result, exact):.1e}" for name, result in got.items()))
+        measure = relative_error if exact.is_floating_point() else share_differing
+        field(label, ", ".join(f"{name} {measure(result, exact):.1e}" for name, result in got.items()))
         split = got["eager"].dtype == torch.float32
         allowance = split_allowance(lambda number=number: run_exact()[number]) if split else 0  # type: ignore[misc]
         for name in [name for name in got if name not in ("eager", "Inductor")]:
             try:
-                check_numerics(got[name], got["eager"], exact, allowance=allowance)
+                if exact.is_floating_point():
+                    check_numerics(got[name], got["eager"], exact, allowance=allowance)
+                else:
+                    check_indices(got[name], got["eager"], exact)
             except AssertionError as error:
                 field("FAILED", f"{name}: {error}")
                 passed = False

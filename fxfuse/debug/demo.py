@@ -88,7 +88,7 @@ def run(dtypes: Sequence[str], use_gpu: bool = True) -> bool:
             failed.append(f"{name} in {dtype}")
     say(f"\nFAILED: {', '.join(failed)}." if failed else "\nEvery result passes the numerics test.")
     if no_gpu:
-        say("Nothing was timed, and no kernel was run: that needs a Hopper GPU (H100 or H200).")
+        say("Nothing was timed, and no kernel was run: that needs an NVIDIA GPU from sm_80 on.")
     return not failed
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib.metadata
 import os
 import platform
@@ -20,7 +21,7 @@ from fxfuse.ir.extent import LEFT, RIGHT
 from fxfuse.ir.program import Output, Program
 from fxfuse.kernels.planner import plan
 from fxfuse.kernels.target import H100, Gpu, Layout
-from fxfuse.options import parse
+from fxfuse.options import VARIABLES, parse
 from fxfuse.runtime import cache, device
 
 _SIDE = 256  # of the test kernel's matrices
@@ -75,6 +76,9 @@ def _options() -> Finding:
         options, _ = parse(None)
     except ValueError as error:
         return Finding(variables, f"{error}.")
+    for name in [name for name in os.environ if name.startswith("FXFUSE_") and name not in VARIABLES]:
+        for close in difflib.get_close_matches(name, VARIABLES, 1, cutoff=0.8):
+            return Finding(variables, f"Nothing reads {name}. Did you mean {close}?")
     if options.executor == "reference":
         return Finding(variables, "Unset FXFUSE_EXECUTOR: the reference executor runs no kernels, and is slow.")
     return Finding(variables or "no FXFUSE_* variable is set")

@@ -170,8 +170,10 @@ def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBr
     stops = tuple(dict.fromkeys(Stop(nodes.name(user), source_of(user), reason) for user, reason in found))
     returned, gathered = _fate(node, region.members if region else ()) if graph != "backward" else (False, False)
     graph_break = ended_by if returned else None
-    # A region that is declined has one obstacle that matters, whatever else would have stopped it.
-    reasons = [match.refusal] if match.refusal else [*(stop.reason for stop in stops[:_STOPS_SHOWN]), match.passed_over]
+    # A region that is declined has one obstacle that matters. If that is no loss in itself, its stops may be.
+    reasons = [*(stop.reason for stop in stops[:_STOPS_SHOWN]), match.passed_over]
+    if match.refusal and advice.advice_for(match.refusal):
+        reasons = [match.refusal]
     hints = [advice.GRAPH_BREAK if graph_break else advice.LOGITS if returned and gathered else ""]
     hints += [advice.advice_for(reason) for reason in reasons if reason]
     passed_over = f" ({match.passed_over})" if match.passed_over else ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 
 from fxfuse import inductor
 from fxfuse.backend import configure
+from fxfuse.debug.console import tensors_in
 from fxfuse.debug.entry import GraphBreak, describe
 from fxfuse.debug.report import Report
 from fxfuse.fusion import fuse
@@ -39,7 +40,8 @@ def explain(
     def run(*args: Any, **kwargs: Any) -> Report:
         tracer = Tracer(options, judge)
         plain = inductor.uncompiled(model)  # a compiled module would run its own backend
-        with inductor.fresh_dynamo(), inductor.watching_breaks(tracer.note_break), _undone(model, tracer):
+        given = tensors_in((args, kwargs))
+        with inductor.fresh_dynamo(), inductor.watching_breaks(tracer.note_break), _undone(model, given, tracer):
             torch.compile(plain, backend=tracer, dynamic=dynamic)(*args, **kwargs)
         tracer.graphs.clear()  # Dynamo keeps every backend for good
         return tracer.report
@@ -55,9 +57,11 @@ class Tracer:
         self.report = Report()
         self.graphs: list[fx.GraphModule] = []  # after the rewrite
         self.before_write: Callable[[Tensor], None] = lambda tensor: None  # sees each input that a graph changes
+        self.before_read: Callable[[Sequence[Any]], None] = lambda inputs: None  # sees each new graph's inputs
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-        options, patches = configure(gm, None, self.options)
+        options, patches = configure(gm, None, self.options, self.judge)
+        self.before_read(example_inputs)
         runner = functools.partial(self._fuse, self.judge or Judge(options), GraphBreak.ending(gm))
         return inductor.trace_graph(gm, example_inputs, patches, runner)
 
@@ -90,18 +94,35 @@ class Tracer:
 
 
 @contextlib.contextmanager
-def _undone(model: object, tracer: Tracer) -> Iterator[None]:
+def _undone(model: object, given: Sequence[Tensor], tracer: Tracer) -> Iterator[None]:
     saved: list[tuple[Tensor, Tensor]] = []
+    gradients: dict[Tensor, Tensor | None] = {}
+
+    def set_gradients_aside(inputs: Iterable[Any]) -> None:  # the model may call backward() itself
+        for x in inputs:
+            if isinstance(x, Tensor) and x.is_leaf and x.requires_grad and x not in gradients:
+                gradients[x], x.grad = x.grad, None
+
+    tracer.before_read = set_gradients_aside
     tracer.before_write = lambda tensor: saved.append((tensor, tensor.detach().clone()))
-    # Code that Dynamo does not trace may change a buffer too.
-    for buffer in model.buffers() if isinstance(model, nn.Module) else ():
-        tracer.before_write(buffer)
+    # Code that Dynamo does not trace may change these too.
+    buffers, parameters = (model.buffers(), model.parameters()) if isinstance(model, nn.Module) else ((), ())
+    set_gradients_aside([*given, *parameters])
+    for tensor in [*buffers, *filter(_is_dense, given)]:
+        tracer.before_write(tensor)
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(devices):
             yield
     finally:
         for tensor, before in reversed(saved):
-            if not torch.equal(tensor, before):
+            if not ((tensor == before) | (tensor.isnan() & before.isnan())).all():
                 tensor.data.copy_(before)
+        for tensor, gradient in gradients.items():
+            tensor.grad = gradient
         saved.clear()
+        gradients.clear()
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)

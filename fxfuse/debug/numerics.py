@@ -5,17 +5,20 @@ Errors are norms, because an elementwise tolerance passes a tensor of zeros for 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+
+from fxfuse.torch_internals import changing_results
 
 SPLIT_ERROR = 2.0**-19  # the relative error that a split float32 product may have
 
-_MATMULS = {"linear", "addmm", "mm", "matmul", "__matmul__"}
+_MATMULS = {"aten.linear", "aten.matmul", "aten.addmm", "aten.mm", "aten.bmm"}
+_NEAR_TIES = 1e-3  # the share of indices that may tip even where none of eager's does
 _CHUNK = 1 << 24  # elements converted to float64 at a time
 _FEW = 64  # with this many elements, two equally good results differ by 2x less than once in a million
 
@@ -25,6 +28,18 @@ def relative_error(got: Tensor, want: Tensor) -> float:
     if got.shape != want.shape:
         raise ValueError(f"cannot compare shape {tuple(got.shape)} with {tuple(want.shape)}")
     return _ratio(*_norms(got, want))
+
+
+def share_differing(got: Tensor, want: Tensor) -> float:
+    """The error of integers and bools."""
+    return int((got != want).sum()) / max(got.numel(), 1)
+
+
+def check_indices(got: Tensor, eager: Tensor, exact: Tensor) -> None:
+    """For results that rounding may tip, such as an argmax: twice as many as eager's may differ from float64's."""
+    ours, theirs = share_differing(got, exact), share_differing(eager, exact)
+    if ours > 2 * theirs + _NEAR_TIES:
+        raise AssertionError(f"{ours:.2%} of the elements differ from float64's, against eager's {theirs:.2%}")
 
 
 def check_numerics(got: Tensor, eager: Tensor, exact: Tensor, *, allowance: float = 0.0) -> None:
@@ -59,22 +74,18 @@ def check_numerics(got: Tensor, eager: Tensor, exact: Tensor, *, allowance: floa
 
 def split_allowance(run_exact: Callable[[], Tensor]) -> float:
     """The relative error of a float64 call when each of its products is off by SPLIT_ERROR: float32's `allowance`."""
-    with _InexactProducts():
-        disturbed = run_exact()
-    return relative_error(disturbed, run_exact())
+    seeds = itertools.count(1)  # of each product's noise, so that the caller's generator is left alone
 
-
-class _InexactProducts(TorchFunctionMode):
-    calls = 0  # seeds each product's noise, so that the caller's generator is left alone
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", None) not in _MATMULS:
+    def disturb(name: str, result: Any) -> Any:
+        if name not in _MATMULS:
             return result
-        self.calls += 1
-        generator = torch.Generator(result.device).manual_seed(self.calls)
+        generator = torch.Generator(result.device).manual_seed(next(seeds))
         noise = torch.randn(result.shape, generator=generator, dtype=result.dtype, device=result.device)
         return result * (1 + SPLIT_ERROR * noise)
+
+    with changing_results(disturb):
+        disturbed = run_exact()
+    return relative_error(disturbed, run_exact())
 
 
 def _floor(result: Tensor) -> float:

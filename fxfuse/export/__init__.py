@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxfuse.debug import advice
 from fxfuse.export.trace import trace
 from fxfuse.export.writer import write
 from fxfuse.failure import UsageError
@@ -25,7 +26,8 @@ def export(file: ModelFile, model: nn.Module, inputs: Sequence[Any], options: Op
     with file.blamed("tracing Model as one graph"):
         traced = trace(model, inputs, judge)
     if not any(region.fused for region in traced.report.regions):
-        hint = "" if options.force or not traced.report.regions else "\n\n--force takes regions that would not pay."
+        forcible = any(advice.FORCE in text for region in traced.report.regions for text in region.advice)
+        hint = "\n\n--force takes regions that would not pay." * forcible
         raise UsageError(f"nothing is fused, so there is nothing to export.\n\n{traced.report}{hint}")
     return write(file.source, model, inputs, traced, gpu), str(traced.report)
 

@@ -60,6 +60,17 @@ class Program:
         if len(set(self.results)) != len(self.outputs):
             raise ProgramError("a value is returned twice")
 
+    def check_inputs(self, inputs: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
+        values = [value for value in self.values if value.op == "input"]
+        depth = next((inputs[value.position].shape[-1] for value in values if value.extent == LEFT), 0)
+        operands = {LEFT: (sizes[0], depth), RIGHT: (depth, sizes[1])}
+        for value in values:
+            wanted, got = operands.get(value.extent) or value.extent.shape(*sizes[:2]), inputs[value.position]
+            if (got.shape, got.dtype) != (wanted, value.dtype):
+                raise ValueError(
+                    f"input {value.position} is {got.dtype}{tuple(got.shape)}, and must be {value.dtype}{wanted}"
+                )
+
     @functools.cached_property
     def results(self) -> tuple[Value, ...]:
         return tuple(output.value for output in self.outputs)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fxfuse.failure import warn_once
 from fxfuse.ir import reference
-from fxfuse.ir.extent import LEFT, RIGHT
 from fxfuse.ir.program import Program, parse
 from fxfuse.kernels.planner import plan
 from fxfuse.kernels.target import VECTOR_BYTES, Layout, is_empty
@@ -43,7 +42,7 @@ def execute(inputs: Sequence[Tensor], sizes: Sequence[int], program: str, tune: 
 
 def _runner(program: Program, inputs: Sequence[Tensor], sizes: tuple[int, ...], tune: bool) -> _Runner:
     layouts = [Layout.of(tensor) for tensor in inputs]
-    check_inputs(program, layouts, sizes)
+    program.check_inputs(inputs, sizes)  # the kernels trust the Program, and would read out of bounds
     if len({tensor.device for tensor in inputs}) > 1 or not inputs[0].is_cuda:
         raise ValueError("the inputs of a fused region must all be on one GPU")
     if not is_empty(layouts, sizes):
@@ -61,14 +60,3 @@ def _tuned(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int]) -> 
     except Exception as error:  # such as no memory left to time in
         warn_once(f"a region takes the cost model's tiling, because timing the others failed: {error}")
         return None
-
-
-def check_inputs(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> None:
-    """The kernels trust the Program, so a tensor that belies it would be read out of bounds."""
-    operands = [value for value in program.values if value.op == "input" and value.extent == LEFT]
-    depth = layouts[operands[0].position].shape[1] if operands else 0
-    for value in (value for value in program.values if value.op == "input"):
-        shapes = {LEFT: (sizes[0], depth), RIGHT: (depth, sizes[1])}
-        wanted, got = shapes.get(value.extent) or value.extent.shape(*sizes[:2]), layouts[value.position]
-        if (got.shape, got.dtype) != (wanted, value.dtype):
-            raise ValueError(f"input {value.position} is {got.dtype}{got.shape}, and must be {value.dtype}{wanted}")

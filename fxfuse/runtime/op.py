@@ -34,7 +34,9 @@ def _launch_tuned(inputs: Sequence[Tensor], sizes: Sequence[int], program: str) 
 
 
 def _interpret(inputs: Sequence[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:
-    return reference.run(parse(program), inputs, sizes)
+    parsed = parse(program)
+    parsed.check_inputs(inputs, sizes)
+    return reference.run(parsed, inputs, sizes)
 
 
 def _allocate(inputs: Sequence[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:

@@ -128,3 +128,17 @@ def test_compiled_functions_stay_compiled_and_static():
     other(x), same(x, w)
     assert len(graphs) == 3  # only the explained function was traced again, and it is not past the limit
     assert not any(isinstance(node.meta["example_value"], torch.SymInt) for node in graphs[2].graph.nodes if node.users)
+
+
+def test_a_step_that_calls_backward_and_writes_in_eager_code_leaves_no_trace():
+    layer, x = nn.Linear(K, N), torch.randn(M, K)
+    gradient = layer.weight.grad = torch.ones(N, K)
+    before, padding = x.clone(), torch.tensor(torch.nan).expand(4)
+
+    def step(x, padding):
+        torch.compiler.disable(x.add_)(1)
+        layer(x).relu().sum().backward()
+
+    assert report_on(step, x, padding).regions[0].fused
+    assert torch.equal(x, before) and layer.bias.grad is None
+    assert layer.weight.grad is gradient and gradient.eq(1).all()

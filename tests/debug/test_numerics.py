@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fxfuse.debug import numerics
-from fxfuse.debug.numerics import SPLIT_ERROR, check_numerics, relative_error, split_allowance
+from fxfuse.debug.numerics import SPLIT_ERROR, check_indices, check_numerics, relative_error, split_allowance
 
 
 @pytest.fixture
@@ -89,7 +89,19 @@ def test_shape_dtype_and_integers_must_be_eagers(exact):
         check_numerics(torch.tensor([1, 2]), torch.tensor([1, 3]), torch.tensor([1, 3]))
 
 
-@pytest.mark.parametrize("product", [torch.nn.functional.linear, lambda x, w: x @ w.T], ids=["linear", "matmul"])
+def test_indices_may_differ_from_eagers_but_not_more_often_from_the_truth():
+    exact = torch.arange(100)
+    eager = exact.where(exact >= 10, -1)
+    check_indices(exact.where(exact < 85, -1), eager, exact)
+    with pytest.raises(AssertionError, match=r"25\.00% of the elements"):
+        check_indices(exact.where(exact < 75, -1), eager, exact)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [torch.nn.functional.linear, lambda x, w: x @ w.T, lambda x, w: torch.einsum("mk,nk->mn", x, w)],
+    ids=["linear", "matmul", "einsum"],
+)
 def test_the_split_allowance_grows_with_what_follows_the_product(exact, product):
     state = torch.get_rng_state()
     assert split_allowance(lambda: product(exact, exact[:20] + 1)) == pytest.approx(SPLIT_ERROR, rel=0.3)

@@ -125,6 +125,14 @@ def test_fuse_graph_on_a_traced_function(target, mode):
     compare(model, fused, inputs)
 
 
+def test_a_fused_export_refuses_another_shape(target):
+    model, x = target.place(nn.Sequential(nn.Linear(K, 40), nn.ReLU()), torch.randn(M, K))
+    fused = fxfuse.fuse_graph(torch.export.export(model, (x,)), target.options)
+    assert regions_in(fused) == 1
+    with torch.no_grad(), pytest.raises(ValueError, match=r"input 0 is .*, and must be"):
+        fused(x[:1])
+
+
 def test_fuse_graph_needs_shapes():
     with pytest.raises(ValueError, match=r"torch\.export or make_fx"):
         fxfuse.fuse_graph(torch.fx.symbolic_trace(nn.Linear(4, 4)))
