@@ -8,7 +8,7 @@ from fxfuse.kernels.plan import Launch, View, Workspace, ceil_div
 from fxfuse.kernels.source import Source
 from fxfuse.kernels.target import VECTOR_BYTES, Gpu
 
-_THREADS = 1024
+_THREADS = 512
 _MIN_ROWS = 512  # that are worth a CTA
 
 
@@ -29,5 +29,5 @@ def fold_launches(matrix: View, weights: View | None, total: View, gpu: Gpu, wor
         *(source.integer(name, size) for name, size in (("rows", rows), ("columns", columns), ("parts", parts))),
     ]
     source.line(f"fold_rows<{vector}>({', '.join(arguments)});")
-    launch = source.launch("fxfuse_fold", across * parts, _THREADS)
+    launch = source.launch("fxfuse_fold", across * parts, _THREADS, alone=True)
     return [launch] if parts == 1 else [launch, *fold_launches(sums, None, total, gpu, workspace)]

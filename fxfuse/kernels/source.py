@@ -67,9 +67,12 @@ class Source:
             if arrays := [f"{name(value)}[{size}]" for value in values if value.kind == kind]:
                 self.line(f"{cuda_type} {', '.join(arrays)};")
 
-    def launch(self, name: str, blocks: int, threads: int, shared_bytes: int = 0, cluster: int = 1) -> Launch:
+    def launch(
+        self, name: str, blocks: int, threads: int, shared_bytes: int = 0, cluster: int = 1, alone: bool = False
+    ) -> Launch:
+        """A CTA that is `alone` on its multiprocessor may have all the registers. So may one with `shared_bytes`."""
         parameters = (f"    const __grid_constant__ {kind} {name}" for name, (kind, _) in self._parameters.items())
-        bounds = f"{threads}, 1" if shared_bytes else str(threads)
+        bounds = f"{threads}, 1" if alone or shared_bytes else str(threads)
         head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(\n' + ",\n".join(parameters) + ") {"
         source = "\n".join([*self.preamble, "", head, *self._lines, "}", ""])
         arguments = tuple(argument for _, argument in self._parameters.values())

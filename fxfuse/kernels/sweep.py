@@ -197,7 +197,7 @@ class _Writer:
                 source.line(f"const auto {name} = {f'{run}_{name}' if value in streamed else load(value)};")
             source.declare_arrays(computed, frame.name, str(vector * pieces))
             with source.block(f"UNROLL for (int e = 0; e < {vector * pieces}; ++e)"):
-                if self.segment == SCALAR and vector == 1:  # one CTA does it all, and may have few elements
+                if self.segment == SCALAR and vector == 1 and pieces > 2:  # one CTA does it all: spare it the rest
                     source.line(f"if (!{run}.valid(e)) break;")
                 for value in computed:
                     source.line(f"{element(value)} = {frame.computed(source, value, [*map(element, value.args)])};")
@@ -215,9 +215,10 @@ class _Writer:
         """How many vectors a thread takes in one step."""
         piece_bytes = sum(max(4, vector * self.frame.view(value).layout.dtype.itemsize) for value in streamed)
         pieces = max(1, min(_BYTES_IN_FLIGHT // max(piece_bytes, 1), _ELEMENTS_PER_THREAD // vector, 8))
-        if extent.rows != self.segment.rows:
-            return pieces
-        return min(pieces, ceil_div(self._length(extent), vector * self.team.size))
+        needed = ceil_div(self._length(extent), vector * self.team.size)
+        if extent.rows == self.segment.rows:
+            return min(pieces, needed)
+        return min(pieces, 1 << (needed - 1).bit_length()) if self.segment == SCALAR else pieces  # M may change
 
     def _vector(self, extent: Extent, views: list[View]) -> int:
         """How many adjacent elements a thread takes. Where rows are not aligned, neighbours take neighbours."""

@@ -5,7 +5,7 @@
 
 namespace fxfuse {
 
-constexpr int FOLD_THREADS = 1024;
+constexpr int FOLD_THREADS = 512;
 
 struct Unweighted {
   DEVICE float at(int, int) const { return 1.f; }
@@ -24,8 +24,8 @@ template <int VECTOR, class T, bool ALIGNED, class Weights>
 DEVICE void fold_rows(const Tensor<T, ALIGNED>& matrix, const Weights& weights, const Tensor<float>& sums, int rows,
                       int columns, int parts) {
   constexpr int LANES = VECTOR == 1 ? 32 : 8;  // side by side along a row
-  constexpr int WIDTH = LANES * VECTOR, HEIGHT = FOLD_THREADS / LANES, IN_FLIGHT = 8;
-  __shared__ float staged[HEIGHT][WIDTH];
+  constexpr int WIDTH = LANES * VECTOR, HEIGHT = FOLD_THREADS / LANES, WARPS = FOLD_THREADS / 32, IN_FLIGHT = 16;
+  __shared__ float staged[WARPS][WIDTH];
   const u32 across = (columns + WIDTH - 1) / WIDTH;
   const int part = blockIdx.x / across, left = blockIdx.x % across * WIDTH;
   const int lane = threadIdx.x % LANES, member = threadIdx.x / LANES, column = left + lane * VECTOR;
@@ -46,15 +46,15 @@ DEVICE void fold_rows(const Tensor<T, ALIGNED>& matrix, const Weights& weights, 
       totals[e] += step[e];
     }
   }
-  UNROLL for (int e = 0; e < VECTOR; ++e) staged[member][lane * VECTOR + e] = totals[e];
+  UNROLL for (int e = 0; e < VECTOR; ++e) {
+    UNROLL for (int distance = LANES; distance < 32; distance *= 2) totals[e] += exchange(totals[e], distance);
+    if (threadIdx.x % 32 < LANES) staged[threadIdx.x / 32][lane * VECTOR + e] = totals[e];
+  }
   __syncthreads();
   if (threadIdx.x < WIDTH && left + threadIdx.x < columns) {
-    float sum = 0.f, run[16];
-    UNROLL for (int first = 0; first < HEIGHT; first += 16) {
-      UNROLL for (int r = 0; r < 16; ++r) run[r] = staged[first + r][threadIdx.x];
-      sum += total<16>(run);
-    }
-    sums.at(part, left + threadIdx.x) = sum;
+    float run[WARPS];
+    UNROLL for (int warp = 0; warp < WARPS; ++warp) run[warp] = staged[warp][threadIdx.x];
+    sums.at(part, left + threadIdx.x) = total<WARPS>(run);
   }
 }
 
