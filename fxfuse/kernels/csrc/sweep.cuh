@@ -14,13 +14,16 @@ template <> struct Word<1> { using Type = unsigned char; };
 
 // An EARLY read goes past L1, which may hold stale lines until `follow_previous_kernel` returns.
 template <bool EARLY, class T> DEVICE T read(const T& from) {
-  if constexpr (!EARLY) return from;
-  using W = typename Word<alignof(T)>::Type;
-  W words[sizeof(T) / sizeof(W)];
-  UNROLL for (int w = 0; w < sizeof(T) / sizeof(W); ++w) words[w] = __ldcg(reinterpret_cast<const W*>(&from) + w);
-  T value;
-  memcpy(&value, words, sizeof(T));
-  return value;
+  if constexpr (EARLY) {
+    using W = typename Word<alignof(T)>::Type;
+    W words[sizeof(T) / sizeof(W)];
+    UNROLL for (int w = 0; w < sizeof(T) / sizeof(W); ++w) words[w] = __ldcg(reinterpret_cast<const W*>(&from) + w);
+    T value;
+    memcpy(&value, words, sizeof(T));
+    return value;
+  } else {
+    return from;
+  }
 }
 
 // What one thread takes in one step of a sweep along AXIS: PIECES of VECTOR adjacent elements, GAP apart.
