@@ -19,7 +19,7 @@ pytestmark = [
 _TOOLS = {
     "memcheck": ["--report-api-errors", "no"],  # the bindings probe the driver for functions that it may not have
     "racecheck": [],
-    "synccheck": ["--num-cuda-barriers", "128"],
+    "synccheck": ["--num-cuda-barriers", "1024"],  # the tool's own table; it aborts the kernel when that is full
 }
 
 
