@@ -37,6 +37,7 @@ def share_differing(got: Tensor, want: Tensor) -> float:
 
 def check_indices(got: Tensor, eager: Tensor, exact: Tensor) -> None:
     """For results that rounding may tip, such as an argmax: twice as many as eager's may differ from float64's."""
+    _check_shapes(got, eager, exact)
     ours, theirs = share_differing(got, exact), share_differing(eager, exact)
     if ours > 2 * theirs + _NEAR_TIES:
         raise AssertionError(f"{ours:.2%} of the elements differ from float64's, against eager's {theirs:.2%}")
@@ -48,10 +49,7 @@ def check_numerics(got: Tensor, eager: Tensor, exact: Tensor, *, allowance: floa
     Shape, dtype, NaNs and infinities must be eager's. The relative error may be twice eager's, or `allowance`, or
     one rounding of the dtype, whichever is largest. Integers and bools must equal eager's.
     """
-    if (got.shape, got.dtype) != (eager.shape, eager.dtype):
-        raise AssertionError(f"got {got.dtype}{list(got.shape)}, but eager gives {eager.dtype}{list(eager.shape)}")
-    if exact.shape != eager.shape:
-        raise ValueError(f"the exact result has shape {tuple(exact.shape)}, not {tuple(eager.shape)}")
+    _check_shapes(got, eager, exact)
     if not got.is_floating_point():
         _check_same(got, eager, "values", got, eager)
         return
@@ -96,6 +94,13 @@ def _floor(result: Tensor) -> float:
     # On a few elements eager's error is one draw, and may be near zero by luck. Take it as no less than what is
     # typical: one rounding of the result, or a few in the float32 arithmetic that leads to it.
     return 2 * max(rounding, 2 * torch.finfo(torch.float32).eps)
+
+
+def _check_shapes(got: Tensor, eager: Tensor, exact: Tensor) -> None:
+    if (got.shape, got.dtype) != (eager.shape, eager.dtype):
+        raise AssertionError(f"got {got.dtype}{list(got.shape)}, but eager gives {eager.dtype}{list(eager.shape)}")
+    if exact.shape != eager.shape:
+        raise ValueError(f"the exact result has shape {tuple(exact.shape)}, not {tuple(eager.shape)}")
 
 
 def _check_same(ours: Tensor, theirs: Tensor, what: str, got: Tensor, eager: Tensor) -> None:

@@ -95,6 +95,9 @@ def test_indices_may_differ_from_eagers_but_not_more_often_from_the_truth():
     check_indices(exact.where(exact < 85, -1), eager, exact)
     with pytest.raises(AssertionError, match=r"25\.00% of the elements"):
         check_indices(exact.where(exact < 75, -1), eager, exact)
+    for got in (exact.int(), exact[None]):
+        with pytest.raises(AssertionError, match=r"but eager gives torch\.int64\[100\]"):
+            check_indices(got, eager, exact)
 
 
 @pytest.mark.parametrize(
