@@ -52,16 +52,16 @@ def fake_tensors(like: Any) -> Iterator[None]:
 
 
 class _ChangingResults(TorchDispatchMode):
-    def __init__(self, change: Callable[[str, Any], Any]) -> None:
+    def __init__(self, change: Callable[[str, Any, Any], Any]) -> None:
         super().__init__()
         self.change = change
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.change(str(func.overloadpacket), func(*args, **(kwargs or {})))
+        return self.change(str(func.overloadpacket), args, func(*args, **(kwargs or {})))
 
 
-def changing_results(change: Callable[[str, Any], Any]) -> contextlib.AbstractContextManager[object]:
-    """Passes each operator's name, such as "aten.mm", and its result through `change`."""
+def changing_results(change: Callable[[str, Any, Any], Any]) -> contextlib.AbstractContextManager[object]:
+    """Passes each operator's name, such as "aten.mm", its arguments and its result through `change`."""
     return _ChangingResults(change)
 
 

@@ -74,8 +74,8 @@ def split_allowance(run_exact: Callable[[], Tensor]) -> float:
     """The relative error of a float64 call when each of its products is off by SPLIT_ERROR: float32's `allowance`."""
     seeds = itertools.count(1)  # of each product's noise, so that the caller's generator is left alone
 
-    def disturb(name: str, result: Any) -> Any:
-        if name not in _MATMULS:
+    def disturb(name: str, args: Any, result: Any) -> Any:
+        if name not in _MATMULS or _is_batch(args[1]):
             return result
         generator = torch.Generator(result.device).manual_seed(next(seeds))
         noise = torch.randn(result.shape, generator=generator, dtype=result.dtype, device=result.device)
@@ -84,6 +84,11 @@ def split_allowance(run_exact: Callable[[], Tensor]) -> float:
     with changing_results(disturb):
         disturbed = run_exact()
     return relative_error(disturbed, run_exact())
+
+
+def _is_batch(operand: Tensor) -> bool:
+    """Whether a right operand holds several matrices, as attention's does. Such products are never split."""
+    return any(operand.size(i) > 1 and operand.stride(i) for i in range(operand.dim() - 2))
 
 
 def _floor(result: Tensor) -> float:
