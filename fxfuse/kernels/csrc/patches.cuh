@@ -14,6 +14,7 @@ template <class G> constexpr int WARP_PATCH_BYTES = (G::STORE_PATCHES + STREAM_P
 // The offset of a row's 16-byte unit. Rows of under 128 bytes take a narrower swizzle, which changes every 128 bytes.
 template <class G, int ELEMENT_BYTES = 2> DEVICE u32 in_patch(int row, int unit) {
   constexpr int UNITS = G::CHUNK_J * ELEMENT_BYTES / 16;
+  // The second form holds for 8 units too, but takes ptxas more registers, and a backward epilogue would spill.
   return UNITS == 8 ? swizzled(row, unit) : (row * UNITS + (unit ^ row * UNITS / 8 % UNITS)) * 16;
 }
 
