@@ -19,7 +19,7 @@ pytestmark = [
 _TOOLS = {
     "memcheck": ["--report-api-errors", "no"],  # the bindings probe the driver for functions that it may not have
     "racecheck": [],
-    "synccheck": ["--num-cuda-barriers", "1024"],  # the tool's own table; it aborts the kernel when that is full
+    "synccheck": ["--num-cuda-barriers", "8192"],  # the tool aborts when this table is full, as it is with 1024
 }
 
 
