@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +16,7 @@ Call = Callable[[], object]
 _FLUSH_BYTES = 256 << 20  # several times any L2
 _FLUSH_SECONDS = 150e-6
 _CYCLES_PER_SECOND = 2e9  # no lower than the clock, so that a sleep is never too short
-_ROUNDS = 5
+_ROUNDS = 5  # at least
 _MAX_REPEATS = 8  # a round's launches have to fit the driver's queue, or the host would wait for the sleep
 _MAX_WALL_REPEATS = 400
 
@@ -39,7 +39,7 @@ def device_times(calls: Mapping[str, Call], seconds: float = 0.5) -> dict[str, f
     one_of_each = sum(trial.wall + 2 * trial.host for trial in trials.values()) / 1e6 + _FLUSH_SECONDS * len(calls)
     repeats = max(1, min(_MAX_REPEATS, int(seconds / _ROUNDS / one_of_each)))
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for names in _turns(calls):
+    for names in _turns(calls, seconds):
         for name in names:
             samples[name] += _queued(calls[name], repeats, trials[name].host / 1e6, flush)
     return {name: statistics.median(times) for name, times in samples.items()}
@@ -51,7 +51,7 @@ def wall_times(calls: Mapping[str, Call], seconds: float = 0.3) -> dict[str, Wal
     repeats = max(1, min(_MAX_WALL_REPEATS, int(seconds / _ROUNDS / one_of_each)))
     walls: dict[str, list[float]] = {name: [] for name in calls}
     hosts: dict[str, list[float]] = {name: [] for name in calls}
-    for names in _turns(calls):
+    for names in _turns(calls, seconds):
         for name in names:
             walls[name].append(_run(calls[name], repeats).wall)
             hosts[name].append(_run(calls[name], min(repeats, _MAX_REPEATS)).host)
@@ -68,9 +68,12 @@ def peak_memory(call: Call) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def _turns(calls: Mapping[str, Call]) -> list[list[str]]:
-    """The order of each round. It alternates, so that no call always follows the same one."""
-    return [list(calls)[:: -1 if turn % 2 else 1] for turn in range(_ROUNDS)]
+def _turns(calls: Mapping[str, Call], seconds: float) -> Iterator[list[str]]:
+    """The order of each round, until the time is spent. It alternates, so that no call always follows the same one."""
+    deadline, turn = time.perf_counter() + seconds, 0
+    while turn < _ROUNDS or time.perf_counter() < deadline:
+        yield list(calls)[:: -1 if turn % 2 else 1]
+        turn += 1
 
 
 def _run(call: Call, repeats: int) -> WallTime:
