@@ -16,6 +16,7 @@ from fxfuse.judge import Judge
 from fxfuse.low_memory.rewrite import chunk_heads
 from fxfuse.options import Options, parse
 from fxfuse.patterns.attention import mend_masks
+from fxfuse.patterns.causal import drop_causal_masks
 from fxfuse.patterns.one_hot import shorten_sums
 from fxfuse.patterns.saving import steer
 
@@ -46,15 +47,16 @@ def configure(
             if isinstance(module, fx.GraphModule) and mend_masks(module.graph):
                 module.recompile()
     passes: dict[str, inductor.GraphPass] = {
-        "joint_custom_pre_pass": contained()(functools.partial(_prepare_heads, ours, judge)),
+        "joint_custom_pre_pass": contained()(functools.partial(_prepare, ours, judge)),
         "joint_custom_post_pass": contained()(steer),
         "post_grad_custom_pre_pass": functools.partial(fuse, judge=judge, ended_by=GraphBreak.ending(gm)),
     }
     return ours, inductor.settings(mode, theirs | overrides(ours), passes, functools.partial(fingerprint, ours))
 
 
-def _prepare_heads(options: Options, judge: Judge, joint: fx.Graph) -> None:
+def _prepare(options: Options, judge: Judge, joint: fx.Graph) -> None:
     """Runs before Inductor pads a head's matmuls, and respells its softmax and its scatter."""
+    drop_causal_masks(joint)
     if options.memory == "low":
         chunk_heads(joint, judge)
     shorten_sums(joint)
