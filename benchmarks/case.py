@@ -71,7 +71,7 @@ class Case:
     force: bool = False
     low_memory: bool = False
     wall: bool = False  # whether wall time is measured and held to the must too
-    whole_model: bool = False  # compiles several times more slowly than a block
+    whole_model: bool = False  # it has attention, and compiles several times more slowly than a block
 
     @property
     def name(self) -> str:

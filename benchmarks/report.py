@@ -16,6 +16,7 @@ Row = tuple[Case, Result]
 _TITLES = {
     "eager": "eager",
     "inductor": "Inductor",
+    "masks": "masks",
     "max-autotune": "max-autotune",
     "cublaslt": "cuBLASLt",
     "cublas": "matmuls",
@@ -84,6 +85,7 @@ def _cells(case: Case, result: Result) -> dict[str, str]:
     must = case.must
     return cells | {
         "Speedup": _ratio(result.speedup()),
+        "Over masks": _ratio(result.speedup("masks")),
         "Over matmuls": _ratio(result.speedup("cublas")),
         "Wall": _triple(result.wall_us, ".1f"),
         "Wall speedup": _ratio(result.speedup(wall=True)),

@@ -48,3 +48,10 @@ def test_means_keep_algebra_apart_and_a_failure_misses_their_must():
     cases = json.loads(report.to_json({}, rows))["cases"]
     assert cases["family/scaled-softmax/fp32"]["speedup"] == 8
     assert cases["family/max-pool-sum/fp32"]["failure"] == "out of memory"
+
+
+def test_the_gain_from_attention_masks_is_kept_apart():
+    measured = result(1.5)
+    measured.device_us["masks"] = 120.0
+    tables = report.to_markdown({}, [(CASES["models/llama-train/bf16"], measured)])
+    assert "| Speedup | Over masks |" in tables and "| 1.50 | 1.20 |" in tables
