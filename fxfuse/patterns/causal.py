@@ -8,7 +8,6 @@ here and looked at, so it does not matter how the model spells it.
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -27,6 +26,7 @@ _EXACT = {
     *("aten.slice", "aten.select", "aten.index", "aten.cat", "aten.constant_pad_nd", "prims.iota", "prims.device_put"),
     *(nodes.CAST, *nodes.FILLS),
 }
+_HIDDEN = -65504  # what PyTorch itself adds for a False of a boolean mask, under cuDNN
 _MAX_BYTES = 256 << 20  # of each tensor that is computed on the host
 
 
@@ -64,14 +64,15 @@ def _is_computable(node: fx.Node) -> bool:
 
 
 def _is_causal(mask: fx.Node) -> bool:
-    """Whether it adds 0 up to the diagonal, and -inf past it, for every sequence and head."""
+    """Whether it adds 0 up to the diagonal, and hides all that is past it, for every sequence and head."""
     with torch_internals.real_tensors():
         try:
             bias = _computed(mask)
         except IndexError:  # the model's own, which it will raise when it runs
             return False
         bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride()[:-2])]  # without its repeats
-        return torch.equal(bias, bias.new_full(bias.shape[-2:], -math.inf).triu_(1).expand_as(bias))
+        future = bias.new_ones(bias.shape[-2:], dtype=torch.bool).triu_(1)
+        return bool(torch.where(future, bias <= _HIDDEN, bias == 0).all())
 
 
 def _computed(constant: fx.Node) -> Tensor:

@@ -36,6 +36,8 @@ CAUSAL = {
     "positions": lambda q, k: distances(q, k) >= 0,
     "tril": lambda q, k: torch.ones(LENGTH, LENGTH, dtype=torch.bool, device=q.device).tril(),
     "additive": filled,
+    "cuDNN's penalty": lambda q, k: filled(q, k, -65504.0),
+    "finfo.min": lambda q, k: filled(q, k, torch.finfo(torch.bfloat16).min),
     "expanded": lambda q, k: filled(q, k).expand(BATCH, HEADS, -1, -1),
     "made on the host": lambda q, k: torch.ones(LENGTH, LENGTH).tril().bool().to(q.device),
     "a wide window": lambda q, k: (distances(q, k) >= 0) & (distances(q, k) < LENGTH),
