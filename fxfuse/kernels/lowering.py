@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import torch
 
-from fxfuse.ir.extent import SCALAR
+from fxfuse.ir.extent import COLUMN, ROW, SCALAR, TILE
 from fxfuse.ir.ops import FLOAT
 from fxfuse.ir.program import Program
-from fxfuse.ir.value import Value, constant, expand, pointwise, tensor, transform
+from fxfuse.ir.value import Value, constant, expand, pointwise, reduce, tensor, transform
 from fxfuse.kernels.target import Layout
 
 ONE = constant(1.0)
@@ -41,6 +41,13 @@ def with_sums(program: Program, layouts: Sequence[Layout], sizes: Sequence[int])
     """The lowered Program, and layouts for all its inputs."""
     lowered, sums = lower(program, len(layouts))
     return lowered, (*layouts, *(Layout(value.extent.shape(*sizes[:2]), (1, 1), torch.float32) for value in sums))
+
+
+def summing_rows(program: Program, position: int, left: Value) -> Program:
+    """For K = N: input `position` is now the summed right operand, and the Program itself multiplies `left` by it."""
+    terms = pointwise("mul", tensor(left.position, TILE, left.dtype), tensor(position, COLUMN, torch.float32))
+    given, computed = tensor(position, ROW, torch.float32), reduce("sum", terms, ROW)
+    return _with_results(program, transform(program.results, lambda value: computed if value is given else value))
 
 
 def _contract(program: Program) -> Program:

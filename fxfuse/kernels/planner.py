@@ -13,7 +13,7 @@ from fxfuse.kernels.choice import check_limits, choose, ranked
 from fxfuse.kernels.fold import fold_launches
 from fxfuse.kernels.frame import Frame
 from fxfuse.kernels.gemm import gemm_launches
-from fxfuse.kernels.lowering import ONE, lower, with_sums
+from fxfuse.kernels.lowering import ONE, lower, summing_rows, with_sums
 from fxfuse.kernels.plan import Address, Launch, Plan, View, Workspace
 from fxfuse.kernels.stages import cut
 from fxfuse.kernels.sweep import sweep_launch
@@ -40,6 +40,12 @@ def tilings(program: Program, layouts: Sequence[Layout], sizes: Sequence[int], g
     return [choice.schedule.tiling for choice in ranked(lowered, extended, gpu)] if lowered.products else []
 
 
+def _sweeps_alike(program: Program, left: Layout, sizes: Sequence[int]) -> bool:
+    """Whether a sweep writes rows as long as the left operand's, and so can sum those in the same kernel."""
+    writes_tile = not program.products and any(value.extent == TILE for value in program.results)
+    return writes_tile and left.shape[1] == sizes[1] and left.strides[1] == 1
+
+
 class _Planner:
     def __init__(self, gpu: Gpu, workspace: Workspace, tiling: Tiling | None) -> None:
         self.gpu, self.workspace, self.tiling = gpu, workspace, tiling
@@ -49,7 +55,13 @@ class _Planner:
         program, sums = lower(program, len(inputs))
         inputs = list(inputs)
         for value in sums:
-            inputs.append(self._dot_sum(value, program.precision, inputs, sizes))
+            kept, vector = self._sum_one_side(value, program.precision, inputs, sizes)
+            if value.extent == ROW and _sweeps_alike(program, kept.layout, sizes):
+                program = summing_rows(program, len(inputs), value.args[0])
+                inputs.append(vector.transposed)
+            else:
+                total = self._matrix_vector(kept, vector)
+                inputs.append(total if value.extent == ROW else total.transposed)
         if program.products:
             choice = choose(program, tuple(view.layout for view in inputs), self.gpu, self.tiling)
             frame = Frame(program, choice.stages, inputs, outputs, sizes, self.gpu, self.workspace)
@@ -59,8 +71,10 @@ class _Planner:
         for sweep in frame.stages.sweeps:
             self.launches.append(sweep_launch(frame, sweep, follows=bool(self.launches)))
 
-    def _dot_sum(self, value: Value, precision: str, inputs: Sequence[View], sizes: Sequence[int]) -> View:
-        """Two products of a matrix and a vector, in float32. The first sums the operand that the result lacks."""
+    def _sum_one_side(
+        self, value: Value, precision: str, inputs: Sequence[View], sizes: Sequence[int]
+    ) -> tuple[View, View]:
+        """Sums the operand that a `dot_sum`'s result lacks, in float32. What is left is a matrix times that vector."""
         left, right, weights = value.args
         kept, summed = inputs[left.position], inputs[right.position]
         if value.extent == COLUMN:
@@ -71,8 +85,7 @@ class _Planner:
             along = COLUMN if value.extent == ROW else ROW
             program = Program((Output(expand(cast(weights, torch.float32), along)),), precision)
             self.run(program, inputs, [vector if along == ROW else vector.transposed], sizes)
-        total = self._matrix_vector(kept, self._matrix_vector(summed, vector))
-        return total if value.extent == ROW else total.transposed
+        return kept, self._matrix_vector(summed, vector)
 
     def _matrix_vector(self, matrix: View, vector: View | None) -> View:
         """[R,C] times [C,1], or times ones."""

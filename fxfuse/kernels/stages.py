@@ -228,6 +228,8 @@ def _sweeps(program: Program, stored: set[Value], local: set[Value], merged: lis
     drafts: list[tuple[Extent, list[Value], set[Value], set[Value]]] = []
     while pending or outputs:
         ready = [value.extent for value in pending if waits[value] <= done]
+        if not local and any(v.extent == SCALAR and not v.args[0].extent.rows and not waits[v] for v in pending):
+            ready = [SCALAR]  # the sum of a bias: with it known, one sweep can reduce the rows and finish them
         segment = min(ready, key=_urgency) if ready else ROW if outputs[0].extent.rows else outputs[0].extent
         finished = set()
         for value in pending:

@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from fxfuse import torch_internals
-from fxfuse.ir import idioms
+from fxfuse.ir import algebra, idioms
 from fxfuse.ir import value as ir
-from fxfuse.ir.extent import TILE, ProgramError
+from fxfuse.ir.extent import LEFT, TILE, ProgramError
 from fxfuse.ir.ops import FLOAT, INTEGER, POINTWISE
 from fxfuse.ir.value import KINDS, Value
 from fxfuse.patterns import nodes
@@ -48,10 +48,11 @@ def lift_pointwise(scope: Scope, node: fx.Node) -> Placed:
     outside = [arg for arg in node.all_input_nodes if arg not in scope.placed and nodes.is_tensor(arg)]
     if any(factor.along == REPEAT for arg in outside for factor in frame.narrow(shape_of(arg)).factors):
         # A reduced value meets a wider tensor. That belongs here if the region reads the tensor anyway, as in the
-        # backward of a norm. Any other is a tail that merely has the product's size.
+        # backward of a norm, or a residual around a sum. Any other is a tail that merely has the product's size.
         frame = frame.spread(scope.m, scope.n)
         leaves = ir.ancestry(_Producers(scope).read(arg, frame.narrow(shape_of(arg))) for arg in outside)
-        if any(leaf.op == "input" and leaf.extent == TILE and leaf not in scope.loaded for leaf in leaves):
+        new = {leaf for leaf in leaves if leaf.op == "input" and leaf.extent == TILE and leaf not in scope.loaded}
+        if new and not _are_summed(scope, new, inside):
             raise ProgramError("its other operand varies along an axis that is not one of the product's")
 
     def read(arg: fx.Node) -> Value:
@@ -59,6 +60,13 @@ def lift_pointwise(scope: Scope, node: fx.Node) -> Placed:
 
     value = compute(scope, node, read)
     return scope.checked(value if value.extent.covers(frame.extent()) else ir.expand(value, frame.extent()), frame)
+
+
+def _are_summed(scope: Scope, tiles: set[Value], inside: list[Placed]) -> bool:
+    """Whether the tiles are the left operand, and algebra would leave a sweep over that in place of the matmul."""
+    bases = {value: nodes.under_views(operand.node) for (operand, _), value in scope.inputs.items()}
+    lefts = {base for value, base in bases.items() if value.extent == LEFT}
+    return {bases[tile] for tile in tiles} <= lefts and bool(algebra.without_matmul([each.value for each in inside]))
 
 
 def read_outside(scope: Scope, node: fx.Node, frame: Frame) -> Value:

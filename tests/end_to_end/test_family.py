@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fxfuse.debug.numerics import check_numerics
+from fxfuse.ir.extent import TILE
 from tests.support.data import K, M, N, linear, on_grid
 from tests.support.target import SPLIT_ERROR, leftovers
 
@@ -178,6 +179,26 @@ def test_a_sum_of_an_affine_function_needs_no_matmul(target, row, dtype):
     sides = torch.randn(M, 1).to(dtype), torch.randn(N).to(dtype)
     tracer = target.check(lambda x, w, b, r, c: row(F.linear(x, w, b), r, c), *linear(dtype), *sides)
     assert not tracer.report.regions[0].program.products
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize(("shape", "train"), [((M, K), False), ((3, 7, K), False), ((M, K), True)])
+def test_a_residual_around_such_a_sum_joins_its_region(target, dtype, shape, train):
+    def residual(x, w, b):
+        return F.gelu(F.linear(x, w, b).mean(-1, keepdim=True)) + x.clone()
+
+    inputs = torch.randn(shape), torch.randn(K, K) / K**0.5, torch.randn(K)
+    region = target.check(residual, *(x.to(dtype) for x in inputs), train=train, whole=not train).report.regions[0]
+    assert region.fused and not region.program.products and region.program.results[0].extent == TILE
+
+
+@pytest.mark.parametrize(("reduce", "own"), [(torch.mean, False), (torch.amax, True)], ids=["stranger", "matmul"])
+def test_any_other_tail_of_the_products_size_stays_outside(target, reduce, own):
+    def tail(x, w, other):
+        return reduce(x @ w, 1, keepdim=True) + (x if own else other)
+
+    tracer = target.check(tail, torch.randn(M, K), torch.randn(K, K), torch.randn(M, K), whole=False)
+    assert tracer.report.regions[0].fused and leftovers(tracer) == ["aten.add"]
 
 
 @pytest.mark.parametrize("n", [N, K])

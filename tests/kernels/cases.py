@@ -72,6 +72,9 @@ def every_schedule():
     yield _case("gated_sum", BF16, (2200, 72, 20008), PINGPONG)
     yield _case("saved_swiglu", F16, (300, 72, 1001), PINGPONG)
     yield _case("algebra", BF16, (3000, 520, 4104))
+    yield _case("algebra_residual", BF16, (3000, 1032, 1032))
+    for layout in ("orr", "ccr"):
+        yield _case("algebra_residual", F32, (333, 777, 777), layout=layout)
 
 
 def whole_rows():

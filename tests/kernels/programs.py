@@ -234,6 +234,13 @@ def algebra(b):
     return [rows, v.dot_sum(product, b.input(ROW), COLUMN), v.dot_sum(product, b.input(COLUMN), ROW)]
 
 
+@program
+def algebra_residual(b):
+    product, bias = b.dot(), v.reduce("sum", b.input(COLUMN), SCALAR)
+    rows = b.op("add", v.dot_sum(product, v.constant(0.5), ROW), bias)
+    return [b.op("add", b.op("mul", rows, v.dot_sum(product, b.input(COLUMN), ROW)), b.input(TILE)), rows]
+
+
 # What N must be a multiple of.
 COLUMN_MULTIPLE = {"gated_sum": 8, "pools": 16, "group_norm": 32, "wide_groups": 96}
 

@@ -9,7 +9,7 @@ import torch
 from fxfuse.ir.extent import ProgramError
 from fxfuse.kernels.choice import matmul_of
 from fxfuse.kernels.cost import estimate
-from fxfuse.kernels.plan import divisor
+from fxfuse.kernels.plan import Address, divisor
 from fxfuse.kernels.target import H100, SMALLEST_SHARED_MEMORY, Gpu, Layout
 from fxfuse.kernels.tiling import Schedule, candidates
 from tests.kernels.cases import BF16, CASES, F32
@@ -55,6 +55,13 @@ def test_a_program_is_cut_only_at_reductions_that_cross_tiles(program, kernels):
 
 def test_algebra_runs_no_matmul():
     assert "linear" not in roles(plan_of("algebra", F32, (2048, 8192, 8192)))
+
+
+@pytest.mark.parametrize(("k", "layout", "readers"), [(1024, "rcr", 1), (512, "rcr", 2), (1024, "ccr", 2)])
+def test_the_sweep_that_writes_a_residual_also_sums_the_left_operand(k, layout, readers):
+    launches = plan_of("algebra_residual", BF16, (2048, k, 1024), layout=layout).launches
+    reads_left = [any(Address(0) in each.fields for each in launch.arguments) for launch in launches]
+    assert sum(reads_left) == readers and reads_left[-1] == (readers == 1)
 
 
 @pytest.mark.parametrize(
