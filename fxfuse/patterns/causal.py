@@ -8,6 +8,7 @@ here and looked at, so it does not matter how the model spells it.
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor, fx
 
 from fxfuse import torch_internals
 from fxfuse.patterns import nodes
-from fxfuse.patterns.sizes import shape_of
+from fxfuse.patterns.sizes import shape_of, strides_of
 
 _KERNELS = {"cudnn_attention": "attn_bias", "efficient_attention": "attn_bias", "flash_attention_for_cpu": "attn_mask"}
 _MASKS = {f"aten._scaled_dot_product_{op}{way}": mask for op, mask in _KERNELS.items() for way in ("", "_backward")}
@@ -26,7 +27,7 @@ _EXACT = {
     *("aten.slice", "aten.select", "aten.index", "aten.cat", "aten.constant_pad_nd", "prims.iota", "prims.device_put"),
     *(nodes.CAST, *nodes.FILLS),
 }
-_HIDDEN = -65504  # what PyTorch itself adds for a False of a boolean mask, under cuDNN
+_CUDNN_HIDDEN = -65504.0  # what PyTorch makes of a boolean mask's False; for the other kernels it is -inf
 _MAX_BYTES = 256 << 20  # of each tensor that is computed on the host
 
 
@@ -37,10 +38,13 @@ def drop_causal_masks(joint: fx.Graph) -> None:
     is_causal = functools.cache(_is_causal)
     for call in calls:
         named, parameter = nodes.arguments(call), _MASKS[nodes.name(call)]
-        if (mask := constants.get(named[parameter])) is None:
+        mask, scale = constants.get(named[parameter]), 1 if named["scale"] is None else named["scale"]
+        # With the flag a kernel may write its -inf before it scales, so the scale has to be positive.
+        if mask is None or isinstance(scale, fx.Node) or not scale > 0:
             continue
-        lengths = (shape_of(named["query"])[-2], shape_of(named["key"])[-2])
-        if shape_of(mask)[-2:] == lengths and lengths[0] == lengths[1] and is_causal(mask):
+        rows, columns = shape_of(named["query"])[-2], shape_of(named["key"])[-2]
+        hidden = _CUDNN_HIDDEN if "cudnn" in nodes.name(call) else -math.inf
+        if rows == columns and shape_of(mask)[-2:] == (rows, columns) and is_causal(mask, hidden):
             named |= {parameter: None, "is_causal": True}
             call.args = tuple(named.values())[: max(len(call.args), list(named).index("is_causal") + 1)]
             call.kwargs = {name: named[name] for name in call.kwargs}
@@ -63,8 +67,10 @@ def _is_computable(node: fx.Node) -> bool:
     return exact and node.meta["val"].untyped_storage().nbytes() <= _MAX_BYTES
 
 
-def _is_causal(mask: fx.Node) -> bool:
-    """Whether it adds 0 up to the diagonal, and hides all that is past it, for every sequence and head."""
+def _is_causal(mask: fx.Node, hidden: float) -> bool:
+    """Whether it adds 0 up to the diagonal, and -inf or `hidden` past it, for every sequence and head."""
+    if 0 in strides_of(mask)[-2:]:  # it repeats a row or a column, and may be far larger than its storage
+        return False
     with torch_internals.real_tensors():
         try:
             bias = _computed(mask)
@@ -72,7 +78,7 @@ def _is_causal(mask: fx.Node) -> bool:
             return False
         bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride()[:-2])]  # without its repeats
         future = bias.new_ones(bias.shape[-2:], dtype=torch.bool).triu_(1)
-        return bool(torch.where(future, bias <= _HIDDEN, bias == 0).all())
+        return bool(torch.where(future, bias.isneginf() | (bias == bias.new_tensor(hidden)), bias == 0).all())
 
 
 def _computed(constant: fx.Node) -> Tensor:

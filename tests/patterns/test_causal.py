@@ -1,5 +1,7 @@
 """A mask becomes `is_causal=True` only if it depends on no input and hides exactly the future."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fxfuse.patterns import causal, nodes
 from tests.models import zoo
+from tests.support.graphs import trace
 from tests.support.target import Target, compare
 
 BATCH, HEADS, LENGTH, WIDTH = 2, 3, 45, 32  # the length is odd, so that the efficient kernel pads its mask
@@ -36,8 +39,6 @@ CAUSAL = {
     "positions": lambda q, k: distances(q, k) >= 0,
     "tril": lambda q, k: torch.ones(LENGTH, LENGTH, dtype=torch.bool, device=q.device).tril(),
     "additive": filled,
-    "cuDNN's penalty": lambda q, k: filled(q, k, -65504.0),
-    "finfo.min": lambda q, k: filled(q, k, torch.finfo(torch.bfloat16).min),
     "expanded": lambda q, k: filled(q, k).expand(BATCH, HEADS, -1, -1),
     "made on the host": lambda q, k: torch.ones(LENGTH, LENGTH).tril().bool().to(q.device),
     "a wide window": lambda q, k: (distances(q, k) >= 0) & (distances(q, k) < LENGTH),
@@ -46,7 +47,7 @@ OTHERS = {
     "a narrow window": lambda q, k: (distances(q, k) >= 0) & (distances(q, k) < LENGTH - 1),
     "one ahead": lambda q, k: distances(q, k) >= -1,
     "the future": lambda q, k: distances(q, k) <= 0,
-    "a finite penalty": lambda q, k: filled(q, k, -4.0),
+    "a finite penalty": lambda q, k: filled(q, k, -1e5),
     "slopes": lambda q, k: filled(q, k) - distances(q, k).to(q.dtype) * 0.125,
     "one head differs": lambda q, k: (distances(q, k) >= torch.arange(HEADS, device=q.device)[:, None, None] * -1)[
         None
@@ -85,6 +86,34 @@ def test_only_a_causal_mask_is_dropped(name, target):
 def test_a_mask_for_fewer_queries_than_keys_stays(target):
     function = attention(lambda q, k: distances(q, k) >= q.size(-2) - k.size(-2))
     assert calls(target.check(function, *operands(target, queries=16), whole=False)) == [False]
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.5])
+def test_a_mask_stays_unless_the_scale_is_positive(scale):
+    def function(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, filled(q, k), scale=scale)
+
+    target = Target("cpu", {})
+    assert calls(target.check(function, *operands(target), whole=False)) == [False]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("kernel", "dropped"), [("cudnn", True), ("efficient", False)])
+def test_only_for_cudnn_does_its_finite_penalty_hide_a_position(kernel, dropped, dtype):
+    def function(q):
+        op = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")
+        return op(q, q, q, filled(q, q, -65504.0).expand(BATCH, HEADS, -1, -1), False)[0]
+
+    gm = trace(function, torch.empty(BATCH, HEADS, 64, WIDTH, dtype=dtype, device="meta"))
+    causal.drop_causal_masks(gm.graph)
+    assert calls(SimpleNamespace(graphs=[gm])) == [dropped]
+
+
+def test_a_repeated_row_is_not_spread_out_on_the_host(monkeypatch):
+    monkeypatch.setattr(causal, "_computed", pytest.fail)
+    target = Target("cpu", {})
+    function = attention(lambda q, k: q.new_zeros(LENGTH).expand(LENGTH, LENGTH))
+    assert calls(target.check(function, *operands(target), whole=False)) == [False]
 
 
 def test_a_mask_of_dynamic_size_stays(target):
