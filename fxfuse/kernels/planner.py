@@ -8,7 +8,7 @@ import torch
 
 from fxfuse.ir.extent import COLUMN, ROW, TILE
 from fxfuse.ir.program import Output, Program
-from fxfuse.ir.value import Value, cast, expand, pointwise, reduce, tensor
+from fxfuse.ir.value import Value, ancestry, cast, expand, pointwise, reduce, tensor
 from fxfuse.kernels.choice import check_limits, choose, ranked
 from fxfuse.kernels.fold import fold_launches
 from fxfuse.kernels.frame import Frame
@@ -54,9 +54,10 @@ class _Planner:
     def run(self, program: Program, inputs: Sequence[View], outputs: Sequence[View], sizes: Sequence[int]) -> None:
         program, sums = lower(program, len(inputs))
         inputs = list(inputs)
+        weighing = {value.position for value in ancestry(sums) if value.op == "input"}  # other sums read these
         for value in sums:
             kept, vector = self._sum_one_side(value, program.precision, inputs, sizes)
-            if value.extent == ROW and _sweeps_alike(program, kept.layout, sizes):
+            if value.extent == ROW and len(inputs) not in weighing and _sweeps_alike(program, kept.layout, sizes):
                 program = summing_rows(program, len(inputs), value.args[0])
                 inputs.append(vector.transposed)
             else:

@@ -189,7 +189,17 @@ def test_a_residual_around_such_a_sum_joins_its_region(target, dtype, shape, tra
 
     inputs = torch.randn(shape), torch.randn(K, K) / K**0.5, torch.randn(K)
     region = target.check(residual, *(x.to(dtype) for x in inputs), train=train, whole=not train).report.regions[0]
-    assert region.fused and not region.program.products and region.program.results[0].extent == TILE
+    assert region.fused and not region.program.products
+    assert TILE in {value.extent for value in region.program.results}
+
+
+def test_such_a_sum_may_weigh_another(target):
+    def both(x, w):
+        y = F.linear(x, w)
+        rows = y.mean(1, keepdim=True)
+        return x + rows, (y * rows).sum(0)
+
+    assert not target.check(both, torch.randn(M, K), torch.randn(K, K)).report.regions[0].program.products
 
 
 @pytest.mark.parametrize(("reduce", "own"), [(torch.mean, False), (torch.amax, True)], ids=["stranger", "matmul"])

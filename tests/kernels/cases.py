@@ -73,6 +73,7 @@ def every_schedule():
     yield _case("saved_swiglu", F16, (300, 72, 1001), PINGPONG)
     yield _case("algebra", BF16, (3000, 520, 4104))
     yield _case("algebra_residual", BF16, (3000, 1032, 1032))
+    yield _case("algebra_weighted_by_a_sum", BF16, (3000, 520, 520))
     for layout in ("orr", "ccr"):
         yield _case("algebra_residual", F32, (333, 777, 777), layout=layout)
 

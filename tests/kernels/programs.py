@@ -241,6 +241,13 @@ def algebra_residual(b):
     return [b.op("add", b.op("mul", rows, v.dot_sum(product, b.input(COLUMN), ROW)), b.input(TILE)), rows]
 
 
+@program
+def algebra_weighted_by_a_sum(b):
+    product = b.dot()
+    rows = v.dot_sum(product, v.constant(0.125), ROW)
+    return [b.op("add", rows, b.input(TILE)), v.dot_sum(product, rows, COLUMN)]
+
+
 # What N must be a multiple of.
 COLUMN_MULTIPLE = {"gated_sum": 8, "pools": 16, "group_norm": 32, "wide_groups": 96}
 

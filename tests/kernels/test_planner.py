@@ -6,9 +6,10 @@ import re
 import pytest
 import torch
 
-from fxfuse.ir.extent import ProgramError
+from fxfuse.ir.extent import DEPTH, ProgramError
 from fxfuse.kernels.choice import matmul_of
 from fxfuse.kernels.cost import estimate
+from fxfuse.kernels.frame import Frame
 from fxfuse.kernels.plan import Address, divisor
 from fxfuse.kernels.target import H100, SMALLEST_SHARED_MEMORY, Gpu, Layout
 from fxfuse.kernels.tiling import Schedule, candidates
@@ -62,6 +63,17 @@ def test_the_sweep_that_writes_a_residual_also_sums_the_left_operand(k, layout, 
     launches = plan_of("algebra_residual", BF16, (2048, k, 1024), layout=layout).launches
     reads_left = [any(Address(0) in each.fields for each in launch.arguments) for launch in launches]
     assert sum(reads_left) == readers and reads_left[-1] == (readers == 1)
+
+
+def test_every_kernel_finds_its_inputs_in_the_shape_that_it_reads(monkeypatch):
+    def checked(frame, value):
+        found = view(frame, value)
+        assert value.extent.span == DEPTH or found.layout.shape == value.extent.shape(*frame.sizes[:2])
+        return found
+
+    view = Frame.view
+    monkeypatch.setattr(Frame, "view", checked)
+    assert all(case.plan(*case.build("meta")).launches for case in CASES if case.program.startswith("algebra"))
 
 
 @pytest.mark.parametrize(
