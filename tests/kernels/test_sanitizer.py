@@ -19,7 +19,7 @@ pytestmark = [
 _TOOLS = {
     "memcheck": ["--report-api-errors", "no"],  # the bindings probe the driver for functions that it may not have
     "racecheck": [],
-    "synccheck": ["--num-cuda-barriers", "8192"],  # the tool aborts when this table is full, as it is with 1024
+    "synccheck": ["--num-cuda-barriers", "2048"],  # the tool's table overflows at 1024; at 8192 it may not fit the GPU
 }
 
 
