@@ -31,7 +31,7 @@ def edited(q, k):
 
 
 def packed(q, k):
-    documents = (torch.arange(LENGTH, device=q.device) % 30 == 0).cumsum(0)
+    documents = (torch.arange(LENGTH, device=q.device) == 30).cumsum(0)
     return (distances(q, k) >= 0) & (documents[:, None] == documents)
 
 
