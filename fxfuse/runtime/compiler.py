@@ -51,8 +51,14 @@ def version() -> tuple[int, int]:
     return tuple(nvrtc.nvrtcVersion()[1:])
 
 
+def _flags(architecture: str) -> list[str]:
+    # From 12.9 on NVRTC has a cache of its own, wherever there is a driver. A hit in it loses ptxas's report.
+    uncached = ["--no-cache"] if version() >= (12, 9) else []
+    return [f"-arch={architecture}", "-default-device", *FLAGS, *uncached]
+
+
 def build(kernel: Kernel, architecture: str) -> Binary:
-    key = repr((kernel.source, architecture, FLAGS, version(), headers()))
+    key = repr((kernel.source, _flags(architecture), version(), headers()))
     if entry := cache.read(key):
         report, _, cubin = entry.partition(b"\0")
         return Binary(cubin, report.decode())
@@ -67,7 +73,7 @@ def _compile(kernel: Kernel, architecture: str) -> Binary:
     file = f"{kernel.name}.cu".encode()
     program = _checked(nvrtc.nvrtcCreateProgram(kernel.source.encode(), file, len(names), texts, names))
     try:
-        flags = [flag.encode() for flag in (f"-arch={architecture}", "-default-device", *FLAGS)]
+        flags = [flag.encode() for flag in _flags(architecture)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         text = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
         nvrtc.nvrtcGetProgramLog(program, text)

@@ -65,6 +65,13 @@ def test_a_damaged_entry_is_replaced(compiles, damage):
     assert len(compiles) == 2
 
 
+@pytest.mark.gpu  # NVRTC's own cache needs a driver
+def test_a_kernel_has_its_report_again_once_the_cache_is_cleared(compiles):
+    first = build()
+    cache.entries()[0].unlink()
+    assert build().registers == first.registers and len(compiles) == 2
+
+
 def test_a_kill_in_mid_write_publishes_nothing():
     def die_writing():
         def write_half(path, data):
