@@ -13,7 +13,7 @@ import shutil
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -26,6 +26,7 @@ from torch._functorch.aot_autograd import get_aot_compilation_context, make_boxe
 from torch._inductor import compile_fx as compiler
 from torch._inductor import config, ir, list_mode_options, lowering
 from torch._inductor.codecache import FxGraphCache
+from torch._inductor.codegen.triton import FixedTritonConfig
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import reorder_for_locality, view_to_reshape
@@ -42,6 +43,8 @@ from torch._subclasses.fake_tensor import (
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fxfuse.failure import warn_once
+
 GraphPass = Callable[[fx.Graph], None]
 Runner = Callable[[fx.GraphModule, str], Callable[..., Any]]
 
@@ -49,6 +52,8 @@ Runner = Callable[[fx.GraphModule, str], Callable[..., Any]]
 SOURCE = ("stack_trace", "nn_module_stack")
 PROVENANCE = (*SOURCE, "fwd_nn_module_stack", "source_fn_stack", "seq_nr", "custom")
 
+_WIDE = "fxfuse_wide"
+_WIDE_LAUNCH = {"XBLOCK": 1024, "num_warps": 4, "num_stages": 1}  # eight elements for each thread
 _uncacheable = ContextVar("uncacheable", default=False)
 
 
@@ -97,12 +102,44 @@ def keep_out_of_cache() -> None:
     _uncacheable.set(True)
 
 
-def _compile_one(*args: Any, **details: Any) -> Any:
-    compiled = compiler.compile_fx_inner(*args, **details)
+def _compile_one(gm: fx.GraphModule, *args: Any, **details: Any) -> Any:
+    wide = any(_WIDE in node.meta for node in gm.graph.nodes)
+    with V.set_choices_handler(cast(Any, _WideChoices(V.choices))) if wide else contextlib.nullcontext():
+        compiled = compiler.compile_fx_inner(gm, *args, **details)
     if _uncacheable.get() and (key := getattr(compiled, "_fx_graph_cache_key", None)):
         shutil.rmtree(FxGraphCache._get_tmp_dir_for_key(key), ignore_errors=True)
     _uncacheable.set(False)
     return compiled
+
+
+def launch_wide(node: fx.Node) -> None:
+    """Settles the launch of the flat pointwise kernel that will compute a node, so that Inductor times no other.
+
+    When a kernel overwrites a large input, each timed run includes restoring that input from the host. The copy
+    takes tens of times as long as the kernel, so its noise picks the winner.
+    """
+    node.meta[_WIDE] = True
+
+
+@dataclass
+class _WideChoices:
+    """Inductor's heuristics, or the user's own, with `launch_wide` applied."""
+
+    theirs: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.theirs, name)
+
+    def triton_kernel_kwargs(self, kind: Any, features: Any, groups: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+        arguments = self.theirs.triton_kernel_kwargs(kind, features, groups, arguments)
+        try:
+            origins = [origin for each in features.scheduler_nodes() for origin in each.node.get_origins()]
+            flat = not features.is_reduction() and "y" not in groups[0]
+            if flat and any(_WIDE in origin.meta for origin in origins):
+                return {"fixed_config": FixedTritonConfig(dict(_WIDE_LAUNCH)), **arguments}
+        except Exception as error:
+            warn_once(f"Inductor picks the launch of a loss's gradient, because settling it failed: {error}")
+        return arguments
 
 
 def trace_graph(gm: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any], runner: Runner) -> Any:

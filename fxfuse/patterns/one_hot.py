@@ -1,7 +1,8 @@
 """Shortens the backward of a cross-entropy or a `gather` of log-probabilities. This works on the joint graph.
 
 Log-softmax's backward sums the incoming gradient along each row. When that gradient is zero but for one label, the
-sum needs no pass over the row, and what is left of the backward is one pointwise kernel.
+sum needs no pass over the row, and what is left of the backward is one pointwise kernel. Inductor would tune that
+kernel at random, and lose most of what fusing the head gained, so its launch is settled here too.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfuse import inductor
 from fxfuse.patterns import nodes
 from fxfuse.patterns.sizes import shape_of
 
@@ -25,6 +27,8 @@ def shorten_sums(joint: fx.Graph) -> None:
         if named["keepdim"] and named["dtype"] is None and named["dim"] in ([-1], [rank - 1]):
             with joint.inserting_before(total):
                 if short := _row_sum(nodes.source(total), total):
+                    for user in total.users:
+                        inductor.launch_wide(user)
                     total.replace_all_uses_with(short)
                     joint.erase_node(total)
 

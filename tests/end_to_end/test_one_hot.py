@@ -1,13 +1,23 @@
 """The backward of a head sums no row of a gradient that is zero but for the label."""
 
 import math
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.choices import InductorChoices
+from torch._inductor.codegen.triton import FixedTritonConfig, TritonScheduling
+from torch._inductor.graph import GraphLowering
+from torch._inductor.scheduler import Scheduler
+from torch._inductor.utils import run_and_get_code
+from torch._inductor.virtualized import V
 
+from fxfuse import FxfuseWarning, inductor
+from fxfuse.backend import backend
 from fxfuse.debug.explain import Tracer
 from fxfuse.patterns import nodes
+from tests.support.target import compare
 
 LOSSES = {
     "cross-entropy": lambda logits, labels: F.cross_entropy(logits, labels, ignore_index=3),
@@ -55,3 +65,70 @@ def test_a_forward_sum_of_a_scatter_is_left_alone(train):
     assert torch.equal(result, placed) and result.data_ptr() != placed.data_ptr()
     with pytest.raises(RuntimeError, match="out of bounds"):
         compiled(torch.full((8, 1), 99), placed)
+
+
+def fixed_blocks(code):
+    """For each Triton kernel whose launch is not tuned."""
+    return [int(block) for block in re.findall(r"fixed_config\(\s*config=\{'XBLOCK': (\d+)", code)]
+
+
+class Written(BaseException):
+    """Carries Inductor's code out of a compile."""
+
+
+@pytest.fixture
+def triton_for_the_backward(monkeypatch):
+    """What Inductor would write for a GPU, from CPU tensors. It is not compiled."""
+    pytest.importorskip("triton")
+
+    def write(loss, codegen=GraphLowering.codegen):
+        def stop(graph):
+            raise Written(codegen(graph)[0].value)
+
+        def head(x, w, labels):
+            return loss(x.flip(0) @ w.T, labels).sum()  # the flip gives the backward a second pointwise kernel
+
+        x, w, labels = inputs()
+        options = {"executor": "reference", "fx_graph_cache": False, "shape_padding": False}
+        result = torch.compile(head, backend=backend, options=options)(x.requires_grad_(), w, labels)
+        monkeypatch.setattr(GraphLowering, "codegen", stop)
+        monkeypatch.setattr(Scheduler, "create_backend", lambda scheduler, _: TritonScheduling(scheduler))
+        monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "")  # it asks the driver
+        with pytest.raises(Written) as written:
+            result.backward()
+        return str(written.value)
+
+    return write
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_only_the_gradients_kernel_has_its_launch_settled(triton_for_the_backward, loss):
+    code = triton_for_the_backward(LOSSES[loss])
+    assert fixed_blocks(code) == [1024] and "triton_heuristics.pointwise" in code
+
+
+def test_the_users_own_choice_of_launch_wins(triton_for_the_backward):
+    class Narrow(InductorChoices):
+        def triton_kernel_kwargs(self, kind, features, groups, arguments):
+            return {**arguments, "fixed_config": FixedTritonConfig({"XBLOCK": 64})}
+
+    with V.set_choices_handler(Narrow()):
+        assert set(fixed_blocks(triton_for_the_backward(LOSSES["upcast"]))) == {64}
+
+
+def test_a_failure_to_settle_the_launch_leaves_it_to_inductor(triton_for_the_backward, monkeypatch):
+    monkeypatch.setattr(inductor, "FixedTritonConfig", None)
+    with pytest.warns(FxfuseWarning, match="Inductor picks the launch"):
+        assert not fixed_blocks(triton_for_the_backward(LOSSES["upcast"]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("loss", "classes", "dynamic"), [("cross-entropy", 200, False), ("upcast", 199, True)])
+def test_the_settled_launch_gives_the_right_gradients(loss, classes, dynamic):
+    def head(x, w, labels):
+        return LOSSES[loss](x @ w.T, labels)
+
+    x, w, labels = (tensor.cuda() for tensor in inputs())
+    compiled = torch.compile(head, backend=backend, dynamic=dynamic, options={"force": True})
+    _, sources = run_and_get_code(compare, head, compiled, (x, w[:classes].clone(), labels), train=True)
+    assert "extern_kernels.fxfuse_fused" in sources[0] and fixed_blocks(sources[-1]) == [1024]
