@@ -43,10 +43,17 @@ def with_sums(program: Program, layouts: Sequence[Layout], sizes: Sequence[int])
     return lowered, (*layouts, *(Layout(value.extent.shape(*sizes[:2]), (1, 1), torch.float32) for value in sums))
 
 
+def row_sums(matrix: int, dtype: torch.dtype, weights: int | None) -> Value:
+    """Of the input at position `matrix`, with each column weighted by the float32 input at `weights`, if any."""
+    terms = tensor(matrix, TILE, dtype)
+    if weights is not None:
+        terms = pointwise("mul", terms, tensor(weights, COLUMN, torch.float32))
+    return reduce("sum", terms, ROW)
+
+
 def summing_rows(program: Program, position: int, left: Value) -> Program:
     """For K = N: input `position` is now the summed right operand, and the Program itself multiplies `left` by it."""
-    terms = pointwise("mul", tensor(left.position, TILE, left.dtype), tensor(position, COLUMN, torch.float32))
-    given, computed = tensor(position, ROW, torch.float32), reduce("sum", terms, ROW)
+    given, computed = tensor(position, ROW, torch.float32), row_sums(left.position, left.dtype, position)
     return _with_results(program, transform(program.results, lambda value: computed if value is given else value))
 
 

@@ -8,12 +8,12 @@ import torch
 
 from fxfuse.ir.extent import COLUMN, ROW, TILE
 from fxfuse.ir.program import Output, Program
-from fxfuse.ir.value import Value, ancestry, cast, expand, pointwise, reduce, tensor
+from fxfuse.ir.value import Value, ancestry, cast, expand
 from fxfuse.kernels.choice import check_limits, choose, ranked
 from fxfuse.kernels.fold import fold_launches
 from fxfuse.kernels.frame import Frame
 from fxfuse.kernels.gemm import gemm_launches
-from fxfuse.kernels.lowering import ONE, lower, summing_rows, with_sums
+from fxfuse.kernels.lowering import ONE, lower, row_sums, summing_rows, with_sums
 from fxfuse.kernels.plan import Address, Launch, Plan, View, Workspace
 from fxfuse.kernels.stages import cut
 from fxfuse.kernels.sweep import sweep_launch
@@ -95,9 +95,6 @@ class _Planner:
         if layout.strides[0] < layout.strides[1]:
             self.launches += fold_launches(matrix.transposed, vector, result.transposed, self.gpu, self.workspace)
         else:
-            terms = tensor(0, TILE, layout.dtype)
-            if vector:
-                terms = pointwise("mul", terms, tensor(1, COLUMN, torch.float32))
-            program = Program((Output(reduce("sum", terms, ROW)),))
+            program = Program((Output(row_sums(0, layout.dtype, 1 if vector else None)),))
             self.run(program, [matrix, vector.transposed] if vector else [matrix], [result], layout.shape)
         return result

@@ -82,11 +82,6 @@ def _is_causal(mask: fx.Node, hidden: float) -> bool:
 
 
 def _computed(constant: fx.Node) -> Tensor:
-    needed, stack = set(), [constant]
-    while stack:
-        if (node := stack.pop()) not in needed:
-            needed.add(node)
-            stack.extend(node.all_input_nodes)
     values: dict[fx.Node, Tensor] = {}
 
     def on_host(arg: Any) -> Any:
@@ -94,7 +89,7 @@ def _computed(constant: fx.Node) -> Tensor:
             return torch.device("cpu")
         return values[arg] if isinstance(arg, fx.Node) else arg
 
-    for node in sorted(needed):
+    for node in sorted(nodes.ancestors([constant])):
         args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), on_host)
         values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
     return values[constant]

@@ -140,12 +140,23 @@ def has_effect(node: fx.Node) -> bool:
 
 def descendants(roots: Iterable[fx.Node], stop: Container[fx.Node] = ()) -> set[fx.Node]:
     """The roots and all that needs them, other than through the nodes in `stop`."""
+    return _reach(roots, lambda node: node.users, lambda node: node not in stop)
+
+
+def ancestors(roots: Iterable[fx.Node], among: Container[fx.Node] | None = None) -> set[fx.Node]:
+    """The roots and all that they need. With `among`, only those of its nodes that are reached through its nodes."""
+    return _reach(roots, lambda node: node.all_input_nodes, lambda node: among is None or node in among)
+
+
+def _reach(
+    roots: Iterable[fx.Node], step: Callable[[fx.Node], Iterable[fx.Node]], allowed: Callable[[fx.Node], bool]
+) -> set[fx.Node]:
     found: set[fx.Node] = set()
     stack = list(roots)
     while stack:
-        if (node := stack.pop()) not in found and node not in stop:
+        if (node := stack.pop()) not in found and allowed(node):
             found.add(node)
-            stack.extend(node.users)
+            stack.extend(step(node))
     return found
 
 

@@ -59,7 +59,7 @@ class Region:
 def close(growth: Growth, precision: str, may_pad: bool) -> Region:
     """Settles the outputs of a grown region, and leaves out the members that they do not need."""
     scope, stored = growth.scope, choose_outputs(growth)
-    members = _needed(growth, stored)
+    members = nodes.ancestors(stored, growth.members)
     values = list(dict.fromkeys(scope.placed[node].value for node in stored))
     results = [Result(node, values.index(scope.placed[node].value), scope.placed[node].frame) for node in stored]
     padded = [
@@ -94,15 +94,6 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
 def _cheapest(growth: Growth, operand: Operand, may_pad: bool) -> Operand:
     scope, better = growth.scope, aligned(operand, may_pad)
     return better if all(scope.order.undisturbed(x.node, scope.seed) for x in (operand, better)) else operand
-
-
-def _needed(growth: Growth, stored: list[fx.Node]) -> set[fx.Node]:
-    needed, stack = set(), list(stored)
-    while stack:
-        if (node := stack.pop()) in growth.members and node not in needed:
-            needed.add(node)
-            stack.extend(node.all_input_nodes)
-    return needed
 
 
 def _is_unaligned(value: Value, n: Size) -> bool:
