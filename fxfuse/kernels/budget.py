@@ -43,7 +43,7 @@ def shared_vectors(epilogue: Epilogue) -> list[Value]:
 
 
 def uses_patches(value: Value, tiling: Tiling) -> bool:
-    return tiling.has_patches and value.extent == TILE and value.dtype.itemsize == 2
+    return tiling.has_patches and value.extent == TILE and value.dtype.itemsize <= 2
 
 
 def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) -> Budget | None:

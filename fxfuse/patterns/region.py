@@ -22,7 +22,7 @@ from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.outputs import choose_outputs, outside_readers
 from fxfuse.patterns.sizes import Size
 
-_ALIGNED_HALVES = 8  # 16-bit elements in the 16 bytes that a row should be a multiple of
+_ALIGNMENT = 16  # the bytes that a row should be a multiple of
 _RECOMPUTED = "Inductor can compute it in its next kernel, from fewer stored bytes"
 
 
@@ -98,7 +98,8 @@ def _cheapest(growth: Growth, operand: Operand, may_pad: bool) -> Operand:
 
 def _is_unaligned(value: Value, n: Size) -> bool:
     # A symbolic N is left alone: reshaping the padded tensor would guard on whether N happens to be aligned.
-    return value.extent == TILE and value.dtype.itemsize == 2 and isinstance(n, int) and n % _ALIGNED_HALVES != 0
+    size = value.dtype.itemsize
+    return value.extent == TILE and size <= 2 and isinstance(n, int) and n * size % _ALIGNMENT != 0
 
 
 def _is_absorbed(growth: Growth, stored: list[fx.Node]) -> bool:

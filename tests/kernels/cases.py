@@ -58,7 +58,7 @@ def every_schedule():
         for dtype, tilings in ((BF16, HALF_TILINGS), (F32, SPLIT_TILINGS)):
             for tiling in tilings:
                 yield _case(name, dtype, (300, 328, 520) if tiling.splits > 1 else (1100, 328, 20008), tiling)
-    for name in ("extremes", "add_norm", "gate_backward"):
+    for name in ("extremes", "add_norm", "gate_backward", "saved_relu"):
         yield _case(name, BF16, (2200, 72, 20008), PINGPONG)
         yield _case(name, BF16, (2200, 72, 20008), COOPERATIVE)
     for name in ("side_inputs", "dropout_add", "swiglu_backward", "gelu_backward", "add_norm", "group_norm"):

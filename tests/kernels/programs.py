@@ -76,6 +76,12 @@ def saved_gelu(b):
 
 
 @program
+def saved_relu(b):
+    result = b.op("relu", b.linear())
+    return [result, Output(b.op("le", result, 0.0), padded=True)]
+
+
+@program
 def side_inputs(b):
     scaled = b.op("mul", b.op("add", b.linear(), b.input(ROW)), b.op("exp", b.input(COLUMN)))
     masked = b.op("where", b.input(TILE, torch.bool), b.op("mul", scaled, b.input(SCALAR)), b.input(TILE))
@@ -178,6 +184,39 @@ def gated_norm(b):
     x = b.op("add", b.linear(), skip)
     gated = b.op("mul", b.normalize(x, ROW, v.size(1)), b.op("add", skip, b.input(ROW)))
     return [x, gated, b.reduce("max", x, ROW), v.reduce("mean", x, ROW)]
+
+
+@program
+def squared_error(b):
+    error = b.op("sub", b.linear(), b.input(TILE))
+    return [b.reduce("mean", v.reduce("mean", b.op("mul", error, error), ROW), SCALAR)]
+
+
+@program
+def autocast_residual(b):
+    product = b.linear()
+    return [product, v.pointwise("add", product, b.input(TILE, torch.float32))]
+
+
+@program
+def autocast_norm(b):
+    return [v.cast(b.normalize(b.linear(), ROW, v.size(1)), torch.float32)]
+
+
+@program
+def norm_backward(b):
+    gradient, scale = b.linear(bias=False), b.input(ROW, torch.float32)
+    x = v.pointwise("mul", v.pointwise("sub", b.input(TILE), b.input(ROW, torch.float32)), scale)
+    scaled, moment = v.pointwise("mul", gradient, b.input(COLUMN)), v.pointwise("mul", gradient, x)
+    along = v.pointwise("mul", x, v.reduce("mean", v.pointwise("mul", scaled, x), ROW))
+    result = b.op("mul", v.pointwise("sub", v.pointwise("sub", scaled, v.reduce("mean", scaled, ROW)), along), scale)
+    return [result, b.reduce("sum", moment, COLUMN), b.reduce("sum", gradient, COLUMN)]
+
+
+@program
+def batch_norm(b):
+    x = b.linear()
+    return [x, b.op("mul", b.normalize(x, COLUMN, v.size(0)), b.input(COLUMN)), v.reduce("mean", x, COLUMN)]
 
 
 @program

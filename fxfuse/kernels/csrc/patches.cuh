@@ -24,6 +24,12 @@ template <class G> DEVICE u32 matrix_row(u32 patch, int first) {
   return patch + in_patch<G>(lane % 16, first / 4 + lane / 16);
 }
 
+// Where a thread's elements `e` and `e + 1` of a mask lie.
+template <class G> DEVICE u32 mask_pair(u32 patch, int e) {
+  const int lane = threadIdx.x % 32;
+  return patch + in_patch<G, 1>(lane / 4 + e % 4 * 4, e / 8) + e % 8 / 4 * 8 + lane % 4 * 2;
+}
+
 // A thread's elements of a mask, two neighbours in each word.
 template <int SIZE> struct MaskBytes {
   u32 pairs[SIZE / 2];
@@ -34,12 +40,8 @@ template <int SIZE> struct MaskBytes {
 template <class T, class G> DEVICE auto read_patch(u32 patch) {
   constexpr int SIZE = Tile<G>::CHUNK_SIZE;
   if constexpr (same<T, bool>) {
-    const int lane = threadIdx.x % 32;
     MaskBytes<SIZE> mask;
-    UNROLL for (int e = 0; e < SIZE; e += 2) {
-      mask.pairs[e / 2] =
-          load_shared_pair(patch + in_patch<G, 1>(lane / 4 + e % 4 * 4, e / 8) + e % 8 / 4 * 8 + lane % 4 * 2);
-    }
+    UNROLL for (int e = 0; e < SIZE; e += 2) mask.pairs[e / 2] = load_shared_pair(mask_pair<G>(patch, e));
     return mask;
   } else {
     Packet<T, SIZE> packed;
@@ -48,17 +50,28 @@ template <class T, class G> DEVICE auto read_patch(u32 patch) {
   }
 }
 
-template <class T, class G, int SIZE> DEVICE u32 fill_patch(const Tile<G>& tile, const float (&values)[SIZE]) {
-  const auto packed = Packet<T, SIZE>::of(values);
+// The warp's next patch for an output, once TMA has read what it held before.
+template <class G> DEVICE u32 free_patch(const Tile<G>& tile) {
   const u32 patch = tile.own.patches + tile.own.stores++ % G::STORE_PATCHES * PATCH_BYTES<G>;
   if (threadIdx.x % 32 == 0) await_tma_stores<G::STORE_PATCHES - 1>();
   __syncwarp();
-  UNROLL for (int e = 0; e < SIZE; e += 8) store_matrices(matrix_row<G>(patch, e), packed.storage.at + e / 2);
   return patch;
 }
 
-template <class T, class G, int SIZE>
-DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const TensorMap& map, const float (&values)[SIZE]) {
+template <class T, class G, int SIZE> DEVICE u32 fill_patch(const Tile<G>& tile, const float (&values)[SIZE]) {
+  const auto packed = Packet<T, SIZE>::of(values);
+  const u32 patch = free_patch(tile);
+  UNROLL for (int e = 0; e < SIZE; e += 8) store_matrices(matrix_row<G>(patch, e), packed.storage.at + e / 2);
+  return patch;
+}
+template <class T, class G, int SIZE> DEVICE u32 fill_patch(const Tile<G>& tile, const bool (&values)[SIZE]) {
+  const u32 patch = free_patch(tile);
+  UNROLL for (int e = 0; e < SIZE; e += 2) store_shared_pair(mask_pair<G>(patch, e), values[e] | values[e + 1] << 8);
+  return patch;
+}
+
+template <class T, class G, class Wide, int SIZE>
+DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const TensorMap& map, const Wide (&values)[SIZE]) {
   const u32 patch = fill_patch<T>(tile, values);
   fence_before_tma();
   __syncwarp();
@@ -69,8 +82,8 @@ DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const TensorMap& map, 
 }
 
 // For rows that TMA refuses because they are not aligned.
-template <class T, class G, int SIZE>
-DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const Tensor<T>& tensor, const float (&values)[SIZE]) {
+template <class T, class G, class Wide, int SIZE>
+DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const Tensor<T>& tensor, const Wide (&values)[SIZE]) {
   const u32 patch = fill_patch<T>(tile, values);
   const int lane = threadIdx.x % 32, rows = min(16, tile.template room<ROWS>(chunk));
   const int columns = tile.template room<COLUMNS>(chunk);
@@ -81,8 +94,11 @@ DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const Tensor<T>& tenso
 #pragma unroll 4
   for (int row = 0; row < rows; ++row, to += tensor.row_stride) {
     UNROLL for (int column = lane; column < lane + G::CHUNK_J; column += 32) {
-      const u32 bits = load_shared_pair(patch + in_patch<G>(row, column / 8) + column % 8 * 2);
-      if (column < columns) to[column] = T{u16(bits)};
+      const u32 byte = column * sizeof(T);
+      const u32 bits = load_shared_pair(patch + in_patch<G, sizeof(T)>(row, byte / 16) + byte % 16 / 2 * 2);
+      if (column >= columns) continue;
+      if constexpr (same<T, bool>) to[column] = bits >> byte % 2 * 8 & 1;
+      else to[column] = T{u16(bits)};
     }
   }
 }

@@ -62,6 +62,9 @@ DEVICE u32 load_shared_pair(u32 address) {  // of bytes
   asm volatile("ld.shared.u16 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
   return word;
 }
+DEVICE void store_shared_pair(u32 address, u32 word) {
+  asm volatile("st.shared.u16 [%0], %1;" :: "r"(address), "r"(word) : "memory");
+}
 
 // The 128-byte swizzle: rows are 128 bytes, and the 16-byte units of a row are permuted by its number modulo 8.
 DEVICE u32 swizzled(int row, int unit) { return row * 128 + (unit ^ row % 8) * 16; }
