@@ -16,7 +16,7 @@ inline void check(cudaError_t status, const char* what) {
 
 inline CUtensorMap tensor_map(CUtensorMapDataType type, void* data, cuuint64_t rows, cuuint64_t columns,
                               cuuint64_t pitch, cuuint32_t box_rows, cuuint32_t box_columns,
-                              CUtensorMapSwizzle swizzle) {
+                              CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
@@ -28,8 +28,8 @@ inline CUtensorMap tensor_map(CUtensorMapDataType type, void* data, cuuint64_t r
   const cuuint32_t box[] = {box_columns, box_rows}, steps[] = {1, 1};
   alignas(64) CUtensorMap map;
   const CUresult status =
-      encode(&map, type, 2, data, shape, &pitch, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, type, 2, data, shape, &pitch, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed: " + std::to_string(status));
   return map;
 }

@@ -11,6 +11,7 @@ from fxfuse.kernels.frame import Frame
 from fxfuse.kernels.operands import Side
 from fxfuse.kernels.plan import Launch, Struct, TensorMap, View, divisor
 from fxfuse.kernels.source import ELEMENT_TYPES, Source, kernel_name
+from fxfuse.kernels.target import LINE_BYTES
 from fxfuse.kernels.tiling import ROW_BYTES, Schedule
 
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
@@ -74,11 +75,9 @@ def _policies(schedule: Schedule) -> tuple[int, ...]:
     # A far larger operand is left alone: its lines would evict each other before their second halves were read.
     left = across == 1 and tiling.row_ctas <= 1 and matmul.left.bytes < 3 * _CACHE_BYTES
     right = down == 1 and sum(each.bytes for each in matmul.rights) < 3 * _CACHE_BYTES
-    once = (
-        *((right, left) if tiling.swapped else (left, right)),
-        True,
-        m * n * matmul.dtype.itemsize > 2 * _CACHE_BYTES,
-    )
+    whole_lines = n * 2 % LINE_BYTES == 0  # otherwise neighbouring tiles share a line of each row
+    stores = whole_lines and m * n * matmul.dtype.itemsize > 2 * _CACHE_BYTES
+    once = (*((right, left) if tiling.swapped else (left, right)), whole_lines, stores)
     return tuple(_EVICT_FIRST if flag else _EVICT_NORMAL for flag in once)
 
 

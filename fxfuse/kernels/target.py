@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 VECTOR_BYTES = 16  # the alignment that TMA and vector loads need
+LINE_BYTES = 128  # of a line of L2
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,11 @@ class Layout:
     def fits_tma(self) -> bool:
         """TMA also wants rows that do not overlap, as those of an expanded tensor do."""
         return self.vectorizable and (self.shape[0] == 1 or self.strides[0] >= self.shape[1])
+
+    @property
+    def row_alignment(self) -> int:
+        """The bytes, up to a line of L2, that the distance between rows is a multiple of."""
+        return math.gcd(self.strides[0] * self.dtype.itemsize * (self.shape[0] > 1), LINE_BYTES)
 
     @property
     def bytes(self) -> int:
