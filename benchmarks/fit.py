@@ -1,85 +1,98 @@
-"""Fits the cost model: `measure FILE` times many tilings on a Hopper GPU, and `fit FILE` prints the new Rates.
-
-Its sizes are not those of the benchmark's `floor` and `small` groups, which therefore check the fit.
-"""
+"""Fits the cost model: `measure FILE` times many tilings on a Hopper GPU, and `fit FILE` prints the new Rates."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
 import functools
-import json
 import math
+import pickle
+import random
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from scipy.optimize import least_squares
+from torch import Tensor
 
+from benchmarks.fit_cases import cases
+from fxfuse.ir.program import Program, parse
 from fxfuse.kernels.choice import Choice, ranked
-from fxfuse.kernels.lowering import lower
+from fxfuse.kernels.lowering import with_sums
+from fxfuse.kernels.plan import Plan
+from fxfuse.kernels.planner import plan, tilings
 from fxfuse.kernels.rates import Rates
 from fxfuse.kernels.target import H100, Layout
 from fxfuse.kernels.tiling import Tiling
 from fxfuse.runtime.timing import device_times
-from tests.kernels.harness import Case
 
-_TILINGS = 12  # of each case, from the top of the present model's ranking
-_BF16, _F32 = torch.bfloat16, torch.float32
-_LARGE = [(1024, 8192, 8192), (16384, 768, 3072), (8192, 2048, 8192), (32768, 1024, 4096), (16384, 256, 4096)]
-_MEDIUM = [(16384, 768, 768), (2048, 2048, 2048), (3000, 1536, 5000), (512, 4096, 4096), (65536, 1024, 128)]
-_SMALL = [(128, 16384, 16384), (64, 4096, 4096), (8, 2048, 2048), (2, 14336, 4096), (256, 768, 768), (256, 32768, 1024)]
-_NARROW = [(65536, 1024, 128), (32768, 512, 512), (8192, 4096, 1024), (8192, 2048, 2048), (300, 384, 384)]
-_BRIEF = [(32, 640, 6144), (96, 1024, 5120), (192, 6144, 3584), (768, 384, 3072), (1536, 768, 2816), (6144, 192, 6144)]
-_HEAVY = ("logsumexp", "softmax", "add_norm", "saved_gelu", "dropout_add", "contrastive", "argmax")
-_BACKWARD = ("gelu_backward", "swiglu_backward")
-
-CASES = [
-    *(Case(name, _BF16, shape) for name in ("bare", "gelu") for shape in _LARGE + _MEDIUM + _SMALL),
-    *(Case(name, _BF16, shape) for name in (*_HEAVY, "swiglu", "saved_swiglu") for shape in _LARGE + _MEDIUM[:1]),
-    *(Case(name, _BF16, shape) for name in _HEAVY[:3] for shape in _NARROW),
-    *(Case(name, _BF16, shape, layout="rrr") for name in _BACKWARD for shape in _LARGE + _MEDIUM[:2]),
-    *(Case(name, _BF16, shape) for name in ("gelu", "logsumexp") for shape in _BRIEF),
-    *(Case("gelu", _F32, shape) for shape in _LARGE[:2] + _MEDIUM[:2] + _SMALL[:5]),
-    *(Case("gelu", _BF16, shape, layout="oor") for shape in _MEDIUM[:2] + _SMALL[1:3]),
-]
+_FAVOURITES, _OTHERS = 7, 1  # tilings of each region: from the top of the present model's ranking, and at random
+_PAUSE = 2e-4  # seconds; these calls take the host a tenth of that
 
 
-def choices(case: Case, only: Tiling | None = None) -> list[Choice]:
-    program, inputs = case.build("meta")
-    found = ranked(lower(program, len(inputs))[0], tuple(map(Layout.of, inputs)), H100, only)
-    return found[:_TILINGS] + [choice for choice in found[_TILINGS:] if choice.schedule.tiling.portable][:2]
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """One region's times, in microseconds."""
+
+    program: str
+    layouts: tuple[Layout, ...]
+    sizes: tuple[int, ...]
+    times: dict[Tiling, float]
+    cublas: float  # for its first product alone
+
+    def choices(self) -> list[tuple[Choice, float]]:
+        lowered = with_sums(parse(self.program), self.layouts, self.sizes)
+        return [(choice, time) for tiling, time in self.times.items() for choice in ranked(*lowered, H100, tiling)]
 
 
-def measure(path: Path) -> None:
-    results = {}
-    for case in CASES:
-        program, inputs = case.build("cuda", exact=False)
-        calls = {}
-        for tiling in (choice.schedule.tiling for choice in choices(case)):
-            executable = dataclasses.replace(case, tiling=tiling).executable(program, inputs)
-            calls[json.dumps(dataclasses.asdict(tiling))] = functools.partial(executable, inputs)
-        results[str(case)] = device_times(calls, seconds=0)
-    path.write_text(json.dumps(results))
+def worth_timing(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> dict[Tiling, Plan]:
+    ranking = tilings(program, layouts, sizes, H100)
+    rest = ranking[_FAVOURITES : 2 * _FAVOURITES]
+    chosen = [*ranking[:_FAVOURITES], *random.Random(0).sample(rest, min(_OTHERS, len(rest)))]
+    return {tiling: plan(program, layouts, sizes, H100, tiling) for tiling in chosen}
 
 
-def fit(path: Path) -> Rates:
-    """Least squares on logarithms. Telling a case's fastest tilings apart counts for more than its level."""
-    results = json.loads(path.read_text())
-    groups = [
-        [
-            (choice, time)
-            for key, time in results[str(case)].items()
-            for choice in choices(case, Tiling(**json.loads(key)))
-        ]
-        for case in CASES
-    ]
+def time_plans(program: Program, layouts: Sequence[Layout], sizes: Sequence[int], pending: dict[Tiling, Any]) -> Sample:
+    inputs = [*map(_random, layouts)]
+    calls = {repr(tiling): functools.partial(each.result(), inputs) for tiling, each in pending.items()}
+    cublas = functools.partial(torch.mm, *(inputs[operand.position] for operand in program.products[0].args))
+    cublas()  # its first call at a size is slow on the host
+    times = device_times({"cublas": cublas, **calls}, seconds=0, pause=_PAUSE)
+    return Sample(program.line, (*layouts,), (*sizes,), {each: times[repr(each)] for each in pending}, times["cublas"])
+
+
+def _random(layout: Layout) -> Tensor:
+    offset = int(not layout.aligned)
+    reach = offset + 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+    storage = torch.empty(reach, dtype=layout.dtype, device="cuda")
+    storage = storage.normal_(std=0.25) if layout.dtype.is_floating_point else storage.random_(2)
+    return storage.as_strided(layout.shape, layout.strides, offset)
+
+
+def measure() -> list[Sample]:
+    from fxfuse.runtime.executable import Pending
+
+    regions = []
+    for case in cases():  # all the kernels compile side by side, before anything is timed
+        program, inputs = case.build("meta")
+        layouts = [*map(Layout.of, inputs)]
+        plans = worth_timing(program, layouts, case.sizes)
+        regions.append(
+            (program, layouts, case.sizes, {t: Pending(program, p, case.sizes, 0) for t, p in plans.items()})
+        )
+    return [time_plans(*region) for region in regions]
+
+
+def fit(samples: Sequence[Sample]) -> Rates:
+    """Least squares on logarithms. Telling a region's fastest tilings apart counts for more than its level."""
+    groups = [group for sample in samples if (group := sample.choices())]
     start = np.log(dataclasses.astuple(Rates()))
 
     def residuals(logarithms: Any) -> Any:
-        rates, parts = Rates(*np.exp(logarithms)), [(logarithms - start) * 0.03]
+        rates, parts = Rates(*np.exp(logarithms).tolist()), [(logarithms - start) * 0.03]
         for group in groups:
             times = np.array([time for _, time in group])
             errors = np.log([choice.microseconds(rates) for choice, _ in group] / times)
@@ -98,11 +111,13 @@ def fit(path: Path) -> Rates:
 
 
 if __name__ == "__main__":
+    from benchmarks import fit as named  # the file must name Sample by a module that another program can import
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("action", choices=("measure", "fit"))
     parser.add_argument("file", type=Path)
     arguments = parser.parse_args()
     if arguments.action == "measure":
-        measure(arguments.file)
+        arguments.file.write_bytes(pickle.dumps(named.measure()))
     else:
-        print(fit(arguments.file))
+        print(fit(pickle.loads(arguments.file.read_bytes())))

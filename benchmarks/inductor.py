@@ -50,22 +50,23 @@ def bare_matmuls(call: Callable[[], object]) -> list[Callable[[], object]]:
     return products
 
 
+def mark_dynamic(tensor: Tensor, axis: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
 @contextlib.contextmanager
-def autotuning_in_turn(lock: Path) -> Iterator[None]:
+def turn(lock: Path) -> Iterator[None]:
+    """Waits until no other process is timing anything. The kernel releases a file lock when its holder dies."""
+    torch.cuda.synchronize()  # a kernel that hangs must do so before the lock is taken, or it stops every worker
+    with lock.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def autotuning_in_turn(lock: Path) -> contextlib.AbstractContextManager[object]:
     """Makes Inductor's compile-time measurements wait for those of other processes.
 
     It chooses launch configurations and padding by timing them. If all the workers did so at once it would choose
-    badly, which would flatter fxfuse. The kernel releases a file lock when its holder dies.
+    badly, which would flatter fxfuse.
     """
-    measure = benchmarker.benchmark_gpu
-
-    def in_turn(*args: Any, **kwargs: Any) -> Any:
-        torch.cuda.synchronize()  # a kernel that hangs must do so before the lock is taken, or it stops every worker
-        fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            return measure(*args, **kwargs)
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)
-
-    with lock.open("w") as file, mock.patch.object(benchmarker, "benchmark_gpu", in_turn):
-        yield
+    return mock.patch.object(benchmarker, "benchmark_gpu", turn(lock)(benchmarker.benchmark_gpu))

@@ -86,8 +86,10 @@ def _stage_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> 
             multiply * rates.portable + rates.unaligned * slow_rows * ROW_BYTES / 1e3 + rates.latency * bool(slow_rows)
         )
     ctas = schedule.clusters * tiling.cluster
-    cache = rates.cache * ctas * (slabs * 64 + b_rows / tiling.multicast) * ROW_BYTES / 1e6
-    return slowest(multiply, cache, rates.load * tiling.stage_bytes(split) / 1e3, rates.latency / (budget.stages - 1))
+    a, b = sides(schedule.matmul, tiling)
+    rows = slabs * 64 * (2 - a.row_alignment / 128) + b_rows * (2 - b.row_alignment / 128) / tiling.multicast
+    cache = rates.cache * ctas * rows * ROW_BYTES / 1e6
+    return slowest(multiply, cache, 0.0016 * rows, rates.latency / (budget.stages - 1))
 
 
 def _epilogue_work(schedule: Schedule, epilogue: Epilogue, budget: Budget, rates: Rates) -> float:

@@ -9,7 +9,7 @@ import torch
 
 from fxfuse.kernels.plan import Launch, View, Workspace, ceil_div, round_up
 from fxfuse.kernels.source import Source
-from fxfuse.kernels.target import Layout
+from fxfuse.kernels.target import LINE_BYTES, Layout
 from fxfuse.kernels.tiling import ROW_BYTES, Matmul, Tiling
 
 _PACK_SIDE, _PACK_THREADS = 64, 256
@@ -29,6 +29,14 @@ class Side:
         """Whether it can be read 16 bytes at a time."""
         stored = (layout if self.k_major else layout.transposed for layout in self.layouts)
         return all(packed or layout.vectorizable for packed, layout in zip(self.packed, stored, strict=True))
+
+    @property
+    def row_alignment(self) -> int:
+        """In bytes, of the rows that the main loop reads. Those of a packed copy start on lines of L2."""
+        stored = (layout if self.k_major else layout.transposed for layout in self.layouts)
+        return min(
+            LINE_BYTES if packed else each.row_alignment for packed, each in zip(self.packed, stored, strict=True)
+        )
 
     @property
     def packing_bytes(self) -> int:

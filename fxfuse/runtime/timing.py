@@ -27,11 +27,12 @@ class WallTime:
     host: float  # until the call returns, with the device's queue not full
 
 
-def device_times(calls: Mapping[str, Call], seconds: float = 0.5) -> dict[str, float]:
+def device_times(calls: Mapping[str, Call], seconds: float = 0.5, pause: float = 0.003) -> dict[str, float]:
     """The median device time of each call, taking about `seconds` in all, or six calls of each if that is longer.
 
     The calls take turns, because the card's clock moves with its power draw. Each turn is queued behind a sleeping
-    kernel, so that no gap left by a slow host is counted. L2 is cold for every call.
+    kernel, so that no gap left by a slow host is counted. L2 is cold for every call. `pause` is the seconds for
+    which the host may stall, beyond the time that it takes for the calls.
     """
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     trials = {name: _run(call, 1) for name, call in calls.items()}
@@ -41,7 +42,7 @@ def device_times(calls: Mapping[str, Call], seconds: float = 0.5) -> dict[str, f
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for names in _turns(calls, seconds):
         for name in names:
-            samples[name] += _queued(calls[name], repeats, trials[name].host / 1e6, flush)
+            samples[name] += _queued(calls[name], repeats, trials[name].host / 1e6, pause, flush)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
@@ -87,10 +88,10 @@ def _run(call: Call, repeats: int) -> WallTime:
     return WallTime((finished - began) / repeats * 1e6, (returned - began) / repeats * 1e6)
 
 
-def _queued(call: Call, repeats: int, host_seconds: float, flush: torch.Tensor) -> list[float]:
+def _queued(call: Call, repeats: int, host_seconds: float, pause: float, flush: torch.Tensor) -> list[float]:
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]
     # The first call after a pause can be far slower on the host than the rest, hence the cap.
-    head_start = 0.003 + min(1.5 * host_seconds * repeats, 0.1)
+    head_start = pause + min(1.5 * host_seconds * repeats, 0.1)
     keep_busy(int(head_start * _CYCLES_PER_SECOND))
     for start, end in events:
         flush.zero_()
