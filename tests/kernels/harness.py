@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from fxfuse.debug.numerics import check_numerics
+from fxfuse.debug.verify import fault_in
 from fxfuse.ir import reference
 from fxfuse.ir.extent import LEFT, RIGHT, ROW
 from fxfuse.kernels.planner import plan
@@ -13,6 +15,42 @@ from fxfuse.kernels.tiling import Tiling
 from tests.kernels.programs import build
 
 ALLOWANCE = {torch.float32: 2**-19, torch.bfloat16: 2**-7, torch.float16: 2**-10}
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class _Poison(TorchFunctionMode):
+    """Fills uninitialised tensors with one byte. Left alone, the allocator may hand back an earlier right answer."""
+
+    def __init__(self, byte):
+        super().__init__()
+        self.byte, self.addresses = byte, set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function in (torch.empty, torch.empty_strided):
+            result.untyped_storage().fill_(self.byte)
+            self.addresses.add(result.data_ptr())
+        return result
+
+
+def run_poisoned(executable, inputs):
+    """Runs with the outputs and the workspace full of ones, which is NaN in every float, and then full of zeros.
+
+    One poison would not do: it is the right answer wherever a NaN or a True is due.
+    """
+    runs = []
+    for byte in (0xFF, 0x00):
+        with _Poison(byte) as poison:
+            runs.append(executable(inputs))
+        assert all(output.data_ptr() in poison.addresses for output in runs[-1]), "an output escaped the poison"
+    for number, pair in enumerate(zip(*runs, strict=True)):
+        first, second = (output.view(_BITS[output.itemsize]) for output in pair)
+        places = (first != second).nonzero()
+        assert not len(places), (
+            f"output {number} differs between two runs in {len(places)} elements, first at {places[0].tolist()}: "
+            "they are unwritten, made from unwritten memory, or raced for"
+        )
+    return runs[0]
 
 
 @dataclass(frozen=True)
@@ -52,10 +90,13 @@ class Case:
 
         return Pending(program, self.plan(program, inputs, gpu_of(0)), self.sizes, 0).result()
 
-    def check(self, exact=True, change=lambda inputs: None, allowance=None):
-        program, inputs = self.build("cuda", exact)
+    def check(self, exact=True, change=lambda inputs: None, allowance=None, device="cuda"):
+        """Each element's range catches a local fault, and the norm a loss of precision that stays within the ranges."""
+        program, inputs = self.build(device, exact)
         change(inputs)
-        got = self.executable(program, inputs)(inputs)
+        got = run_poisoned(self.executable(program, inputs), inputs)
+        fault = fault_in(program, inputs, self.sizes, got)
+        assert fault is None, fault
         wanted = reference.run(program, inputs, self.sizes)
         truths = reference.evaluate(program, inputs, self.sizes, exact=True)
         for ours, theirs, truth in zip(got, wanted, truths, strict=True):

@@ -10,7 +10,7 @@ from fxfuse.ir.extent import COLUMN, ROW, TILE, group
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.kernels.tiling import Tiling
 from tests.kernels.cases import BF16, F32, PINGPONG, SPLIT, SPLIT_SWAPPED
-from tests.kernels.harness import Case
+from tests.kernels.harness import Case, run_poisoned
 from tests.kernels.programs import applying
 
 pytestmark = pytest.mark.gpu
@@ -27,7 +27,8 @@ def test_an_op_on_small_huge_and_special_values(name, dtype):
     for number, tile in enumerate(inputs[2:]):
         tile.copy_(torch.randn(16, 1024) * torch.logspace(-3, 1.5, 16)[:, None])
         tile[0, :225] = torch.cartesian_prod(*[torch.tensor(SPECIAL)] * 2)[:, number % 2]
-    (got,), (wanted,) = case.executable(program, inputs)(inputs), reference.run(program, inputs, case.sizes)
+    (got,) = run_poisoned(case.executable(program, inputs), inputs)
+    (wanted,) = reference.run(program, inputs, case.sizes)
     if name.endswith("slope"):  # PyTorch's own formula overflows to NaN where the slope is plainly 0 or 1
         got, wanted = (x.masked_fill(inputs[2].abs() > 1e10, 0) for x in (got, wanted))
     # Where a result is a difference of terms near 1, as GELU's far tail is, its error is absolute.
