@@ -1,18 +1,15 @@
 """What Plans look like. Planning is pure, so none of this needs CUDA."""
 
-import random
 import re
 
 import pytest
 import torch
 
 from fxfuse.ir.extent import DEPTH, ProgramError
-from fxfuse.kernels.choice import matmul_of
 from fxfuse.kernels.cost import estimate
 from fxfuse.kernels.frame import Frame
-from fxfuse.kernels.plan import Address, divisor
+from fxfuse.kernels.plan import Address
 from fxfuse.kernels.target import H100, SMALLEST_SHARED_MEMORY, Gpu, Layout
-from fxfuse.kernels.tiling import Schedule, candidates
 from tests.kernels.cases import BF16, CASES, F32
 from tests.kernels.harness import Case
 
@@ -103,31 +100,6 @@ def test_batch_sizes_share_a_few_kernels():
     sizes = [*range(1, 200, 7), *range(200, 20000, 397)]
     plans = [plan_of("logsumexp", BF16, (m, 1024, 4096)) for m in sizes]
     assert len({launch.kernel for plan in plans for launch in plan.launches}) <= 16
-
-
-def test_tiles_that_share_a_slot_belong_to_one_warpgroup():
-    """Otherwise they would race. This walks the tiles as `Problem::corner` does."""
-    draw = random.Random(0)
-    for _ in range(30):
-        program, inputs = Case("logsumexp", BF16, (draw.randint(1, 6000), 64, draw.randint(1, 30000))).build("meta")
-        matmul = matmul_of(program, [*map(Layout.of, inputs)])
-        tiling = draw.choice(list(candidates(matmul, H100)))
-        schedule = Schedule(tiling, matmul, H100)
-        (down, across), band, owners = schedule.grid, schedule.band, {}
-        parts = tiling.cluster_shape[1] // tiling.group_shape[1]
-        for tile in range(schedule.tiles):
-            top = tile // (band * across) * band
-            column, row = divmod(tile - top * across, min(band, down - top))
-            worker = tile % (schedule.clusters * (2 if tiling.pingpong else 1))
-            assert owners.setdefault((top + row, column * parts % schedule.slots("COLUMNS")), worker) == worker
-
-
-def test_a_divisor_divides():
-    draw = random.Random(0)
-    for number in [1, 2, 3, 7, 2**16, 2**31 - 1, *(draw.randint(1, 10**6) for _ in range(200))]:
-        _, multiplier, shift = divisor(number)
-        for n in (0, number - 1, number, 2**31 - 1, draw.randrange(2**31)):
-            assert multiplier < 2**32 and ((n * multiplier >> 32) + n) >> shift == n // number
 
 
 def test_dimensions_past_the_limit_are_declined():

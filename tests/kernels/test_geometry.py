@@ -1,0 +1,117 @@
+"""The order of tiles: the real headers, compiled for the host by walk.cpp, on the arguments that the planner makes."""
+
+import itertools
+import random
+import re
+import struct
+import subprocess
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+import fxfuse.kernels
+from fxfuse.kernels.plan import Launch, divisor
+from fxfuse.kernels.planner import tilings
+from fxfuse.kernels.target import H100, Layout
+from tests.kernels.cases import BF16, CASES, F32
+from tests.kernels.harness import Case
+
+HEADERS = Path(fxfuse.kernels.__file__).with_name("csrc")
+
+
+@dataclass(frozen=True)
+class Matmul:
+    case: Case
+    launch: Launch
+
+    @property
+    def tiling(self):
+        """As it stands in the kernel's source."""
+        return re.search(r"struct Tiling \{.*?\};", self.launch.kernel.source, re.DOTALL).group()
+
+    def arguments(self, cuda_type):
+        types = re.findall(r"__grid_constant__ (\w+)", self.launch.kernel.source)
+        return [each for kind, each in zip(types, self.launch.arguments, strict=True) if kind == cuda_type]
+
+
+def drawn():
+    """Row reductions at any size and tiling. With few multiprocessors a warpgroup takes many tiles."""
+    draw = random.Random(0)
+    for _ in range(150):
+        shape = (draw.randint(1, draw.choice([100, 6000])), 520, draw.randint(1, draw.choice([1500, 30000])))
+        case = Case("logsumexp", draw.choice([BF16, F32]), shape, layout=draw.choice(["rcr", "rcr", "oor"]))
+        gpu = replace(H100, multiprocessors=draw.choice([132, 114, 16]))
+        program, inputs = case.build("meta")
+        yield replace(case, tiling=draw.choice(tilings(program, [*map(Layout.of, inputs)], case.sizes, gpu))), gpu
+
+
+@pytest.fixture(scope="module")
+def matmuls():
+    found = []
+    for case, gpu in [*((case, H100) for case in CASES if case.tiling), *drawn()]:
+        for launch in case.plan(*case.build("meta"), gpu).launches:
+            if launch.kernel.name.startswith("fxfuse_linear"):
+                found.append(Matmul(case, launch))
+                if launch.elastic and launch.blocks > launch.cluster:  # the runtime may launch fewer clusters
+                    found.append(Matmul(case, replace(launch, blocks=launch.blocks - launch.cluster)))
+    return found
+
+
+class Host:
+    def __init__(self, folder, matmuls):
+        self.binary, self.tilings = folder / "walk", sorted({each.tiling for each in matmuls})
+        lines = [f"namespace t{number} {{ {text} }}" for number, text in enumerate(self.tilings)]
+        walks = ", ".join(f"walk<Geometry<t{number}::Tiling>>" for number in range(len(lines)))
+        (folder / "tilings.h").write_text("\n".join([*lines, f"Walk* const WALKS[] = {{{walks}}};"]))
+        source = Path(__file__).with_name("walk.cpp")
+        subprocess.run(["g++", "-std=c++17", f"-I{HEADERS}", f"-I{folder}", source, "-o", self.binary], check=True)
+
+    def run(self, data, *words):
+        ran = subprocess.run([self.binary, *map(str, words)], input=data, capture_output=True, check=True, timeout=60)
+        return [tuple(map(int, line.split())) for line in ran.stdout.splitlines()]
+
+    def parts(self, matmul):
+        """The warpgroup, first row and first column of each part. A cluster's tile may hang over the edge."""
+        (problem,), launch, (m, n) = matmul.arguments("Problem"), matmul.launch, matmul.case.sizes
+        data = struct.pack(problem.format, *problem.fields)
+        parts = self.run(data, self.tilings.index(matmul.tiling), launch.blocks, launch.cluster)
+        return [(group, row, column) for group, row, column in parts if row < m and column < n]
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory, matmuls):
+    return Host(tmp_path_factory.mktemp("walk"), matmuls)
+
+
+def test_every_tile_is_visited_exactly_once(host, matmuls):
+    for matmul in matmuls:
+        (m, n), (rows, columns) = matmul.case.sizes, matmul.case.tiling.group_shape
+        visited = sorted(part[1:] for part in host.parts(matmul))
+        once = visited == list(itertools.product(range(0, m, rows), range(0, n, columns)))
+        assert once, str(matmul.case)
+
+
+def test_tiles_that_share_a_slot_belong_to_one_warpgroup_and_come_in_rising_order(host, matmuls):
+    """The warpgroup carries the slot's state from one to the next, with no lock; see TileReduction."""
+    shared = 0
+    for matmul in matmuls:
+        if matmul.case.program != "logsumexp" or matmul.case.tiling.row_ctas:
+            continue
+        (partials,), width = matmul.arguments("Partials"), matmul.case.tiling.group_shape[1]
+        _, slots, *_ = partials.fields
+        done = {}
+        for group, row, column in host.parts(matmul):
+            if column >= slots * width:
+                shared += 1
+                assert done.get((row, column - slots * width)) == group, str(matmul.case)
+            done[row, column] = group
+    assert shared
+
+
+def test_a_divisor_divides(host):
+    draw = random.Random(0)
+    divisors = [1, 2, 3, 7, 2**16, 2**31 - 1, *(draw.randint(1, 10**6) for _ in range(200))]
+    pairs = [(n, by) for by in divisors for n in (0, by - 1, by, 2**31 - 1, draw.randrange(2**31))]
+    data = b"".join(struct.pack("4I", n, *divisor(by)) for n, by in pairs)
+    assert host.run(data, "divide") == [divmod(n, by) for n, by in pairs]
