@@ -9,6 +9,7 @@ from fxfuse.debug.numerics import check_numerics
 from fxfuse.debug.verify import fault_in
 from fxfuse.ir import reference
 from fxfuse.ir.extent import LEFT, RIGHT, ROW
+from fxfuse.ir.program import Program
 from fxfuse.kernels.planner import plan
 from fxfuse.kernels.target import H100, Layout
 from fxfuse.kernels.tiling import Tiling
@@ -95,7 +96,9 @@ class Case:
         program, inputs = self.build(device, exact)
         change(inputs)
         got = run_poisoned(self.executable(program, inputs), inputs)
-        fault = fault_in(program, inputs, self.sizes, got)
+        # TF32 holds multiples of 1/8 exactly, so they need none of its wide ranges.
+        judged = Program(program.outputs, "native") if exact and program.precision == "tf32" else program
+        fault = fault_in(judged, inputs, self.sizes, got)
         assert fault is None, fault
         wanted = reference.run(program, inputs, self.sizes)
         truths = reference.evaluate(program, inputs, self.sizes, exact=True)

@@ -36,6 +36,10 @@ def test_right_results_pass(name, dtype):
     Faulty(name, dtype, (33, 40, 96)).check(device="cpu")
 
 
+def test_right_results_pass_in_tf32_where_gelu_turns():
+    Faulty("gelu", F32, (33, 200, 96), precision="tf32").check(device="cpu")
+
+
 def zeroed_chunk(outputs, inputs):
     outputs[0][64:80, 128:192] = 0
 
