@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-autotune", action="store_true", help="add Inductor's max-autotune as a contender")
     add("--force", action="store_true", help="fuse every legal region, even where it does not pay")
     add("--no-eager", action="store_true", help="leave eager out")
+    add("--no-masks", action="store_true", help="leave the masks contender out, which saves a compile of each model")
     add("--no-error", action="store_true", help="leave the float64 comparison out")
     add("--seconds", type=float, default=Settings.seconds, help="device timing for each case (default: %(default)s)")
     add("--workers", type=int, default=max(1, _CORES - 2), help="cases compiled at once (default: %(default)s)")
@@ -101,6 +102,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         environment["options"] = "force=True"
     settings = Settings(
         eager=not args.no_eager,
+        masks=not args.no_masks,
         error=not args.no_error,
         max_autotune=args.max_autotune,
         options={"force": True} if args.force else {},

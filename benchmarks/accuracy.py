@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from benchmarks.case import Workload
@@ -16,17 +18,20 @@ def exact_results(workload: Workload, train: bool) -> list[Tensor]:
     inputs = tuple(
         x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in workload.inputs
     )
-    wide = Workload(copy.deepcopy(workload.model).double(), inputs)
+    caller = workload.caller and replace(workload.caller, autocast=False)
+    wide = Workload(copy.deepcopy(workload.model).double(), inputs, caller=caller)
+    pieces, upstream = workload.pieces, workload.upstream
+    terms = torch.ones(pieces) if workload.terms is None else workload.terms
     outputs = []
-    for index in range(workload.pieces):
-        output = wide.model(*(x.chunk(workload.pieces)[index] for x in inputs))
-        if workload.pieces > 1:
-            output = output / workload.pieces
+    for index in range(pieces):
+        output = replace(wide, inputs=tuple(x.chunk(pieces)[index] for x in inputs)).output()
+        if pieces > 1 and output.dim() == 0:  # a mean
+            output = output * (terms.chunk(pieces)[index].sum().item() / terms.sum().item())
         if train:
-            output.backward(None if workload.upstream is None else workload.upstream.double())
+            output.backward(None if upstream is None else upstream.chunk(pieces)[index].double())
         outputs.append(output.detach())
     gradients = [leaf.grad for leaf in wide.leaves if leaf.grad is not None]
-    return [sum(outputs[1:], outputs[0]), *gradients]
+    return [torch.cat(outputs) if outputs[0].dim() else sum(outputs[1:], outputs[0]), *gradients]
 
 
 def worst_error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16}
+# What weights and inputs are made in.
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "autocast": torch.float32}
 
 # Every dimension of a case goes through one of these, so that the same case can be built small.
 Size = Callable[[int], int]
@@ -34,13 +35,37 @@ class Model(nn.Module):
         def __getattr__(self, name: str) -> Any: ...
 
 
+@dataclass(frozen=True)
+class Caller:
+    """The user's own code around a call of the model. It is timed, but not compiled."""
+
+    keywords: Callable[..., dict[str, Any]]  # from the inputs, the model's arguments
+    result: Callable[..., Tensor]  # from all that the model returns, and then the inputs, the tensor that is wanted
+    autocast: bool = False  # to bf16, around the forward pass only
+
+
 @dataclass
 class Workload:
     model: nn.Module
     inputs: tuple[Tensor, ...]
     upstream: Tensor | None = None  # the gradient of the output, when training on one that is not a scalar
-    pieces: int = 1  # for a mean loss: the float64 answer is summed over this many slices of the batch, to fit
+    pieces: int = 1  # the float64 answer is put together from this many slices of the batch, to fit
+    terms: Tensor | None = None  # how many terms of a mean loss each row of the batch has, if they differ
     rival: Callable[[], Tensor] | None = None  # the same function by cuBLASLt's own epilogue
+    caller: Caller | None = None  # without one, the model takes the inputs in order and returns a tensor
+
+    def call(self, function: Callable[..., Any], *first: Any) -> Any:
+        """`function(*first, ...)`, with the model's arguments in place of the dots."""
+        if self.caller is None:
+            return function(*first, *self.inputs)
+        # Entered anew for each call, or eager would keep its bf16 copies of the weights from one step to the next.
+        with torch.autocast(self.inputs[0].device.type, torch.bfloat16, enabled=self.caller.autocast):
+            return function(*first, **self.caller.keywords(*self.inputs))
+
+    def output(self, forward: Callable[..., Any] = nn.Module.__call__) -> Tensor:
+        """The result of the forward pass, which `forward(model, ...)` runs."""
+        returned = self.call(forward, self.model)
+        return self.caller.result(returned, *self.inputs) if self.caller else returned
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -72,6 +97,7 @@ class Case:
     low_memory: bool = False
     wall: bool = False  # whether wall time is measured and held to the must too
     whole_model: bool = False  # it has attention, and compiles several times more slowly than a block
+    dropout: bool = False  # each contender draws its own masks, so there is no one right answer to compare with
 
     @property
     def name(self) -> str:

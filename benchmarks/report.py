@@ -90,7 +90,7 @@ def _cells(case: Case, result: Result) -> dict[str, str]:
         "Wall": _triple(result.wall_us, ".1f"),
         "Wall speedup": _ratio(result.speedup(wall=True)),
         "Fused": "" if result.failure else str(result.regions),
-        "Error": _triple(result.error, ".1e"),
+        "Error": _triple(result.error, ".1e") or ("not measured: dropout" if case.dropout else ""),
         "Peak MiB": _triple(result.peak_mib, ".0f"),
         "Must": ""
         if must is None

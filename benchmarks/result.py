@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from benchmarks.case import Case
 
 # A wrong answer must not count as a fast one. This is a coarse guard: the numerics test belongs to the test suite.
-_HARMLESS_ERROR = {"fp32": 1e-4, "tf32": 1e-3, "bf16": 2**-8}
+_HARMLESS_ERROR = {"fp32": 1e-4, "tf32": 1e-3, "bf16": 2**-8, "autocast": 2**-8}
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ _PROFILED_CALLS = 3
 @dataclass(frozen=True)
 class Settings:
     eager: bool = True
+    masks: bool = True
     error: bool = True
     max_autotune: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)  # fxfuse's
@@ -51,12 +53,10 @@ class Trial:
         options |= {"memory": "low"} if case.low_memory else {}
         with case.settings():
             if settings.explain:
-                self.result.explanation = str(
-                    fxfuse.explain(self.workload.model, options=options)(*self.workload.inputs)
-                )
+                self.result.explanation = str(self.workload.call(fxfuse.explain(self.workload.model, options=options)))
             # The backend is passed as a function, so that a checkout which is not installed can be measured.
             self.steps = {"fxfuse": self._compiled(backend=backend, options=options), "inductor": self._compiled()}
-            if case.whole_model:
+            if case.whole_model and settings.masks:
                 self.steps["masks"] = self._compiled(backend=masks_alone)
             if settings.max_autotune:
                 self.steps["max-autotune"] = self._compiled(mode="max-autotune-no-cudagraphs")
@@ -91,8 +91,8 @@ class Trial:
         return result
 
     def _compiled(self, **arguments: Any) -> Step:
-        def forward(model: torch.nn.Module, *inputs: Tensor) -> Tensor:
-            return model(*inputs)
+        def forward(model: torch.nn.Module, *inputs: Tensor, **keywords: Any) -> Any:
+            return model(*inputs, **keywords)
 
         # Dynamo keeps its cache on the code object, so with a shared one a call would check its rivals' entries.
         own = types.FunctionType(forward.__code__.replace(), forward.__globals__)
@@ -108,6 +108,8 @@ class Trial:
             kernels_of(call)
 
     def _errors(self, steps: dict[str, Step]) -> dict[str, float]:
+        if self.case.dropout:  # whatever masks were drawn, a NaN or an infinity is wrong
+            return {name: math.inf for name, call in steps.items() if not all(x.isfinite().all() for x in call())}
         exact = accuracy.exact_results(self.workload, self.case.train)
         return {name: accuracy.worst_error(call(), exact) for name, call in steps.items()}
 
@@ -125,12 +127,12 @@ class Trial:
         return {"cublas": call}
 
 
-def step(workload: Workload, train: bool, forward: Callable[..., Tensor] = torch.nn.Module.__call__) -> Step:
-    """`forward(model, *inputs)`, and then the backward pass if training."""
-    model, inputs, leaves = workload.model, workload.inputs, workload.leaves
+def step(workload: Workload, train: bool, forward: Callable[..., Any] = torch.nn.Module.__call__) -> Step:
+    """`forward(model, ...)`, and then the backward pass if training."""
+    leaves = workload.leaves
 
     def run() -> list[Tensor]:
-        output = forward(model, *inputs)
+        output = workload.output(forward)
         return [output.detach(), *torch.autograd.grad(output, leaves, workload.upstream)] if train else [output]
 
     return run

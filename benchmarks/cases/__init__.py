@@ -6,9 +6,10 @@ import fnmatch
 from collections.abc import Sequence
 
 from benchmarks.case import Case
-from benchmarks.cases import blocks, family, floor, founding, models, small
+from benchmarks.cases import batches, blocks, family, floor, founding, models, small, transformers
 
-CASES = {case.name: case for group in (founding, blocks, models, family, floor, small) for case in group.cases()}
+_GROUPS = (founding, blocks, models, transformers, batches, family, floor, small)
+CASES = {case.name: case for group in _GROUPS for case in group.cases()}
 
 
 def select(patterns: Sequence[str]) -> list[Case]:

@@ -1,4 +1,6 @@
-"""Unmodified Hugging Face models, with random weights, no dropout and no KV cache.
+"""Hugging Face models at their easiest to fuse. `transformers.py` runs such models as their users do.
+
+The weights are random. There is no dropout, padding or KV cache, and a language model returns only its loss.
 
 `transformers` is imported only by the workers that build one, as that takes seconds.
 """
@@ -75,7 +77,8 @@ def _scoring(language_model: nn.Module, ids: torch.Tensor) -> Workload:
 
 
 def cases() -> Iterator[Case]:
-    vit_shape, gpt2_shape, llama_shape = "ViT-base, 64 images", "4 layers, 8 x 1024", "4 layers, 4 x 2048"
+    vit_shape, eased = "ViT-base, 64 images", "loss only, no padding, no dropout, no cache"
+    gpt2_shape, llama_shape = f"4 layers, 8 x 1024; {eased}, `loss_type` set", f"4 layers, 4 x 2048; {eased}"
     rows: list[tuple[str, str, str, Callable[[Size], Workload], float, Must]] = [
         ("vit-infer", "fp32", vit_shape, vit, 2, Must(2.2)),
         # Inductor is slower than eager here, because of the attention mask's strides.

@@ -1,5 +1,7 @@
 """The whole life of a case, really compiled, on the CPU. Only the measurements that need CUDA are replaced."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -37,3 +39,23 @@ def test_a_training_case_runs_from_compile_to_table(bench):
     assert result.peak_mib["fxfuse"] == SMALL * SMALL * torch.bfloat16.itemsize / 2**20  # gradients are not counted
     assert "| mlp-train, bf16 | 16384 x 768 x 3072 | fusion |" in report.to_markdown({}, [(case, result)])
     assert report.progress(case, result).startswith("blocks/mlp-train/bf16: 1.00x")
+
+
+def test_a_model_with_dropout_compiles_once_and_is_wrong_only_if_not_finite(bench, monkeypatch):
+    graphs, compile_with = [], torch.compile
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    # Inductor would take a minute, and what matters here is what Dynamo sees.
+    monkeypatch.setattr(torch, "compile", lambda f, **_: compile_with(f, backend=lambda *args: keep(*args)))
+    case, bench.settings = CASES["transformers/bert-train/autocast"], replace(bench.settings, masks=False)
+    bench.prepare(case.name)
+    result = bench.measure()
+
+    assert len(graphs) == 2  # one for each compiled contender
+    assert set(result.device_us) == {"eager", "inductor", "fxfuse"}
+    assert not result.wrong(case) and "| not measured: dropout |" in report.to_markdown({}, [(case, result)])
+    bench.trial.steps["fxfuse"] = lambda: [torch.tensor(torch.nan)]
+    assert bench.measure().wrong(case)
