@@ -170,7 +170,7 @@ def _passing(*names: str, result: str, autocast: bool = False) -> Caller:
 def cases() -> Iterator[Case]:
     infer = functools.partial(Case, "transformers", whole_model=True)
     train = functools.partial(infer, train=True)
-    # Measuring it takes about 50 GiB, for the float64 run and again for the matmuls' copies, while the others are idle.
+    # Measuring it takes about 45 GiB, for the float64 run and again for the matmuls' copies, while the others are idle.
     yield train("llama-sft", "bf16", "Llama 1B, 16 layers, padded 4 x 1024", llama_sft, 18, Must(1.14))
     lora = "Llama 1B trunk in bf16, 3 layers, rank 16 with `init_lora_weights=False`, padded 8 x 1024"
     yield train("lora-train", "autocast", lora, lora_train, 5, Must(1.28))
