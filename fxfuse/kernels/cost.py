@@ -70,7 +70,7 @@ def estimate(
         tiles = megabytes([value for value in program.results if value.extent == TILE], m, n)
         triton = max(0.0, triton - _TRITON_LAUNCH - 2 * rates.memory * tiles)
 
-    margin = max((_MARGIN if gpu.hopper else _UNMEASURED_MARGIN) * ours, _TRITON_MARGIN * triton)
+    margin = max((_MARGIN if speeds_of(gpu).measured else _UNMEASURED_MARGIN) * ours, _TRITON_MARGIN * triton)
     host = _FLOAT_HOST_US if any(left.dtype == torch.float32 for left, _ in operands) else 0
     host *= cublas + triton < _HOST_BOUND_US
     # A gain in the matmul must not hide sweeps that lose to Inductor's: a smaller region would have the gain alone.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from dataclasses import dataclass, replace
 
 from fxfuse.kernels.target import H100, Gpu
@@ -56,12 +57,13 @@ class Rates:
 
 @dataclass(frozen=True)
 class Speeds:
-    """One multiprocessor's, over an H100's. They come from data sheets: none of these GPUs has been measured."""
+    """One multiprocessor's, over an H100's. Unless `measured`, they come from a data sheet."""
 
     cublas: float = 1.0  # on tensor cores
     mma: float = 1.0  # on tensor cores, through mma.sync
     float32: float = 1.0
     memory: float = 1.0
+    measured: bool = False
 
 
 _SPEEDS = {
@@ -72,9 +74,14 @@ _SPEEDS = {
     (10, 3): Speeds(2.2, 0.6, 1.1, 2.1),
 }
 _OTHER_SPEEDS = Speeds(0.19, 0.19, 1.2, 0.45)  # Ada, and Blackwell in workstations
+_H20_SPEEDS = Speeds(0.25, 0.25, 1.1, 2.0)  # sm_90 too, but with its tensor cores cut down
 
 
 def speeds_of(gpu: Gpu) -> Speeds:
+    if gpu.capability == (9, 0) and re.search(r"\bH20\b", gpu.name):
+        return _H20_SPEEDS
+    if gpu.hopper and re.search("H[128]00", gpu.name):  # these have the H100's multiprocessors
+        return Speeds(measured=True)
     return _SPEEDS.get(gpu.capability, _OTHER_SPEEDS)
 
 
@@ -82,4 +89,9 @@ def speeds_of(gpu: Gpu) -> Speeds:
 def rates_of(gpu: Gpu) -> Rates:
     fitted, speeds = Rates(), speeds_of(gpu)
     memory = fitted.memory / speeds.memory * H100.multiprocessors / gpu.multiprocessors
-    return fitted if gpu.hopper else replace(fitted, portable=fitted.portable / speeds.mma, memory=memory)
+    if speeds.measured:
+        return fitted
+    if gpu.hopper:  # the fit shares the tensor cores' time between these two rates
+        multiply, read = fitted.multiply / speeds.cublas, fitted.read / speeds.cublas
+        return replace(fitted, multiply=multiply, read=read, memory=memory)
+    return replace(fitted, portable=fitted.portable / speeds.mma, memory=memory)
