@@ -102,6 +102,8 @@ def _gpu() -> Finding:
 
 def _nvrtc() -> Finding:
     if missing := device.unavailable():
+        if "too old for" in missing and missing.startswith("NVRTC"):
+            return Finding(missing, "Install a PyTorch built for a newer CUDA.")
         old_driver = missing.startswith("the driver")
         fix = "Update the NVIDIA driver, or install a PyTorch built for its CUDA" if old_driver else "Reinstall PyTorch"
         return Finding(missing, f"{fix}, from a wheel for CUDA 12 or later.")

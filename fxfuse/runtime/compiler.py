@@ -51,10 +51,20 @@ def version() -> tuple[int, int]:
     return tuple(nvrtc.nvrtcVersion()[1:])
 
 
+def target_for(architecture: str) -> str | None:
+    """The newest one that NVRTC knows and whose cubins run on this one: sm_100 for sm_103, if NVRTC predates that."""
+    number = int(architecture.removeprefix("sm_").removesuffix("a"))
+    known = _checked(nvrtc.nvrtcGetSupportedArchs())
+    if number in known:
+        return architecture
+    older = [each for each in known if each // 10 == number // 10 and each < number]
+    return f"sm_{max(older)}" if older else None
+
+
 def _flags(architecture: str) -> list[str]:
     # From 12.9 on NVRTC has a cache of its own, wherever there is a driver. A hit in it loses ptxas's report.
     uncached = ["--no-cache"] if version() >= (12, 9) else []
-    return [f"-arch={architecture}", "-default-device", *FLAGS, *uncached]
+    return [f"-arch={target_for(architecture) or architecture}", "-default-device", *FLAGS, *uncached]
 
 
 def build(kernel: Kernel, architecture: str) -> Binary:

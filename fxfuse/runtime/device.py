@@ -33,6 +33,11 @@ def unavailable() -> str | None:
         return f"NVRTC could not be loaded ({str(error).splitlines()[0]}); PyTorch's CUDA wheels bring it"
     if nvrtc < (12, 0):
         return f"NVRTC {nvrtc[0]}.{nvrtc[1]} is too old: the kernels need CUDA 12"
-    if torch.cuda.is_available() and (supported := driver.version())[0] < nvrtc[0]:
+    if not torch.cuda.is_available():
+        return None
+    if (supported := driver.version())[0] < nvrtc[0]:
         return f"the driver supports CUDA {supported[0]}.{supported[1]}, too old for kernels from NVRTC {nvrtc[0]}"
+    gpus = [gpu for gpu in map(gpu_of, range(torch.cuda.device_count())) if not gpu.refusal]
+    if gpus and not any(compiler.target_for(gpu.architecture) for gpu in gpus):
+        return f"NVRTC {nvrtc[0]}.{nvrtc[1]} is too old for {gpus[0].name}, which is {gpus[0].architecture}"
     return None

@@ -26,26 +26,45 @@ def version() -> tuple[int, int]:
 
 
 class Context:
-    """Makes PyTorch's context on a device current. A new thread has none, and the current device may be another."""
+    """The context that a launch belongs in. Entering it makes it current, unless it is the caller's own."""
 
-    def __init__(self, device_index: int) -> None:
-        _checked(cu.cuInit(0))
-        self._handle = _checked(cu.cuDevicePrimaryCtxRetain(_checked(cu.cuDeviceGet(device_index))))
+    def __init__(self, handle: cu.CUcontext, is_callers: bool) -> None:
+        self.identity, self._handle, self._is_callers = _identity(handle), handle, is_callers
 
     def __enter__(self) -> None:
-        _checked(cu.cuCtxPushCurrent(self._handle))
+        if not self._is_callers:
+            _checked(cu.cuCtxPushCurrent(self._handle))
 
     def __exit__(self, *_: object) -> None:
-        cu.cuCtxPopCurrent()
+        if not self._is_callers:
+            cu.cuCtxPopCurrent()
+
+
+def context(device_index: int) -> Context:
+    """The one in which PyTorch would launch on this device: the thread's current one, or else the primary one.
+
+    Each context has its own default stream, so a launch in any other would race with the caller's kernels.
+    """
+    return _context(_identity(cu.cuCtxGetCurrent()[1]), device_index)
 
 
 @functools.cache
-def context(device_index: int) -> Context:
-    return Context(device_index)
+def _context(current: object, device_index: int) -> Context:
+    _checked(cu.cuInit(0))
+    device = _checked(cu.cuDeviceGet(device_index))
+    status, current_device = cu.cuCtxGetDevice()  # a new thread has no context
+    if status == _SUCCESS and int(current_device) == int(device):
+        return Context(_checked(cu.cuCtxGetCurrent()), is_callers=True)
+    return Context(_checked(cu.cuDevicePrimaryCtxRetain(device)), is_callers=False)
+
+
+def _identity(handle: cu.CUcontext | None) -> object:
+    """A handle is an address, which a later context may get again. An id is never used twice."""
+    return int(handle or 0), cu.cuCtxGetId(handle)[1]
 
 
 def load(cubin: bytes, name: str, shared_bytes: int, device_index: int) -> cu.CUfunction:
-    """The module stays loaded for good: a captured CUDA graph may launch it at any time."""
+    """Into `context(device_index)`, and for good: a captured CUDA graph may launch it at any time."""
     with context(device_index):
         function = _checked(cu.cuModuleGetFunction(_checked(cu.cuModuleLoadData(cubin)), name.encode()))
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -70,9 +89,12 @@ class Configured:
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         config.sharedMemBytes, config.hStream = launch.shared_bytes, stream
         config.attrs, config.numAttrs = attributes, len(attributes)
-        if launch.elastic:
+        if launch.cluster > 1:
             resident = _checked(cu.cuOccupancyMaxActiveClusters(function, config))
-            config.gridDimX = min(launch.blocks, resident * launch.cluster)
+            if not resident:
+                raise DriverError(f"this share of the GPU has no room for a cluster of {launch.cluster} CTAs")
+            if launch.elastic:
+                config.gridDimX = min(launch.blocks, resident * launch.cluster)
 
     def __call__(self, arguments: Arguments) -> None:
         (status,) = cu.cuLaunchKernelEx(self._config, self._function, arguments.address, 0)

@@ -17,6 +17,7 @@ from fxfuse.runtime.device import gpu_of
 from fxfuse.torch_internals import current_stream
 
 _REMEMBERED_CALLS = 256
+_CAPTURES_OVERLAP = (12, 3)  # the first driver whose CUDA graphs can hold an overlapped launch
 
 
 @functools.cache
@@ -27,11 +28,17 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 @functools.cache
 def _binary(kernel: Kernel, architecture: str) -> Future[compiler.Binary]:
-    return _pool(os.getpid()).submit(compiler.build, kernel, architecture)
+    try:
+        return _pool(os.getpid()).submit(compiler.build, kernel, architecture)
+    except RuntimeError:  # Python closes every pool once the main thread has returned, though other threads go on
+        built: Future[compiler.Binary] = Future()
+        built.set_result(compiler.build(kernel, architecture))
+        return built
 
 
 @functools.cache
-def _function(kernel: Kernel, shared_bytes: int, device_index: int) -> object:
+def _function(kernel: Kernel, shared_bytes: int, device_index: int, context: object) -> object:
+    """A function belongs to the context that it was loaded in."""
     cubin = _binary(kernel, gpu_of(device_index).architecture).result().cubin
     return driver.load(cubin, kernel.name, shared_bytes, device_index)
 
@@ -51,12 +58,11 @@ class Pending:
 class Executable:
     def __init__(self, program: Program, plan: Plan, sizes: Sequence[int], device_index: int) -> None:
         self._plan, self._index, self._device = plan, device_index, torch.device("cuda", device_index)
-        self._context = driver.context(device_index)
-        self._functions = [_function(each.kernel, each.shared_bytes, device_index) for each in plan.launches]
+        self._functions(driver.context(device_index))  # so that a kernel that cannot be loaded fails now
         self._outputs = [output.layout(sizes) for output in program.outputs]
         # PyTorch's allocator hands out the same addresses step after step, so most calls encode nothing.
         self._encoded: dict[tuple[int, ...], list[driver.Arguments]] = {}
-        self._configured: dict[int, list[driver.Configured]] = {}
+        self._configured: dict[tuple[driver.Context, int], list[driver.Configured]] = {}
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         device, plan = self._device, self._plan
@@ -65,16 +71,20 @@ class Executable:
         if plan.workspace_bytes:
             buffers.append(torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=device))
         pointers, stream = tuple(map(Tensor.data_ptr, buffers)), current_stream(self._index)
-        with self._context:
-            launches = self._configured.get(stream) or self._configure(stream)
+        with (context := driver.context(self._index)):
+            launches = self._configured.get((context, stream)) or self._configure(context, stream)
             for launch, arguments in zip(launches, self._encoded.get(pointers) or self._encode(pointers), strict=True):
                 launch(arguments)
         return outputs
 
-    def _configure(self, stream: int) -> list[driver.Configured]:
-        pairs = zip(self._plan.launches, self._functions, strict=True)
-        overlapped = gpu_of(self._index).hopper
-        configured = self._configured[stream] = [driver.Configured(*pair, stream, overlapped) for pair in pairs]
+    def _functions(self, context: driver.Context) -> list[object]:
+        return [_function(x.kernel, x.shared_bytes, self._index, context.identity) for x in self._plan.launches]
+
+    def _configure(self, context: driver.Context, stream: int) -> list[driver.Configured]:
+        pairs = zip(self._plan.launches, self._functions(context), strict=True)
+        overlapped = gpu_of(self._index).hopper and driver.version() >= _CAPTURES_OVERLAP
+        configured = [driver.Configured(*pair, stream, overlapped) for pair in pairs]
+        self._configured[context, stream] = configured
         return configured
 
     def _encode(self, pointers: tuple[int, ...]) -> list[driver.Arguments]:
