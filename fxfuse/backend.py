@@ -51,15 +51,19 @@ def configure(
         "joint_custom_post_pass": contained()(steer),
         "post_grad_custom_pre_pass": functools.partial(fuse, judge=judge, ended_by=GraphBreak.ending(gm)),
     }
-    return ours, inductor.settings(mode, theirs | overrides(ours), passes, functools.partial(fingerprint, ours))
+    key = functools.partial(fingerprint, ours, judge.settings)
+    return ours, inductor.settings(mode, theirs | overrides(ours), passes, key)
 
 
 def _prepare(options: Options, judge: Judge, joint: fx.Graph) -> None:
     """Runs before Inductor pads a head's matmuls, and respells its softmax and its scatter."""
-    drop_causal_masks(joint)
+    may_reorder_sums = not inductor.exacting_option()
+    if may_reorder_sums:
+        drop_causal_masks(joint)
     if options.memory == "low":
         chunk_heads(joint, judge)
-    shorten_sums(joint)
+    if may_reorder_sums:
+        shorten_sums(joint)
 
 
 def fuse_graph(gm: fx.GraphModule | ExportedProgram, options: Mapping[str, Any] | None = None) -> fx.GraphModule:

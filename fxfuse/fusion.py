@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import logging
@@ -19,18 +20,23 @@ from fxfuse.debug.dump import Dump
 from fxfuse.debug.entry import GraphBreak, describe
 from fxfuse.debug.report import Report
 from fxfuse.failure import FxfuseWarning, warn_once
-from fxfuse.judge import Judge, allows_tf32
+from fxfuse.ir.program import parse
+from fxfuse.judge import Judge
+from fxfuse.low_memory.chunks import chunked
 from fxfuse.options import Options
 from fxfuse.patterns.matcher import Match, match
 from fxfuse.patterns.region import Region
 from fxfuse.patterns.rewrite import detach_sizes, rewrite
 from fxfuse.patterns.saving import remove_marks
 from fxfuse.runtime import device, op
+from fxfuse.runtime.settings import Settings
 
 log = logging.getLogger("fxfuse")
 
 for _name, _function in op.IMPLEMENTATIONS.items():
-    inductor.call_directly(getattr(torch.ops.fxfuse, _name).default, _function)
+    inductor.lower_to_call(getattr(torch.ops.fxfuse, _name).default, _function)
+for _operator in (verify.verified, chunked):
+    inductor.lower_to_call(_operator)
 
 Observer = Callable[[Sequence[Match]], None]
 
@@ -72,8 +78,17 @@ def fuse(
             return [verify.verified, *verify.arguments(judge.operator, entries[region.matmuls[0]], options.dump_dir)]
 
         made = rewrite(graph, context, [region for region in regions if not failures[id(region)]], call)
+        if options.fp32 == "native" and judge.gpu is None:
+            _forbid_splitting(graph)
         if dump and options.dump_dir:
             dump.write(options.dump_dir, kind, report, made)
+
+
+def _forbid_splitting(graph: fx.Graph) -> None:
+    """Makes each TF32 product fall back on cuBLAS, and not on the split, at a call that no longer allows TF32."""
+    for operator in (op.fused, op.tuned, op.interpreted, verify.verified, chunked):
+        for node in graph.find_nodes(op="call_function", target=operator):
+            node.update_arg(2, dataclasses.replace(parse(node.args[2]), precision="native").line)
 
 
 def overrides(options: Options) -> dict[str, Any]:
@@ -105,12 +120,12 @@ def contained() -> Iterator[None]:
         warn_once(f"a graph stays with Inductor, because a pass failed with {type(error).__name__}: {error}")
 
 
-def fingerprint(options: Options) -> str:
+def fingerprint(options: Options, settings: Settings | None = None) -> str:
     """A hash of all that decides what the pass does to a graph, for Inductor's caches."""
     gpus: list[object] = []
     if options.executor != "reference" and torch.cuda.is_initialized() and not torch.version.hip:
         gpus = [device.unavailable(), *map(device.gpu_of, range(torch.cuda.device_count()))]
-    return hashlib.sha256(repr((_sources(), options, allows_tf32(), gpus)).encode()).hexdigest()
+    return hashlib.sha256(repr((_sources(), options, settings or Settings.now(), gpus)).encode()).hexdigest()
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, cast
+from unittest import mock
 
 import torch
 from torch import fx
@@ -24,7 +25,7 @@ from torch._dynamo import convert_frame, pgo, symbolic_convert
 from torch._functorch import config as autograd_config
 from torch._functorch.aot_autograd import get_aot_compilation_context, make_boxed_func
 from torch._inductor import compile_fx as compiler
-from torch._inductor import config, ir, list_mode_options, lowering
+from torch._inductor import config, custom_graph_pass, ir, lowering
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.codegen.triton import FixedTritonConfig
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -55,19 +56,31 @@ PROVENANCE = (*SOURCE, "fwd_nn_module_stack", "source_fn_stack", "seq_nr", "cust
 _WIDE = "fxfuse_wide"
 _WIDE_LAUNCH = {"XBLOCK": 1024, "num_warps": 4, "num_stages": 1}  # eight elements for each thread
 _uncacheable = ContextVar("uncacheable", default=False)
+# The options that ask for eager's bits, or for the same bits in every batch. Not every release has each of them.
+_EXACTING = (
+    "batch_invariant",
+    "emulate_precision_casts",
+    "fallback_by_default",
+    "strict_reduction",
+    "eager_numerics.disable_ftz",
+    "eager_numerics.division_rounding",
+    "eager_numerics.use_pytorch_libdevice",
+)
+# Inductor tells a pass of this class whether the graph is for inference. Older releases tell no pass.
+_AwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass)
 
 
 @dataclass
-class _Pass(CustomGraphPass):
+class _Pass(_AwarePass):
     """Runs the user's own passes, then ours."""
 
     theirs: Sequence[GraphPass]
     ours: GraphPass
     key: Callable[[], str]
 
-    def __call__(self, graph: fx.Graph) -> None:
+    def __call__(self, graph: fx.Graph, **details: Any) -> None:
         for step in self.theirs:
-            step(graph)
+            step(graph, **(details if isinstance(step, _AwarePass) else {}))
         self.ours(graph)
 
     def uuid(self) -> str | None:
@@ -80,11 +93,23 @@ def option_names() -> frozenset[str]:
     return frozenset(config.get_config_copy())
 
 
+def checked(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a mode stands for, then the given ones. A wrong one raises Inductor's own error."""
+    return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
+
+
+def exacting_option() -> str | None:
+    """The name of an option of the compile in progress that forbids other roundings or another order of sums."""
+    return next((name for name in _EXACTING if getattr(config, name, False)), None)
+
+
 def settings(
     mode: str | None, options: Mapping[str, Any], passes: Mapping[str, GraphPass], key: Callable[[], str]
 ) -> dict[str, Any]:
     """Inductor's configuration for one compile. `passes` maps the names of its hooks to what we hang on them."""
-    patches = {**(list_mode_options(mode) if mode and mode != "default" else {}), **options}
+    patches = checked(mode, options)
+    if patches.get("fx_wrapper", config.fx_wrapper):  # torch 2.11 cannot put its checks of our outputs into FX
+        patches |= {"size_asserts": False, "alignment_asserts": False}
     for hook, ours in passes.items():
         theirs = patches.get(hook, getattr(config, hook)) or []
         patches[hook] = _Pass(theirs if isinstance(theirs, list | tuple) else [theirs], ours, key)
@@ -104,8 +129,14 @@ def keep_out_of_cache() -> None:
 
 def _compile_one(gm: fx.GraphModule, *args: Any, **details: Any) -> Any:
     wide = any(_WIDE in node.meta for node in gm.graph.nodes)
-    with V.set_choices_handler(cast(Any, _WideChoices(V.choices))) if wide else contextlib.nullcontext():
+    save = FxGraphCache._save_graph
+    with (
+        V.set_choices_handler(cast(Any, _WideChoices(V.choices))) if wide else contextlib.nullcontext(),
+        # Inductor chooses its caches before our pass runs, and nothing can be taken back out of a remote one.
+        mock.patch.object(FxGraphCache, "_save_graph", lambda *entry: _uncacheable.get() or save(*entry)),
+    ):
         compiled = compiler.compile_fx_inner(gm, *args, **details)
+    # If a joint pass failed, this graph may have been a hit. Without it, AOTAutograd's entry for the pair is void.
     if _uncacheable.get() and (key := getattr(compiled, "_fx_graph_cache_key", None)):
         shutil.rmtree(FxGraphCache._get_tmp_dir_for_key(key), ignore_errors=True)
     _uncacheable.set(False)
@@ -380,20 +411,29 @@ def _in_one_fake_mode(inputs: list[Any], state: list[torch.Tensor]) -> tuple[Fak
 
 
 def autotunes() -> bool:
-    """Whether the compile in progress was asked to time its choices."""
-    return bool(config.max_autotune or config.max_autotune_gemm)
+    """Whether the compile in progress was asked to time its choices, and may: a tiling sets the order of sums."""
+    return bool(config.max_autotune or config.max_autotune_gemm) and not config.deterministic
 
 
-def call_directly(operator: Any, function: Callable[..., Any]) -> None:
-    """Makes Inductor's code call an operator's Python function, which saves the dispatcher's round trip through C++."""
+def lower_to_call(operator: Any, function: Callable[..., Any] | None = None) -> None:
+    """Teaches Inductor to call an operator that returns a list of new tensors.
+
+    Its Python code calls `function` instead, if there is one, which saves the dispatcher's round trip through C++.
+    """
     name = operator.name().replace("::", "_")
-    setattr(extern_kernels, name, function)
+    if function:
+        setattr(extern_kernels, name, function)
 
     @register_lowering(operator, type_promotion_kind=None)
-    def lower(*args: Any) -> Any:
-        outputs = fallback_handler(operator, add_to_fallback_set=False)(*args)
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        outputs = fallback_handler(operator, add_to_fallback_set=False)(*args, **kwargs)
         for output in outputs:  # they are new tensors, so aligned even where an input is not
             V.graph.unaligned_buffers.discard(output.get_name())
-        if not (V.graph.cpp_wrapper or V.graph.fx_wrapper):
-            outputs[0].data.data.inputs[0].set_python_kernel_name(f"extern_kernels.{name}")
+        call = outputs[0].data.data.inputs[0]
+        if function and not (V.graph.cpp_wrapper or V.graph.fx_wrapper):
+            call.set_python_kernel_name(f"extern_kernels.{name}")
+        if V.graph.cpp_wrapper and not V.graph.aot_mode and len(outputs) == 1:
+            # The C++ of torch 2.11 takes a list of one tensor for the tensor itself, and follows a null pointer.
+            # With a second output that is absent, it indexes the list.
+            call.outputs = [*call.outputs, None]
         return outputs

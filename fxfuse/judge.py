@@ -18,13 +18,7 @@ from fxfuse.kernels.target import Gpu, Layout
 from fxfuse.options import Options
 from fxfuse.patterns.region import Region
 from fxfuse.runtime import device, op
-
-# Rotary embeddings get their angles from a product with K = 1, and need every bit of it.
-_MIN_SPLIT_DEPTH = 16
-
-
-def allows_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+from fxfuse.runtime.settings import MIN_SPLIT_DEPTH, Settings
 
 
 def layouts(region: Region) -> tuple[Layout, ...]:
@@ -37,6 +31,8 @@ class Judge:
     def __init__(self, options: Options, may_pad: bool = True, gpu: Gpu | None = None) -> None:
         self.options, self.may_pad, self.gpu = options, may_pad, gpu
         self.uses_kernels = options.executor != "reference"
+        # A backward is compiled later, but is cached under its forward's key. So it is judged by the same settings.
+        self.settings = Settings.now()
 
     @property
     def operator(self) -> Callable[..., Any]:
@@ -44,9 +40,10 @@ class Judge:
         return op.interpreted if not self.uses_kernels else op.tuned if inductor.autotunes() else op.fused
 
     def precision(self, matmul: fx.Node) -> str:
-        if matmul.meta["val"].dtype != torch.float32:
-            return "native"
-        return "tf32" if allows_tf32() else "split"
+        """Raises ProgramError if a setting of PyTorch's or of Inductor's rules out every region of this matmul."""
+        if option := inductor.exacting_option():
+            raise ProgramError(f"Inductor's setting {option} asks for particular bits, which a region would change")
+        return self.settings.precision(matmul.meta["val"].dtype)
 
     def gpu_for(self, program: Program, where: torch.device) -> Gpu | None:
         """None for the reference executor. Raises ProgramError if the options or the device rule the Program out."""
@@ -65,7 +62,7 @@ class Judge:
         if self.options.force:
             return None
         depth = region.example_inputs[program.products[0].args[0].position].shape[1] if program.products else None
-        if program.precision == "split" and depth is not None and depth < _MIN_SPLIT_DEPTH:
+        if program.precision == "split" and depth is not None and depth < MIN_SPLIT_DEPTH:
             return f"a float32 product with K = {depth} gains nothing from tensor cores, and would lose its last bits"
         # Inductor would then copy the operands to pad them, or cuBLAS would take a far slower kernel.
         unaligned = any(size % 8 for size in (*region.example_sizes[:2], depth or 0))

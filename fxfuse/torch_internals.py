@@ -1,4 +1,4 @@
-"""The private PyTorch APIs outside the compiler: symbolic sizes, fake tensors, operator schemas and streams.
+"""The private PyTorch APIs outside the compiler: symbolic sizes, fake tensors, operator schemas, streams, settings.
 
 Those of the compiler itself are in `inductor.py`.
 """
@@ -89,6 +89,15 @@ def is_higher_order(target: object) -> bool:
 def current_stream(device_index: int) -> int:
     """The stream's handle. The public way builds a Stream object, which costs more than a launch."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def fp32_precision() -> str:
+    """`torch.backends.cuda.matmul.fp32_precision`, in a third of the time."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul")
+
+
+def reserved_multiprocessors() -> int | None:
+    return torch._C._get_sm_carveout_experimental()
 
 
 def keep_busy(cycles: int) -> None:

@@ -39,6 +39,21 @@ def target(request):
     return Target("cuda", {"force": True})
 
 
+@pytest.fixture
+def matmul_settings():
+    """Sets attributes of `torch.backends.cuda.matmul` until the test ends."""
+    matmul, before = torch.backends.cuda.matmul, {}
+
+    def change(**values):
+        for name, value in values.items():
+            before.setdefault(name, getattr(matmul, name))
+            setattr(matmul, name, value)
+
+    yield change
+    for name, value in before.items():
+        setattr(matmul, name, value)
+
+
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch):
     for name in ("EXECUTOR", "FORCE", "FP32", "MEMORY", "VERIFY", "DUMP_DIR"):

@@ -22,6 +22,7 @@ _ADVICE = {
     "not pay": f"Small products gain little, so try a larger batch. {FORCE}",
     "no memory traffic": f"Nothing is lost. {FORCE}",
     'fp32="native"': "Drop that option, allow TF32, or use bfloat16.",
+    r"\bsetting\b": "If that setting is not needed here, turn it off. See docs/settings.md.",
     "batch of matmuls": "If this is attention, call F.scaled_dot_product_attention, which has a fused kernel.",
     "not in the table": 'Use ops from the tables in docs/patterns.md, or see "Adding an op" there.',
     r"torch\.\w+.* is not supported|not supported on": "Compute it in float32, bfloat16 or float16.",

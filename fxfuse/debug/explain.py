@@ -35,7 +35,8 @@ def explain(
     Buffers, inputs, gradients and random generators are left as they were. Functions that are compiled already stay
     so. `judge` replaces the one that `options` imply.
     """
-    parse(options, inductor.option_names())  # a wrong option fails here, and not from deep inside Dynamo
+    # A wrong option fails here, and not from deep inside Dynamo.
+    inductor.checked(None, parse(options, inductor.option_names())[1])
 
     def run(*args: Any, **kwargs: Any) -> Report:
         tracer = Tracer(options, judge)

@@ -6,18 +6,21 @@ import logging
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 import torch
 from torch import Tensor
 
 from fxfuse.debug.bounds import output_ranges
-from fxfuse.debug.entry import RegionReport
 from fxfuse.failure import VerificationError, warn_once
 from fxfuse.ir import reference
 from fxfuse.ir.program import Program, parse
 from fxfuse.kernels.target import Layout, is_empty
-from fxfuse.runtime import op
+from fxfuse.runtime import op, settings
+
+if TYPE_CHECKING:  # it imports Inductor, which `import fxfuse` must not
+    from fxfuse.debug.entry import RegionReport
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +41,7 @@ PROGRAM = """
 """
 SIZES = {sizes}
 
+torch.backends.cuda.matmul.fp32_precision = {mode!r}
 inputs = torch.load(Path(__file__).with_name("inputs.pt"), map_location={device!r})
 outputs = torch.ops.fxfuse.{name}(inputs, SIZES, PROGRAM)
 if fault := fault_in(parse(PROGRAM), inputs, SIZES, outputs):
@@ -87,18 +91,19 @@ def _run(
     if inputs[0].is_cuda and torch.cuda.is_current_stream_capturing():
         warn_once("calls inside a CUDA graph are not verified, because the check has to wait for the device")
         return outputs
+    if (current := settings.at_call(parse(program), inputs)) is None:  # no kernel of ours ran
+        return outputs
     region = unquote(region)
     try:
-        fault = fault_in(parse(program), inputs, sizes, outputs)
+        fault = fault_in(current, inputs, sizes, outputs)
     except torch.OutOfMemoryError:
         warn_once(f"{region} is not verified, because its float64 reference does not fit in memory")
         return outputs
     if fault is None:
         log.debug("verified %s", region)
         return outputs
-    script = _SCRIPT.format(
-        region=region, program=parse(program), sizes=list(sizes), device=inputs[0].device.type, name=name
-    )
+    mode, device = "tf32" if current.precision == "tf32" else "ieee", inputs[0].device.type
+    script = _SCRIPT.format(region=region, program=current, sizes=list(sizes), mode=mode, device=device, name=name)
     raise VerificationError(f"{region}\n{fault}\n{_save(script, inputs, unquote(folder, errors='surrogateescape'))}")
 
 

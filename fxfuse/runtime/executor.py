@@ -12,9 +12,12 @@ from fxfuse.ir.program import Program, parse
 from fxfuse.kernels.planner import plan
 from fxfuse.kernels.target import VECTOR_BYTES, Layout, is_empty
 from fxfuse.kernels.tiling import Tiling
+from fxfuse.runtime import settings
 from fxfuse.runtime.device import gpu_of
+from fxfuse.runtime.driver import DriverError
 from fxfuse.runtime.executable import Pending
 from fxfuse.runtime.tuning import tuned_tiling
+from fxfuse.torch_internals import fp32_precision, reserved_multiprocessors
 
 _REMEMBERED_SIGNATURES = 8192
 
@@ -26,18 +29,23 @@ def prepare(
     program: Program, layouts: Sequence[Layout], sizes: Sequence[int], device_index: int, tiling: Tiling | None = None
 ) -> Pending:
     """Starts to compile the kernels for these layouts. `result()` waits for them, and raises if one failed."""
-    return Pending(program, plan(program, layouts, sizes, gpu_of(device_index), tiling), sizes, device_index)
+    gpu = settings.carved_out(gpu_of(device_index))
+    return Pending(program, plan(program, layouts, sizes, gpu, tiling), sizes, device_index)
 
 
 def execute(inputs: Sequence[Tensor], sizes: Sequence[int], program: str, tune: bool = False) -> list[Tensor]:
     """This is on every call's path, where a microsecond counts."""
     signature = [(t.shape, t.stride(), t.dtype, t.get_device(), t.data_ptr() % VECTOR_BYTES == 0) for t in inputs]
-    key = (program, tune, *sizes, *signature)
+    key = (program, tune, fp32_precision(), reserved_multiprocessors(), *sizes, *signature)
     if (runner := _runners.get(key)) is None:
         if len(_runners) >= _REMEMBERED_SIGNATURES:
             _runners.clear()
         runner = _runners[key] = _runner(parse(program), inputs, tuple(sizes), tune)
-    return runner(inputs)
+    try:
+        return runner(inputs)
+    except DriverError as error:  # such as a context with too few multiprocessors for a cluster
+        warn_once(f"a region runs unfused, because its launch failed: {error}")
+        return reference.run(parse(program), inputs, sizes)
 
 
 def _runner(program: Program, inputs: Sequence[Tensor], sizes: tuple[int, ...], tune: bool) -> _Runner:
@@ -45,10 +53,10 @@ def _runner(program: Program, inputs: Sequence[Tensor], sizes: tuple[int, ...], 
     program.check_inputs(inputs, sizes)  # the kernels trust the Program, and would read out of bounds
     if len({tensor.device for tensor in inputs}) > 1 or not inputs[0].is_cuda:
         raise ValueError("the inputs of a fused region must all be on one GPU")
-    if not is_empty(layouts, sizes):
+    if not is_empty(layouts, sizes) and (current := settings.at_call(program, inputs)):
         try:
-            tiling = _tuned(program, inputs, sizes) if tune else None
-            return prepare(program, layouts, sizes, inputs[0].get_device(), tiling).result()
+            tiling = _tuned(current, inputs, sizes) if tune else None
+            return prepare(current, layouts, sizes, inputs[0].get_device(), tiling).result()
         except Exception as error:  # the graph is compiled, so it is too late to leave this region to Inductor
             warn_once(f"a region runs unfused, because its kernels failed: {error}")
     return lambda tensors: reference.run(program, tensors, sizes)

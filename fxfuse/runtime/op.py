@@ -30,7 +30,7 @@ def _launch(inputs: Sequence[Tensor], sizes: Sequence[int], program: str) -> lis
 
 
 def _launch_tuned(inputs: Sequence[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:
-    return _execute()(inputs, sizes, program, tune=True)
+    return _execute()(inputs, sizes, program, tune=not torch.are_deterministic_algorithms_enabled())
 
 
 def _interpret(inputs: Sequence[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:

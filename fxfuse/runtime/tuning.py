@@ -15,7 +15,7 @@ from fxfuse.kernels.plan import round_up
 from fxfuse.kernels.planner import plan, tilings
 from fxfuse.kernels.target import Layout
 from fxfuse.kernels.tiling import Tiling
-from fxfuse.runtime import cache, compiler
+from fxfuse.runtime import cache, compiler, settings
 from fxfuse.runtime.device import gpu_of
 from fxfuse.runtime.executable import Pending
 from fxfuse.runtime.timing import device_times
@@ -27,7 +27,7 @@ _SECONDS = 0.1
 def tuned_tiling(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int]) -> Tiling | None:
     """None leaves the choice to the cost model. Nothing is timed during a capture, which could not wait for it."""
     index = inputs[0].get_device()
-    gpu, layouts = gpu_of(index), [Layout.of(tensor) for tensor in inputs]
+    gpu, layouts = settings.carved_out(gpu_of(index)), [Layout.of(tensor) for tensor in inputs]
     options = {json.dumps(dataclasses.asdict(each)): each for each in tilings(program, layouts, sizes, gpu)}
     if len(options) < 2:
         return None

@@ -163,7 +163,8 @@ def test_inductor_makes_no_cuda_graphs_whose_replays_would_skip_the_check():
         ("gelu_backward", torch.float16, None),
     ],
 )
-def test_the_kernels_pass(name, dtype, precision):
+def test_the_kernels_pass(name, dtype, precision, matmul_settings):
+    matmul_settings(fp32_precision="tf32" if precision == "tf32" else "ieee")
     program, inputs, sizes = call(name, dtype, (300, 2048, 1000), "cuda", precision)
     positive = [inputs[0].abs(), inputs[1].abs() / 32, *inputs[2:]]  # sums of one sign show how tensor cores truncate
     for tensors in (inputs, positive):

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.codecache import FxGraphCache
 from torch._inductor.utils import fresh_cache
 
 from fxfuse import FxfuseWarning, fusion
@@ -42,7 +43,7 @@ def step(target, monkeypatch, tmp_path):
         monkeypatch.setattr("fxfuse.patterns.region.Region.device", torch.device("cuda", 0))
         for module in (device, executor, executable):
             monkeypatch.setattr(module, "gpu_of", lambda index: H100)
-        monkeypatch.setattr(driver, "context", lambda index: None)
+        monkeypatch.setattr(driver, "context", lambda index: SimpleNamespace(identity=None))
         monkeypatch.setattr(driver, "load", lambda *arguments: None)
         monkeypatch.setattr(op, "_execute", lambda: lambda x, sizes, text: reference.run(parse(text), x, sizes))
     counts, rewrite = [], fusion.rewrite
@@ -51,11 +52,11 @@ def step(target, monkeypatch, tmp_path):
     def model(x, w, b):
         return F.linear(x, w, b).relu()
 
-    def run(cached=False):
+    def run(cached=False, **options):
         forget()
         counts.clear()
         torch.compiler.reset()
-        compiled = torch.compile(model, backend=backend, options={"force": True, "fx_graph_cache": cached})
+        compiled = torch.compile(model, backend=backend, options={"force": True, "fx_graph_cache": cached, **options})
         compare(model, compiled, target.place(*linear(torch.bfloat16, m=64, k=64, n=64)), train=True)
         return counts
 
@@ -98,6 +99,17 @@ def test_a_failure_that_has_passed_is_not_kept_in_inductors_cache(step, monkeypa
             assert warned_once(lambda: step(cached=True), "division by zero") == [0, 0]
         assert step(cached=True) == [1, 2]
         assert step(cached=True) == []
+
+
+def test_a_failure_is_not_sent_to_inductors_remote_cache(step, monkeypatch):
+    entries = {}
+    remote = SimpleNamespace(get=entries.get, put=entries.__setitem__)
+    monkeypatch.setattr(FxGraphCache, "get_remote_cache", lambda: remote)
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "build", lambda *arguments: 1 / 0)
+        warned_once(lambda: step(fx_graph_remote_cache=True), "division by zero")
+    assert not entries
+    assert step(fx_graph_remote_cache=True) == [1, 2] and len(entries) == 2
 
 
 @pytest.mark.parametrize(("number", "cause"), [(errno.ENOSPC, "No space left"), (errno.EROFS, "Read-only file system")])

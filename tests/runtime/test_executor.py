@@ -1,9 +1,12 @@
 """Calls of the op itself."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 from fxfuse.backend import backend
+from fxfuse.debug.verify import fault_in
 from fxfuse.failure import FxfuseWarning
 from fxfuse.ir import reference
 from fxfuse.runtime import op
@@ -73,3 +76,42 @@ def test_max_autotune_times_once_and_keeps_its_choice_on_disk(monkeypatch, tmp_p
             torch.testing.assert_close(compiled(x), layer(x).relu())
             executor._runners.clear()
     assert len(timed) == 1 and len(timed[0]) > 1
+
+
+def test_a_call_in_a_green_context_is_in_order_with_the_callers_kernels():
+    from torch.cuda import green_contexts
+
+    if not green_contexts.SUPPORTED:
+        pytest.skip("this PyTorch has no green contexts")
+    call, _, inputs = call_of("gelu", (300, 264, 1000))
+    (wanted,), left = call(), inputs[0].clone()
+    inputs[0].zero_()
+    torch.cuda.synchronize()
+    green = green_contexts.GreenContext.create(num_sms=64, device_id=0)
+    green.set_context()
+    try:
+        call()  # loading a kernel may wait for the device, which would hide a race
+        torch.cuda._sleep(10**8)
+        inputs[0].copy_(left)
+        (got,) = call()
+        torch.cuda.synchronize()
+    finally:
+        green.pop_context()
+    assert torch.equal(got, wanted) and torch.equal(call()[0], wanted)
+
+
+def test_a_new_thread_needs_no_context():
+    call, _, _ = call_of("gelu", (300, 264, 1000))
+    (wanted,) = call()
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(call).result()[0], wanted)
+
+
+def test_results_are_right_beside_a_carve_out():
+    call, program, inputs = call_of("softmax", (4096, 264, 1000))
+    torch._C._set_sm_carveout_experimental(30)
+    try:
+        outputs = call()
+    finally:
+        torch._C._set_sm_carveout_experimental(None)
+    assert fault_in(program, inputs, (4096, 1000), outputs) is None
