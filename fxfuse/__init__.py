@@ -5,6 +5,11 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+# These define the `fxfuse::` operators, which a saved program needs before it can be loaded.
+from fxfuse.debug import verify as _verify  # noqa: F401
+from fxfuse.low_memory import chunks as _chunks  # noqa: F401
+from fxfuse.runtime import op as _op  # noqa: F401
+
 if TYPE_CHECKING:
     from fxfuse.backend import fuse_graph
     from fxfuse.debug.explain import explain
@@ -21,7 +26,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Importing Inductor takes seconds, which a user of only the IR or the kernels should not pay.
+    # Importing Inductor takes seconds, which a user who only runs a saved program should not pay.
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'fxfuse' has no attribute {name!r}")
