@@ -1,28 +1,37 @@
-"""The `fxfuse` command. Handlers import what they need, because importing torch takes seconds and --help should not."""
+"""The `fxfuse` command. Handlers import what they need, because --help should not wait seconds for Inductor."""
 
 from __future__ import annotations
 
 import argparse
 import importlib.metadata
 import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from fxfuse.failure import UsageError
+from fxfuse.options import parse
 from fxfuse.runtime import cache
 
 DTYPES = ("float32", "bfloat16", "float16")
 _CHECKED = "The exit status is 1 if a check fails."
 
 
+def _check_variables() -> None:
+    try:
+        parse(None)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+
+
 def _demo(args: argparse.Namespace) -> int:
+    _check_variables()
     from fxfuse.debug import demo
 
     return 0 if demo.run(args.dtype or DTYPES[:2], use_gpu=not args.cpu) else 1
 
 
 def _on_file(args: argparse.Namespace) -> int:
+    _check_variables()
     from fxfuse import commands
 
     return {"explain": commands.explain, "bench": commands.bench, "export": commands.export}[args.command](args)
@@ -94,9 +103,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # torch's, and nothing here needs it
     try:
         return int(args.handler(args))
-    except UsageError as error:
+    except KeyboardInterrupt:
+        return 130  # as a shell reports it
+    except (UsageError, OSError) as error:
         print(f"fxfuse {args.command}: {error}", file=sys.stderr)
         return 2

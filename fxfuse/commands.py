@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import copy
 import dataclasses
+import os
 import sys
 from typing import Any
 
@@ -38,11 +39,10 @@ def explain(args: argparse.Namespace) -> int:
 
 def _report(args: argparse.Namespace) -> Report:
     options, file = _options(args), ModelFile(args.file)
-    judge = None
     if no_gpu := why_no_gpu():
         _note(f"{no_gpu} Regions are judged as if on an H100, and the model runs once on the CPU.")
-        judge = _AsIfOnH100(parse(options)[0])
     model, inputs = _instantiate(file, args, "cpu" if no_gpu else "cuda")
+    judge = _AsIfOnH100(parse(options)[0]) if no_gpu else None  # only now: the model may have changed a setting
     with torch.set_grad_enabled(args.backward), file.blamed("running Model"):
         try:
             return explain_model(model, options=options, judge=judge)(*inputs)
@@ -72,7 +72,7 @@ def bench(args: argparse.Namespace) -> int:
 def export(args: argparse.Namespace) -> int:
     options, file = _options(args), ModelFile(args.file)
     output = args.output or args.file.with_name(f"{args.file.stem}_fxfuse.py")
-    if output.exists() and output.samefile(args.file):
+    if os.path.exists(output) and output.samefile(args.file):
         raise UsageError(f"{output} is the model file itself; choose another with --output")
     gpu = H100
     if no_gpu := why_no_gpu():
@@ -102,13 +102,8 @@ class _AsIfOnH100(Judge):
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
-    """Those given as flags. The others still come from their variables, which are checked here."""
-    options = {name: getattr(args, name) for name in ("force", "fp32") if getattr(args, name)}
-    try:
-        parse(options)
-    except ValueError as error:
-        raise UsageError(str(error)) from error
-    return options
+    """Those given as flags. The others still come from their variables."""
+    return {name: getattr(args, name) for name in ("force", "fp32") if getattr(args, name)}
 
 
 def _dtype(args: argparse.Namespace) -> torch.dtype | None:

@@ -56,8 +56,9 @@ class ModelFile:
         arguments = self._arguments("get_init_inputs")
         with self.blamed("Model(*get_init_inputs())"):
             model = self.module.Model(*arguments).to(device=device, dtype=dtype)
-        inputs = copied(self._arguments("get_inputs"), dtype, device)
-        return model.eval() if evaluate else model, inputs
+            model = model.eval() if evaluate else model
+        with self.blamed(f"moving its inputs to {device}"):
+            return model, copied(self._arguments("get_inputs"), dtype, device)
 
     @contextlib.contextmanager
     def blamed(self, step: str) -> Iterator[None]:
@@ -66,10 +67,12 @@ class ModelFile:
             yield
         except UsageError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self.path)]
             where = f"{self.path}:{frames[-1].lineno}" if frames else self.path
             cause = str(error).strip().split("\n\n")[0]
+            if isinstance(error, SystemExit):
+                raise UsageError(f"{where}: {step} called sys.exit({error.code!r})") from error
             raise UsageError(f"{where}: {step} failed with {type(error).__name__}: {cause}") from error
 
     def _arguments(self, function: str) -> list[Any]:

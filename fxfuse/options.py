@@ -32,6 +32,11 @@ class Options:
 
 def parse(given: Mapping[str, Any] | None, others: Collection[str] = ()) -> tuple[Options, dict[str, Any]]:
     """Splits options into ours and those that `others` names. Any other key is an error."""
+    if not isinstance(given, Mapping | None):
+        raise ValueError(f"options must be a dict, not {given!r}")
+    for key in given or ():
+        if not isinstance(key, str):
+            raise ValueError(f"an option's name must be a string, not {key!r}")
     given = {key.replace("-", "_"): value for key, value in (given or {}).items()}
     for key in given:
         if key not in _NAMES and key not in others:

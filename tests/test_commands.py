@@ -41,6 +41,8 @@ def no_gpu(monkeypatch):
         (source().replace("def get_inputs", "def inputs"), "lacks a function `get_inputs`"),
         (source().replace("def get_init_inputs", "def other"), "lacks a function `get_init_inputs`"),
         (source() + "Model = print", "must be a subclass of torch.nn.Module"),
+        ("import sys\nsys.exit(0)", r"model\.py:2: loading it called sys\.exit\(0\)"),
+        (source(forward="raise SystemExit"), r"model\.py:13: .* called sys\.exit\(None\)"),
         ("def (", "loading it failed with SyntaxError"),
         ("\nimport no_such_module", r"model\.py:2: loading it failed with ModuleNotFoundError"),
         (source().replace("[72, 264]", "[72]"), r"Model\(\*get_init_inputs\(\)\) failed with TypeError"),
@@ -62,8 +64,11 @@ def test_bad_paths_and_variables_get_a_message(tmp_path, run, monkeypatch):
     assert "Is a directory" in run("bench", tmp_path)[2]
     assert "is the model file itself" in run("export", file, "-o", file)[2]
     assert "cannot write" in run("export", file, "--force", "-o", tmp_path / "absent" / "new.py")[2]
+    status, _, err = run("export", file, "--force", "-o", tmp_path / ("long" * 100))
+    assert status == 2 and "File name too long" in err
     monkeypatch.setenv("FXFUSE_FP32", "fast")
-    assert "FXFUSE_FP32 must be" in run("explain", file)[2]
+    for command in (["explain", file], ["bench", file], ["export", file], ["demo"]):
+        assert run(*command) == (2, "", f"fxfuse {command[0]}: FXFUSE_FP32 must be 'split' or 'native', not 'fast'\n")
     assert file.read_text() == source()
 
 

@@ -34,6 +34,8 @@ def test_an_option_beats_its_variable(monkeypatch):
         ({"max_autotne": True}, "Did you mean 'max_autotune'"),
         ({"fp32": "tf32"}, "option 'fp32' must be 'split' or 'native', not 'tf32'"),
         ({"force": "no"}, "must be False or True"),
+        ({1: 2}, "an option's name must be a string, not 1"),
+        (["force"], "options must be a dict"),
     ],
 )
 def test_a_wrong_option_is_a_clear_error(options, message):
