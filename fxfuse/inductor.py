@@ -423,17 +423,31 @@ def lower_to_call(operator: Any, function: Callable[..., Any] | None = None) -> 
     name = operator.name().replace("::", "_")
     if function:
         setattr(extern_kernels, name, function)
+    single = _returning_one(operator)
 
     @register_lowering(operator, type_promotion_kind=None)
     def lower(*args: Any, **kwargs: Any) -> Any:
-        outputs = fallback_handler(operator, add_to_fallback_set=False)(*args, **kwargs)
+        # The C++ wrapper of torch 2.11 takes a list of one tensor for the tensor itself, and follows a null pointer.
+        if V.graph.cpp_wrapper and not V.graph.aot_mode and len(V.graph.current_node.meta["val"]) == 1:
+            outputs = [fallback_handler(single, add_to_fallback_set=False)(*args, **kwargs)]
+        else:
+            outputs = fallback_handler(operator, add_to_fallback_set=False)(*args, **kwargs)
         for output in outputs:  # they are new tensors, so aligned even where an input is not
             V.graph.unaligned_buffers.discard(output.get_name())
-        call = outputs[0].data.data.inputs[0]
         if function and not (V.graph.cpp_wrapper or V.graph.fx_wrapper):
-            call.set_python_kernel_name(f"extern_kernels.{name}")
-        if V.graph.cpp_wrapper and not V.graph.aot_mode and len(outputs) == 1:
-            # The C++ of torch 2.11 takes a list of one tensor for the tensor itself, and follows a null pointer.
-            # With a second output that is absent, it indexes the list.
-            call.outputs = [*call.outputs, None]
+            outputs[0].data.data.inputs[0].set_python_kernel_name(f"extern_kernels.{name}")
         return outputs
+
+
+def _returning_one(operator: Any) -> Any:
+    """Defines a twin of an operator, for the calls whose list has one tensor. It returns that tensor."""
+    name = f"{operator.name()}_one"
+
+    def first(*args: Any, **kwargs: Any) -> Any:
+        return operator(*args, **kwargs)[0]
+
+    parameters = str(operator._schema).removeprefix(operator.name()).removesuffix(" -> Tensor[]")
+    torch.library.define(name, f"{parameters} -> Tensor", tags=operator.tags)
+    torch.library.impl(name, "default", first)
+    torch.library.register_fake(name, first)
+    return getattr(torch.ops.fxfuse, name.removeprefix("fxfuse::")).default

@@ -1,10 +1,13 @@
 """Each setting of PyTorch's and of Inductor's is honoured, or declines the region with a reason."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor import config, custom_graph_pass
 from torch._inductor.utils import fresh_cache
+from torch.utils.cpp_extension import CUDA_HOME
 
 import fxfuse
 from fxfuse import fusion, inductor
@@ -177,6 +180,8 @@ def test_options_that_leave_regions_alone(target, option):
 
 def test_cpp_wrapper(target):
     """Each of our operators, with one output. A failure here is a segmentation fault."""
+    if target.device == "cuda" and not Path(CUDA_HOME or "", "include", "cuda.h").exists():
+        pytest.skip("on a GPU, Inductor's C++ needs the headers of a CUDA toolkit")
     x, w, b, labels = target.place(*head(F32))
     compare(layer, target.compile_with_inductor(layer, {"cpp_wrapper": True}), [x, w, b])
     model = with_head(LOSSES["per-token"])
