@@ -25,10 +25,10 @@ from fxfuse.patterns.sizes import Symbols
 
 def chunk_heads(joint: fx.Graph, judge: Judge) -> None:
     """A head that cannot be chunked is left as it was, with a warning. In an inference graph this does nothing."""
-    if not nodes.backward_of(joint):
+    if not (gradients := inductor.tangents(joint)):
         return
-    detach_sizes(joint)
-    symbols = Symbols(joint)
+    detach_sizes(joint, late=gradients)
+    symbols = Symbols(joint, late=gradients)
     for node in [node for node in joint.nodes if nodes.name(node) in ("aten.mm", "aten.addmm")]:
         head = _head_at(node, symbols) if node.users else None
         if head is None:

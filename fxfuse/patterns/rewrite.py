@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import sympy
@@ -71,11 +71,16 @@ def rearrange(order: Sequence[fx.Node]) -> None:
             previous.append(node)
 
 
-def detach_sizes(graph: fx.Graph) -> None:
-    """Computes sizes from the graph's inputs. Read from a tensor, a size would pass for a use of its elements."""
-    symbols = Symbols(graph)
+def detach_sizes(graph: fx.Graph, late: Container[fx.Node] = ()) -> None:
+    """Computes sizes from the graph's inputs. Read from a tensor, a size would pass for a use of its elements.
+
+    `late` is as for `Symbols`.
+    """
+    symbols = Symbols(graph, late)
     for node in list(graph.nodes):
-        if nodes.name(node) in ("aten.sym_size", "aten.sym_numel") and nodes.source(node).op != "placeholder":
+        if nodes.name(node) not in ("aten.sym_size", "aten.sym_numel"):
+            continue
+        if nodes.source(node).op != "placeholder" or nodes.source(node) in late:
             with graph.inserting_before(node), contextlib.suppress(ProgramError):
                 node.replace_all_uses_with(Emitter(graph, symbols, nodes.source(node), {}).size_node(size_of(node)))
                 graph.erase_node(node)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, TypeAlias
 
 import sympy
@@ -65,16 +65,20 @@ def quotient(a: Size, b: Size) -> Size | None:
 
 
 class Symbols:
-    """What one graph knows about its sizes: an example value for each, and where to read it at run time."""
+    """What one graph knows about its sizes: an example value for each, and where to read it at run time.
 
-    def __init__(self, graph: fx.Graph) -> None:
+    No size is read from the inputs in `late`: a joint graph's gradients do not exist yet when its forward runs.
+    """
+
+    def __init__(self, graph: fx.Graph, late: Container[fx.Node] = ()) -> None:
         self.sources: dict[Size, tuple[fx.Node, int | None]] = {}  # an integer input, or an axis of a tensor input
         self._examples: dict[Size, int] = {}
-        for node in graph.find_nodes(op="placeholder"):
+        inputs = [node for node in graph.find_nodes(op="placeholder") if node not in late]
+        for node in inputs:
             value = node.meta.get("val")
             if isinstance(value, torch.SymInt):
                 self._record(value, node, None)
-        for node in graph.find_nodes(op="placeholder"):
+        for node in inputs:
             value = node.meta.get("val")
             if isinstance(value, torch.Tensor):
                 for axis, size in enumerate(value.shape):
