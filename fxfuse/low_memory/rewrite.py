@@ -9,8 +9,7 @@ from torch import fx
 
 from fxfuse import inductor
 from fxfuse.failure import warn_once
-from fxfuse.ir import value as ir
-from fxfuse.ir.extent import TILE, ProgramError
+from fxfuse.ir.extent import ProgramError
 from fxfuse.ir.ops import EXACT_IN_FLOAT
 from fxfuse.judge import Judge
 from fxfuse.low_memory import chunks
@@ -21,6 +20,7 @@ from fxfuse.patterns import nodes
 from fxfuse.patterns.matmul import recognise
 from fxfuse.patterns.rewrite import detach_sizes, erase_unused, rearrange
 from fxfuse.patterns.sizes import Symbols
+from fxfuse.patterns.ties import find_ties
 
 
 def chunk_heads(joint: fx.Graph, judge: Judge) -> None:
@@ -48,7 +48,8 @@ def _head_at(node: fx.Node, symbols: Symbols) -> Head | None:
 
 
 def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
-    matmul, backward = head.matmul, nodes.backward_of(head.matmul.node.graph)
+    matmul, graph = head.matmul, head.matmul.node.graph
+    backward = nodes.backward_of(graph)
     early, late = ([out for out in head.exits if (out.node in backward) == side] for side in (False, True))
     if matmul.node in backward or not (late or head.refusal) or not (judge.options.force or _saves_memory(head)):
         return
@@ -64,8 +65,9 @@ def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
             calls = [plan_call(head, head.exits, symbols, judge, seed)]
     if not calls:
         calls = [plan_call(head, exits, symbols, judge) for exits in (early, late)]
-        if any(v.op == "eq" and v.extent == TILE and _needs_product(v) for v in calls[1].program.values):
-            raise ProgramError("its backward tests them for equality, which computing them again could upset")
+        repeated = nodes.ancestors(out.node for out in late)
+        if any(tie.value in head.wide and tie.test in head.wide.keys() & repeated for tie in find_ties(graph)):
+            raise ProgramError("its backward looks for a winner among them, which computing them again could upset")
 
     replacements: dict[fx.Node, fx.Node] = {}
     made: dict[fx.Node, fx.Node] = {}
@@ -80,12 +82,8 @@ def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
         inductor.assign_to_pass(node, backward=origin in backward)
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
-    erase_unused(matmul.node.graph, [*replacements, *replacements.values()])
-    _sort(matmul.node.graph)
-
-
-def _needs_product(value: ir.Value) -> bool:
-    return any(ancestor.op == "dot" for ancestor in ir.ancestry([value]))
+    erase_unused(graph, [*replacements, *replacements.values()])
+    _sort(graph)
 
 
 def _saves_memory(head: Head) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from torch import fx
@@ -29,6 +29,7 @@ class Context:
     order: Order
     symbols: Symbols
     matmuls: dict[fx.Node, Matmul]
+    tied: Container[fx.Node]  # the values that must be computed only once: see ties.py
 
 
 class Growth:
@@ -43,7 +44,7 @@ class Growth:
     ) -> None:
         first = matmuls[0]
         self.context, self.matmuls, self.veto, self.halves = context, matmuls, veto, halves
-        self.scope = Scope(context.order, context.symbols, first.node, [first.m, first.n])
+        self.scope = Scope(context.order, context.symbols, context.tied, first.node, [first.m, first.n])
         self.members: dict[fx.Node, None] = {}
         self.roots: list[fx.Node] = []  # the members that stand for a product
         self.was_halved = False

@@ -16,6 +16,7 @@ from fxfuse.patterns.matmul import Matmul, recognise
 from fxfuse.patterns.order import Order
 from fxfuse.patterns.region import Region, close
 from fxfuse.patterns.sizes import Symbols
+from fxfuse.patterns.ties import find_ties
 
 _DECLINED = "a region that held it was declined"
 
@@ -42,7 +43,7 @@ class Match:
 
 def match(graph: fx.Graph, judge: Judge) -> tuple[list[Match], Context]:
     """Changes nothing in the graph."""
-    context = Context(Order(graph), Symbols(graph), {})
+    context = Context(Order(graph), Symbols(graph), {}, {tie.value for tie in find_ties(graph)})
     found = [node for node in graph.nodes if nodes.name(node) in nodes.MATMULS and node.users]
     matches: dict[fx.Node, Match] = {}
     for node in found:

@@ -46,7 +46,7 @@ def _minimum_cut(
     for node in computed:
         cost = 0 if node in required else scope.symbols.bytes(node) + _PER_TENSOR
         network.add_edge((node, "in"), (node, "out"), capacity=cost)
-        if node in growth.roots or not nodes.is_pointwise(node):
+        if node in growth.roots or node in scope.tied or not nodes.is_pointwise(node):
             network.add_edge("source", (node, "in"))
             continue
         for arg in filter(nodes.is_tensor, node.all_input_nodes):

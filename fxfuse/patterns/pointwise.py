@@ -102,7 +102,7 @@ class _Producers:
         with contextlib.suppress(ProgramError):
             if name in nodes.FILLS:
                 return _number(scope, nodes.arguments(node)[nodes.FILLS[name]], nodes.dtype_of(node), stored=True)
-            if depth == 0 or not scope.order.undisturbed(node, scope.seed):
+            if depth == 0 or node in scope.tied or not scope.order.undisturbed(node, scope.seed):
                 return None
             if nodes.is_view(node):
                 return self.read(nodes.source(node), _frame_of_source(node, frame), depth - 1, thrifty)

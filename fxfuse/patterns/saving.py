@@ -11,18 +11,19 @@ from torch import fx
 from fxfuse import inductor, torch_internals
 from fxfuse.patterns import nodes
 from fxfuse.patterns.sizes import is_contiguous, shape_of
+from fxfuse.patterns.ties import Tie, find_ties
 
-_EXTREMA = ("aten.amax", "aten.amin", "aten.max", "aten.min")
 # An identity that the partitioner neither recomputes nor takes for a view. Inductor's own graphs never hold it.
 _MARK = torch.ops.aten.alias_copy.default
 
 
 def steer(joint: fx.Graph) -> None:
+    tied = [tie.value for tie in find_ties(joint) if not _is_recomputed_once(tie)]
     for node in list(joint.nodes):
-        if nodes.name(node) == "aten.eq":
-            _save_operand_of_extreme(node)
-        elif nodes.name(node) in nodes.MATMULS and not inductor.is_checkpointed(node):
+        if nodes.name(node) in nodes.MATMULS and not inductor.is_checkpointed(node):
             _save_slices_of_product(node)
+    for value in tied:
+        inductor.save_for_backward(value)
 
 
 def remove_marks(graph: fx.Graph) -> None:
@@ -96,24 +97,7 @@ def _is_part_of(node: fx.Node, whole: fx.Node) -> bool:
     return node is whole
 
 
-def _save_operand_of_extreme(comparison: fx.Node) -> None:
-    """The backward of `amax` finds the winners by comparing its operand with the saved maximum.
-
-    If it recomputed the operand, Inductor's rounding could differ from that of the kernel that took the maximum.
-    No element would be equal, and the gradient would be 0/0.
-    """
-    for extreme in map(_before_exact_ops, filter(nodes.is_tensor, comparison.all_input_nodes)):
-        if nodes.name(extreme) in _EXTREMA:
-            operand = _before_exact_ops(nodes.source(extreme))
-            if operand.op == "call_function":
-                inductor.save_for_backward(operand)
-
-
-def _before_exact_ops(node: fx.Node) -> fx.Node:
-    """Steps back over the ops that give the same bits whoever computes them."""
-    while True:
-        name = nodes.name(node)
-        widens = name == nodes.CAST and nodes.dtype_of(node).itemsize > nodes.dtype_of(nodes.source(node)).itemsize
-        if not (widens or nodes.is_view(node) or name in ("aten.abs", "aten.neg")):
-            return node
-        node = nodes.source(node)
+def _is_recomputed_once(tie: Tie) -> bool:
+    """Whether checkpointing runs both ops again, on one tensor in memory. A custom attention kernel is such a case."""
+    in_memory = not nodes.fuses_producers(tie.test) and tie.value in map(nodes.under_views, tie.test.all_input_nodes)
+    return in_memory and inductor.is_recomputed(tie.result)

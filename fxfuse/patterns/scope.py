@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Placed(NamedTuple):
 class Scope:
     order: Order
     symbols: Symbols
+    tied: Container[fx.Node]
     seed: fx.Node  # the first matmul
     sizes: list[Size]  # M, N, and any other integers that the Program reads
     inputs: dict[tuple[Operand, Extent], Value] = field(default_factory=dict)
