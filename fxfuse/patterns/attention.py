@@ -18,9 +18,9 @@ from fxfuse.patterns.sizes import size_of
 
 
 def mend_masks(graph: fx.Graph) -> bool:
-    """Drops the masks that hide nothing, and makes other repeated ones contiguous. Returns whether anything changed.
+    """Drops the masks that hide nothing, and writes out the last axis of others that repeat along it.
 
-    It works on Dynamo's graph, before attention has chosen its kernel.
+    It works on Dynamo's graph, before attention has chosen its kernel. Returns whether anything changed.
     """
     changed = False
     for node in list(graph.nodes):
@@ -29,8 +29,13 @@ def mend_masks(graph: fx.Graph) -> bool:
         mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
         if not isinstance(mask, fx.Node) or not _is_repeated(inductor.dynamo_example(mask)):
             continue
-        with graph.inserting_before(node):  # each call gets its own copy: the mask may be written to between two
-            mended = None if _is_all_true(mask) else graph.call_method("contiguous", (mask,))
+        if _is_all_true(mask):
+            mended = None
+        elif _needs_dense_rows(inductor.dynamo_example(node)):
+            with graph.inserting_before(node):  # each call gets its own copy: the mask may be written to between two
+                mended = _with_dense_rows(mask)
+        else:
+            continue
         if len(node.args) > 3:
             node.update_arg(3, mended)
         else:
@@ -41,6 +46,19 @@ def mend_masks(graph: fx.Graph) -> bool:
 
 def _is_repeated(mask: object) -> bool:
     return isinstance(mask, torch.Tensor) and mask.dim() > 0 and size_of(mask.stride(-1)) == 0
+
+
+def _needs_dense_rows(result: object) -> bool:
+    """The CPU's kernel takes any strides, and float64 has no fused kernel to gain."""
+    return isinstance(result, torch.Tensor) and result.is_cuda and result.dtype != torch.float64
+
+
+def _with_dense_rows(mask: fx.Node) -> fx.Node:
+    """Any other axis that repeats is cut to one element, which attention broadcasts again."""
+    example = inductor.dynamo_example(mask)
+    assert isinstance(example, torch.Tensor)
+    index = tuple(slice(1 if size_of(stride) == 0 else None) for stride in example.stride()[:-1])
+    return mask.graph.call_method("contiguous", (mask.graph.call_function(operator.getitem, (mask, index)),))
 
 
 def _is_all_true(mask: fx.Node) -> bool:
