@@ -28,6 +28,7 @@ _EXACT = {
     *(nodes.CAST, *nodes.FILLS),
 }
 _CUDNN_HIDDEN = -65504.0  # what PyTorch makes of a boolean mask's False; for the other kernels it is -inf
+_FLOAT32 = torch.finfo(torch.float32)
 _MAX_BYTES = 256 << 20  # of each tensor that is computed on the host
 
 
@@ -39,8 +40,8 @@ def drop_causal_masks(joint: fx.Graph) -> None:
     for call in calls:
         named, parameter = nodes.arguments(call), _MASKS[nodes.name(call)]
         mask, scale = constants.get(named[parameter]), 1 if named["scale"] is None else named["scale"]
-        # With the flag a kernel may write its -inf before it scales, so the scale has to be positive.
-        if mask is None or isinstance(scale, fx.Node) or not scale > 0:
+        # With the flag a kernel may write its -inf before it scales, so the scale has to be positive, in float32.
+        if mask is None or isinstance(scale, fx.Node) or not _FLOAT32.tiny <= scale <= _FLOAT32.max:
             continue
         rows, columns = shape_of(named["query"])[-2], shape_of(named["key"])[-2]
         hidden = _CUDNN_HIDDEN if "cudnn" in nodes.name(call) else -math.inf

@@ -88,7 +88,7 @@ def test_a_mask_for_fewer_queries_than_keys_stays(target):
     assert calls(target.check(function, *operands(target, queries=16), whole=False)) == [False]
 
 
-@pytest.mark.parametrize("scale", [0.0, -0.5])
+@pytest.mark.parametrize("scale", [0.0, -0.5, 1e-50])
 def test_a_mask_stays_unless_the_scale_is_positive(scale):
     def function(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, filled(q, k), scale=scale)
