@@ -17,6 +17,7 @@ from fxfuse.low_memory.rewrite import chunk_heads
 from fxfuse.options import Options, parse
 from fxfuse.patterns.attention import mend_masks
 from fxfuse.patterns.causal import drop_causal_masks
+from fxfuse.patterns.names import unify_sizes
 from fxfuse.patterns.one_hot import shorten_sums
 from fxfuse.patterns.saving import steer
 
@@ -43,6 +44,7 @@ def configure(
     ours, theirs = parse(options, inductor.option_names())
     judge = judge or Judge(ours)
     with contained():
+        unify_sizes(gm)
         for module in gm.modules():
             if isinstance(module, fx.GraphModule) and mend_masks(module.graph):
                 module.recompile()

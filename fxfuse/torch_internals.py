@@ -22,9 +22,24 @@ def expression(size: torch.SymInt) -> Any:
 
 
 def examples(size: Any) -> dict[Any, Any]:
-    """The value of each of a SymInt's symbols in the call that is being compiled. One that depends on data has none."""
+    """The value of each of a SymInt's symbols in the call that is being compiled.
+
+    One that depends on data has none, and nor has the ragged length of a jagged tensor.
+    """
     known = size.node.shape_env.backed_var_to_val
-    return {symbol: sympy.Integer(known[symbol]) for symbol in expression(size).free_symbols if symbol in known}
+    values = {symbol: known.get(symbol) for symbol in expression(size).free_symbols}
+    return {symbol: sympy.Integer(value) for symbol, value in values.items() if isinstance(value, int | sympy.Integer)}
+
+
+def guarded_equations(size: Any) -> list[Any]:
+    """The two sides of each equation between sizes that the graph of this SymInt already depends on."""
+    env = size.node.shape_env
+    return [fact.args for fact in (env.replace(each.expr) for each in env.guards) if isinstance(fact, sympy.Eq)]
+
+
+def guard(size: Any, fact: Any) -> None:
+    """Makes the graph of this SymInt depend on a fact that holds in the call that is being compiled."""
+    size.node.shape_env.evaluate_expr(fact)
 
 
 def example_offset(tensor: Tensor) -> int:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from dataclasses import dataclass, field
 
 from torch import fx
 
+from fxfuse import inductor
 from fxfuse.ir.extent import ProgramError
 from fxfuse.low_memory.rows import Rows, cut_of, reshaped
 from fxfuse.patterns import nodes
@@ -51,17 +53,21 @@ class Head:
     refusal: str | None = None  # the first use of the logits that needs them all at once
 
 
-def feeds_softmax(matmul: fx.Node) -> bool:
-    """Whether the product goes into a softmax or a log-sum-exp, which each begin with a maximum."""
-    seen, stack = {matmul}, [matmul]
-    while stack and len(seen) < MAX_NODES:
-        for reader in nodes.readers(stack.pop()):
-            if nodes.name(reader) == "aten.amax":
-                return True
-            if nodes.is_pointwise(reader) and reader not in seen:
-                seen.add(reader)
-                stack.append(reader)
-    return False
+def softmax_after(tensor: fx.Node) -> fx.Node | None:
+    """The maximum that begins a softmax or a log-sum-exp of the tensor, with no product between them.
+
+    It looks through ops that cannot be chunked too, so that such a head gets its warning.
+    """
+    queue, maximum = [tensor], None
+    for node in itertools.islice(queue, MAX_NODES):
+        if nodes.name(node) == "aten.amax":
+            maximum = maximum or node
+        elif maximum and nodes.name(node) == "aten.exp":
+            return maximum
+        if nodes.name(node) not in ("aten.sum", "aten.mean", "aten.sym_size"):  # what follows is not of its size
+            forward = (user for user in node.users if not inductor.is_of_backward(user))
+            queue += [user for user in forward if user not in queue and not nodes.is_product(user)]
+    return None
 
 
 def find(matmul: Matmul) -> Head:

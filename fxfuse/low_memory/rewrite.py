@@ -14,12 +14,12 @@ from fxfuse.ir.ops import EXACT_IN_FLOAT
 from fxfuse.judge import Judge
 from fxfuse.low_memory import chunks
 from fxfuse.low_memory.calls import Call, emit, plan_call
-from fxfuse.low_memory.head import Head, Way, feeds_softmax, find
+from fxfuse.low_memory.head import Head, Way, find, softmax_after
 from fxfuse.low_memory.seed import find_seed
 from fxfuse.patterns import nodes
 from fxfuse.patterns.matmul import recognise
 from fxfuse.patterns.rewrite import detach_sizes, erase_unused, rearrange
-from fxfuse.patterns.sizes import Symbols
+from fxfuse.patterns.sizes import Symbols, shape_of, strides_of
 from fxfuse.patterns.ties import find_ties
 
 
@@ -29,22 +29,36 @@ def chunk_heads(joint: fx.Graph, judge: Judge) -> None:
         return
     detach_sizes(joint, late=gradients)
     symbols = Symbols(joint, late=gradients)
-    for node in [node for node in joint.nodes if nodes.name(node) in ("aten.mm", "aten.addmm")]:
-        head = _head_at(node, symbols) if node.users else None
-        if head is None:
-            continue
+    heads = [node for node in joint.nodes if nodes.name(node) in nodes.MATMULS and _is_head(node, symbols)]
+    for node in filter(lambda node: node.users, heads):  # chunking one head may have erased another
         try:
-            _chunk(head, symbols, judge)
+            _chunk(find(recognise(node)), symbols, judge)
         except ProgramError as error:
-            warn_once(f'with memory="low", a head of {head.matmul.n} classes still holds all its logits: {error}')
+            _warn(node, str(error))
+    for node in () if heads else filter(_holds_logits, joint.find_nodes(op="placeholder")):
+        _warn(node, "they come from outside the loss's graph; look for a graph break, as indexing by a mask makes")
 
 
-def _head_at(node: fx.Node, symbols: Symbols) -> Head | None:
+def _warn(logits: fx.Node, reason: str) -> None:
+    warn_once(f'with memory="low", a head of {shape_of(logits)[-1]} classes still holds all its logits: {reason}')
+
+
+def _is_head(matmul: fx.Node, symbols: Symbols) -> bool:
+    right = nodes.arguments(matmul)["batch2" if nodes.name(matmul) == "aten.baddbmm" else "mat2"]
+    *batch, k, n = shape_of(right)
+    if batch not in ([], [1]) and strides_of(right)[0] != 0:  # attention's scores
+        return False
     with contextlib.suppress(ProgramError):
-        matmul = recognise(node)
-        if symbols.example(matmul.n) > symbols.example(matmul.left.shape[1]) and feeds_softmax(node):
-            return find(matmul)
-    return None
+        return symbols.example(n) > symbols.example(k) and softmax_after(matmul) is not None
+    return False
+
+
+def _holds_logits(given: fx.Node) -> bool:
+    """Whether an input that needs a gradient is the logits of a loss. A plain softmax may be attention's."""
+    if not nodes.is_tensor(given) or not given.meta["tensor_meta"].requires_grad or len(shape_of(given)) < 2:
+        return False
+    maximum = softmax_after(given)
+    return maximum is not None and "log" in inductor.original_operator(maximum)
 
 
 def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:

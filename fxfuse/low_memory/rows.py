@@ -16,7 +16,7 @@ from fxfuse.patterns import nodes
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.rewrite import Emitter
 from fxfuse.patterns.sizes import Size, normal, product, shape_of
-from fxfuse.patterns.slices import from_start
+from fxfuse.patterns.slices import start_of
 
 aten = torch.ops.aten
 
@@ -51,8 +51,8 @@ def cut_of(node: fx.Node, wide: bool) -> Cut:
     axis, tokens = named["dim"] % len(whole), whole[:-1] if wide else whole
     if axis == len(tokens) or named["step"] != 1:
         raise ProgramError("a slice of its logits is not a run of tokens")
-    start, count = from_start(named["start"] or 0, whole[axis]), shape_of(named.get("src", node))[axis]
-    return Cut(product(tokens[:axis]), whole[axis], product(tokens[axis + 1 :]), start, count)
+    count = shape_of(named.get("src", node))[axis]
+    return Cut(product(tokens[:axis]), whole[axis], product(tokens[axis + 1 :]), start_of(node, count), count)
 
 
 def select(node: fx.Node, rows: Rows) -> Operand:

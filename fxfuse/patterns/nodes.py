@@ -98,6 +98,12 @@ def is_pointwise(node: fx.Node) -> bool:
     return name(node) in TABLE or name(node) == CAST
 
 
+def is_product(node: fx.Node) -> bool:
+    """Whether it is a matmul, a convolution or attention, forward or backward, or one of our own ops."""
+    others = "aten._grouped_mm", "aten.convolution", "aten._scaled_dot_product", "fxfuse."
+    return name(node).startswith((*MATMULS, *others))
+
+
 def under_views(node: fx.Node) -> fx.Node:
     while is_view(node):
         node = source(node)

@@ -8,6 +8,7 @@ on halves.
 from __future__ import annotations
 
 import functools
+import sys
 from typing import NamedTuple
 
 from torch import fx
@@ -106,18 +107,27 @@ def _windows(node: fx.Node, tensor: fx.Node) -> list[_Window]:
         half = shape_of(node)[axis]
         return [_Window(node, axis, 0, half), _Window(node, axis, half, half)]
     if name == "aten.select":
-        return [_Window(node, axis, from_start(named["index"], shape[axis]), 1)]
+        return [_Window(node, axis, _from_start(named["index"], shape[axis]), 1)]
     if name == "aten.slice":
         count, step = shape_of(node)[axis], named["step"]
         if not isinstance(step, int):
             raise ProgramError("the step of the slice changes between calls")
-        return [_Window(node, axis, from_start(named["start"] or 0, shape[axis]), count, step)]
+        return [_Window(node, axis, start_of(node, count), count, step)]
     counts = [1 if name == "aten.unbind" else size_of(part.shape[axis]) for part in node.meta["val"]]
     parts = [(user, index) for user in node.users if isinstance(index := user.args[1], int)]
     return [_Window(user, axis, normal(sum(counts[:index])), counts[index]) for user, index in parts]
 
 
-def from_start(index: object, size: Size) -> Size:
+def start_of(node: fx.Node, count: Size) -> Size:
+    """The first of the `count` elements that a `slice` reads, or a `slice_scatter` writes."""
+    named = nodes.arguments(node)
+    size = shape_of(nodes.source(node))[named["dim"]]
+    if named["step"] == 1 and named["end"] in (None, sys.maxsize):
+        return normal(size - count)  # which holds even if the start was clamped
+    return _from_start(named["start"] or 0, size)
+
+
+def _from_start(index: object, size: Size) -> Size:
     if not isinstance(start := size_of(index), int):
         if not start.is_nonnegative:
             raise ProgramError("the start of the slice may be negative")

@@ -20,8 +20,7 @@ from fxfuse.patterns import nodes
 
 _MAX_NODES = 256  # of each walk, which keeps the time linear in the size of the graph
 
-# These round their own results, so no model can count on one being equal to an operand.
-_PRODUCTS = (*nodes.MATMULS, "aten.convolution", "aten._scaled_dot_product", "aten._grouped_mm", "fxfuse.")
+# Like products, these round their own results, so no model can count on one being equal to an operand.
 _SUMS = ("aten.sum", "aten.mean", "aten.var", "aten.var_mean", "aten.cumsum", "aten.avg_pool2d")
 # A small change in an operand of these makes a small change in the result.
 _CONTINUOUS = {
@@ -49,7 +48,7 @@ def _ties_of(test: fx.Node) -> Iterator[Tie]:
     sums = () if nodes.name(test) in ("aten.eq", "aten.ne") else _SUMS
 
     def may_select(node: fx.Node) -> bool:
-        return not _is_product(node) and nodes.name(node) not in sums
+        return not nodes.is_product(node) and nodes.name(node) not in sums
 
     results = [node for node in seen if not _is_transparent(node) and may_select(node)]
     behind = {result: _walk(result, lambda x: x not in seen and may_select(x)) for result in results}
@@ -67,7 +66,7 @@ def _ties_of(test: fx.Node) -> Iterator[Tie]:
 
 
 def _may_jump(node: fx.Node) -> bool:
-    if node.op != "call_function" or _is_product(node) or nodes.is_view(node):
+    if node.op != "call_function" or nodes.is_product(node) or nodes.is_view(node):
         return False
     if not _is_pointwise(node) and not inductor.is_of_backward(node):
         return False  # such as a sort: the backward keeps its result, and does not decide again
@@ -79,15 +78,11 @@ def _is_transparent(node: fx.Node) -> bool:
     """Whether a test that reads the node may compute it afresh, from the node's operands."""
     if _is_pointwise(node) or nodes.is_view(node) or nodes.is_item(node) or nodes.name(node) in nodes.SLICES:
         return True
-    return inductor.is_of_backward(node) and not _is_product(node)
+    return inductor.is_of_backward(node) and not nodes.is_product(node)
 
 
 def _is_pointwise(node: fx.Node) -> bool:
     return nodes.is_pointwise(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
-def _is_product(node: fx.Node) -> bool:
-    return nodes.name(node).startswith(_PRODUCTS)
 
 
 def _holds_floats(node: fx.Node) -> bool:

@@ -95,3 +95,18 @@ def test_a_size_that_depends_on_data_is_declined(target):
 
     (region,) = target.check(model, *linear(), whole=False).report.regions
     assert (region.fused, region.reason) == (False, "one of its sizes depends on the data")
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_a_jagged_tensor(target, train):
+    def model(x, w, b):
+        return F.gelu(F.linear(x, w, b))
+
+    values, w, b = (x.requires_grad_(train) for x in target.place(*linear()))
+    offsets = torch.tensor([0, 3, 70, len(values)], device=target.device)
+    compiled, tracer = target.compile(model)
+    got, want = compiled(torch.nested.nested_tensor_from_jagged(values, offsets), w, b).values(), model(values, w, b)
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+    if train:
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), w) for y in (got, want)), atol=1e-3, rtol=1e-4)
+    assert_fused(tracer.report)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fxfuse.debug.explain import Tracer
 from fxfuse.failure import FxfuseWarning
 from fxfuse.low_memory import chunks
 from fxfuse.patterns import nodes
@@ -114,17 +115,45 @@ def test_a_backward_that_is_not_linear_is_not_scaled():
     assert matmuls(CPU.check(model, *head(FP32), train=True, memory="low")) == [1, 3]
 
 
+def of_some_tokens(y, t, c):
+    mask = t > 500
+    return F.cross_entropy(y[mask], t[mask])
+
+
+def without_a_class(y, t, c):
+    y[:, 0] = -1e4
+    return F.cross_entropy(y, t.clamp(min=1))
+
+
 @pytest.mark.parametrize(
     ("loss", "reason"),
     [
         (lambda y, t, c: (y, F.cross_entropy(y, t)), "returns only the loss"),
         (lambda y, t, c: F.cross_entropy(y, t) + y.logsumexp(0).mean(), "aten.amax reads them"),
         (lambda y, t, c: F.cross_entropy(y.view(6, 25, -1).mT, t.view(6, 25)), "aten.permute reads them"),
+        (without_a_class, "aten.select(_scatter)? reads them"),
+        (of_some_tokens, "aten.index reads them"),
+        (lambda y, t, c: F.cross_entropy(torch.cat([y, y * 2]), t.repeat(2)), "aten.cat reads them"),
+        (lambda y, t, c: F.cross_entropy(F.pad(y, (0, 1)), t), "aten.constant_pad_nd reads them"),
     ],
 )
 def test_a_head_that_cannot_be_chunked_says_why(loss, reason):
     with pytest.warns(FxfuseWarning, match=reason):
         CPU.check(with_head(loss), *head(FP32), train=True, whole=False, memory="low")
+
+
+def test_a_head_that_is_a_batched_matmul_says_so():
+    x, w, _, labels = head(FP32)
+    loss = lambda x, w, t: F.cross_entropy(torch.einsum("mk,nk->mn", x, w), t)  # noqa: E731
+    with pytest.warns(FxfuseWarning, match="still holds all its logits"):
+        CPU.check(loss, x, w, labels, train=True, whole=False, memory="low")
+
+
+def test_a_graph_break_before_the_loss_is_not_silent():
+    x, w, b, labels = (x.requires_grad_(x.is_floating_point()) for x in head(FP32))
+    model = with_head(of_some_tokens)
+    with pytest.warns(FxfuseWarning, match="graph break"):
+        torch.compile(model, backend=Tracer({**CPU.options, "memory": "low"}))(x, w, b, labels)
 
 
 def test_chunks_are_even_and_bounded():
