@@ -6,8 +6,11 @@ FXFUSE_TEST_CHAINS sets how many are drawn, and FXFUSE_TEST_SEED the first seed.
 import os
 
 import pytest
+import torch
+import torch.nn.functional as F
 
 from tests.support.chains import draw
+from tests.support.data import linear
 
 FIRST, COUNT = int(os.environ.get("FXFUSE_TEST_SEED", "0")), int(os.environ.get("FXFUSE_TEST_CHAINS", "30"))
 
@@ -17,3 +20,21 @@ def test_random_chain(target, seed):
     chain, inputs = draw(seed)
     print(chain)  # shown if the test fails
     target.check(chain.function(), *inputs)
+
+
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT // 2))
+def test_random_chain_in_training(target, seed):
+    chain, inputs = draw(seed, train=True)
+    print(chain)
+    target.check(chain.function(), *inputs, train=True)
+
+
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + max(1, COUNT // 10)))
+def test_a_norm_after_a_very_short_product(target, seed):
+    def model(x, w, b, choice, residual, gain):
+        y = F.linear(x, w, b)
+        return F.rms_norm(torch.where(choice > 0, y, -y) + residual, gain.shape, gain)
+
+    torch.manual_seed(seed)
+    sides = (torch.randn(shape).bfloat16() for shape in ((1024, 384), (1024, 384), (384,)))
+    target.check(model, *linear(torch.bfloat16, 1024, 2, 384), *sides, train=True)

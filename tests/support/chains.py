@@ -112,20 +112,30 @@ class Chain:
         return [*results, y]
 
 
-def draw(seed):
-    """A chain and its inputs. Never one that cancels to zero, such as the mean of a centred row: that is all noise."""
+def draw(seed, train=False):
+    """A chain and its inputs. Never one that cancels to zero, such as the mean of a centred row: that is all noise.
+
+    With `train`, no gradient cancels to zero either.
+    """
     rng = random.Random(seed)
     torch.manual_seed(seed)
     while True:
         chain = _draw(rng)
         inputs = chain.inputs()
-        if all(y.abs().max() > 1e-4 for y in chain.function()(*(x.float() for x in inputs))):
+        if not _cancels(chain, [x.detach().float().requires_grad_(train) for x in inputs], train):
             return chain, inputs
+
+
+def _cancels(chain, inputs, train):
+    results = chain.function()(*inputs)
+    if train:
+        results += torch.autograd.grad(results, inputs, [torch.rand_like(y) for y in results], allow_unused=True)
+    return any(y is not None and y.abs().max() <= 1e-4 for y in results)
 
 
 def _draw(rng):
     m = rng.choice([1, 2, 7, 64, 129, 300, 520])
-    k = rng.choice([2, 8, 50, 64, 136, 777])
+    k = rng.choice([2, 2, 3, 5, 8, 15, 50, 64, 136, 777])  # half of them are shorter than one step of the tensor cores
     n = rng.choice([64, 96, 257, 520, 1024, 1536, *([1, 10] if m > 1 else [])])  # Inductor unrolls tiny matmuls
     product = rng.choice(["bias", "bias", "no_bias", "gated", "halves" if n % 2 == 0 and n > 2 else "bias"])
     shape, transposed, steps = [m, n // 2 if product == "halves" else n], False, []
