@@ -9,46 +9,61 @@ from torch import fx
 
 from fxfuse import inductor
 from fxfuse.failure import warn_once
-from fxfuse.ir import value as ir
-from fxfuse.ir.extent import TILE, ProgramError
+from fxfuse.ir.extent import ProgramError
 from fxfuse.ir.ops import EXACT_IN_FLOAT
 from fxfuse.judge import Judge
 from fxfuse.low_memory import chunks
 from fxfuse.low_memory.calls import Call, emit, plan_call
-from fxfuse.low_memory.head import Head, Way, feeds_softmax, find
+from fxfuse.low_memory.head import Head, Way, find, softmax_after
 from fxfuse.low_memory.seed import find_seed
 from fxfuse.patterns import nodes
 from fxfuse.patterns.matmul import recognise
 from fxfuse.patterns.rewrite import detach_sizes, erase_unused, rearrange
-from fxfuse.patterns.sizes import Symbols
+from fxfuse.patterns.sizes import Symbols, shape_of, strides_of
+from fxfuse.patterns.ties import find_ties
 
 
 def chunk_heads(joint: fx.Graph, judge: Judge) -> None:
     """A head that cannot be chunked is left as it was, with a warning. In an inference graph this does nothing."""
-    if not nodes.backward_of(joint):
+    if not (gradients := inductor.tangents(joint)):
         return
-    detach_sizes(joint)
-    symbols = Symbols(joint)
-    for node in [node for node in joint.nodes if nodes.name(node) in ("aten.mm", "aten.addmm")]:
-        head = _head_at(node, symbols) if node.users else None
-        if head is None:
-            continue
+    detach_sizes(joint, late=gradients)
+    symbols = Symbols(joint, late=gradients)
+    heads = [node for node in joint.nodes if nodes.name(node) in nodes.MATMULS and _is_head(node, symbols)]
+    for node in filter(lambda node: node.users, heads):  # chunking one head may have erased another
         try:
-            _chunk(head, symbols, judge)
+            _chunk(find(recognise(node)), symbols, judge)
         except ProgramError as error:
-            warn_once(f'with memory="low", a head of {head.matmul.n} classes still holds all its logits: {error}')
+            _warn(node, str(error))
+    for node in () if heads else filter(_holds_logits, joint.find_nodes(op="placeholder")):
+        _warn(node, "they come from outside the loss's graph; look for a graph break, as indexing by a mask makes")
 
 
-def _head_at(node: fx.Node, symbols: Symbols) -> Head | None:
+def _warn(logits: fx.Node, reason: str) -> None:
+    warn_once(f'with memory="low", a head of {shape_of(logits)[-1]} classes still holds all its logits: {reason}')
+
+
+def _is_head(matmul: fx.Node, symbols: Symbols) -> bool:
+    right = nodes.arguments(matmul)["batch2" if nodes.name(matmul) == "aten.baddbmm" else "mat2"]
+    *batch, k, n = shape_of(right)
+    if batch not in ([], [1]) and strides_of(right)[0] != 0:  # attention's scores
+        return False
     with contextlib.suppress(ProgramError):
-        matmul = recognise(node)
-        if symbols.example(matmul.n) > symbols.example(matmul.left.shape[1]) and feeds_softmax(node):
-            return find(matmul)
-    return None
+        return symbols.example(n) > symbols.example(k) and softmax_after(matmul) is not None
+    return False
+
+
+def _holds_logits(given: fx.Node) -> bool:
+    """Whether an input that needs a gradient is the logits of a loss. A plain softmax may be attention's."""
+    if not nodes.is_tensor(given) or not given.meta["tensor_meta"].requires_grad or len(shape_of(given)) < 2:
+        return False
+    maximum = softmax_after(given)
+    return maximum is not None and "log" in inductor.original_operator(maximum)
 
 
 def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
-    matmul, backward = head.matmul, nodes.backward_of(head.matmul.node.graph)
+    matmul, graph = head.matmul, head.matmul.node.graph
+    backward = nodes.backward_of(graph)
     early, late = ([out for out in head.exits if (out.node in backward) == side] for side in (False, True))
     if matmul.node in backward or not (late or head.refusal) or not (judge.options.force or _saves_memory(head)):
         return
@@ -64,8 +79,9 @@ def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
             calls = [plan_call(head, head.exits, symbols, judge, seed)]
     if not calls:
         calls = [plan_call(head, exits, symbols, judge) for exits in (early, late)]
-        if any(v.op == "eq" and v.extent == TILE and _needs_product(v) for v in calls[1].program.values):
-            raise ProgramError("its backward tests them for equality, which computing them again could upset")
+        repeated = nodes.ancestors(out.node for out in late)
+        if any(tie.value in head.wide and tie.test in head.wide.keys() & repeated for tie in find_ties(graph)):
+            raise ProgramError("its backward looks for a winner among them, which computing them again could upset")
 
     replacements: dict[fx.Node, fx.Node] = {}
     made: dict[fx.Node, fx.Node] = {}
@@ -80,12 +96,8 @@ def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
         inductor.assign_to_pass(node, backward=origin in backward)
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
-    erase_unused(matmul.node.graph, [*replacements, *replacements.values()])
-    _sort(matmul.node.graph)
-
-
-def _needs_product(value: ir.Value) -> bool:
-    return any(ancestor.op == "dot" for ancestor in ir.ancestry([value]))
+    erase_unused(graph, [*replacements, *replacements.values()])
+    _sort(graph)
 
 
 def _saves_memory(head: Head) -> bool:
