@@ -80,9 +80,8 @@ def measure() -> list[Sample]:
         program, inputs = case.build("meta")
         layouts = [*map(Layout.of, inputs)]
         plans = worth_timing(program, layouts, case.sizes)
-        regions.append(
-            (program, layouts, case.sizes, {t: Pending(program, p, case.sizes, 0) for t, p in plans.items()})
-        )
+        pending = {tiling: Pending(program, each, case.sizes, 0) for tiling, each in plans.items()}
+        regions.append((program, layouts, case.sizes, pending))
     return [time_plans(*region) for region in regions]
 
 

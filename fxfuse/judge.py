@@ -56,7 +56,7 @@ class Judge:
         try:
             if (gpu := self.gpu_for(program, region.device)) is None:
                 return None
-            cost = estimate(program, layouts(region), region.example_sizes, gpu, region.absorbed, region.demanded)
+            cost = estimate(program, layouts(region), region.example_sizes, gpu, region.baseline)
         except ProgramError as error:
             return str(error)
         if self.options.force:

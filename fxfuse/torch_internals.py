@@ -31,6 +31,12 @@ def examples(size: Any) -> dict[Any, Any]:
     return {symbol: sympy.Integer(value) for symbol, value in values.items() if isinstance(value, int | sympy.Integer)}
 
 
+def bounds(size: Any) -> dict[Any, tuple[Any, Any]]:
+    """The least and the most that each of a SymInt's symbols may be, by the guards so far. The most may be infinite."""
+    ranges = size.node.shape_env.var_to_range
+    return {symbol: (ranges[symbol].lower, ranges[symbol].upper) for symbol in expression(size).free_symbols}
+
+
 def guarded_equations(size: Any) -> list[Any]:
     """The two sides of each equation between sizes that the graph of this SymInt already depends on."""
     env = size.node.shape_env

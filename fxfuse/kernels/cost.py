@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import LEFT, RIGHT, ROW, TILE
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Output, Program
@@ -34,6 +35,7 @@ _SERIAL_ROWS = 132  # that take as long as one
 _LIBRARY_MATH = 2  # instructions for each of ours
 _TRITON_REDUCTIONS = {"sumexp": 36, "argmax": 24, "argmin": 24, "deviation": 10, "pick": 0}  # instructions
 _CACHED_MEGABYTES = 20  # of a product, which Inductor's next kernel may still find in L2
+_PLAIN = Baseline()
 
 
 @dataclass(frozen=True)
@@ -44,29 +46,20 @@ class Estimate:
 
 
 def estimate(
-    program: Program,
-    layouts: Sequence[Layout],
-    sizes: Sequence[int],
-    gpu: Gpu,
-    absorbed: bool = False,
-    demanded: Sequence[int] = (),
+    program: Program, layouts: Sequence[Layout], sizes: Sequence[int], gpu: Gpu, baseline: Baseline = _PLAIN
 ) -> Estimate:
-    """Raises ProgramError where the kernels cannot run the Program at all.
-
-    `absorbed` says that Inductor would not store the Program's tiles, but compute them in the kernel that reads them.
-    `demanded` numbers the inputs that it stores only for us, each in a kernel of its own.
-    """
+    """Raises ProgramError where the kernels cannot run the Program at all."""
     check_limits(program, layouts, sizes)
     if is_empty(layouts, sizes):
         return Estimate(0, 0, pays=False)
     (m, n), rates = sizes[:2], rates_of(gpu)
     ours, sweeps = _our_us(program, layouts, m, n, gpu)
-    ours += sum(_TRITON_LAUNCH + 2 * rates.memory * layouts[position].bytes / 1e6 for position in demanded)
+    ours += sum(_TRITON_LAUNCH + 2 * rates.memory * layouts[position].bytes / 1e6 for position in baseline.demanded)
     pairs = dict.fromkeys(value.args[:2] for value in program.values if value.op in ("dot", "dot_sum"))
     operands = [(layouts[left.position], layouts[right.position]) for left, right in pairs]
     cublas = sum(_cublas_us(left, right, program.precision, gpu) for left, right in operands)
     triton = _triton_us(program, sum(left.dtype.itemsize for left, _ in operands) * m * n / 1e6, m, n, rates)
-    if absorbed:  # it saves a launch, a write and a read
+    if baseline.absorbed:  # it saves a launch, a write and a read
         tiles = megabytes([value for value in program.results if value.extent == TILE], m, n)
         triton = max(0.0, triton - _TRITON_LAUNCH - 2 * rates.memory * tiles)
 

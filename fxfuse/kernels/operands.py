@@ -27,16 +27,18 @@ class Side:
     @property
     def aligned(self) -> bool:
         """Whether it can be read 16 bytes at a time."""
-        stored = (layout if self.k_major else layout.transposed for layout in self.layouts)
-        return all(packed or layout.vectorizable for packed, layout in zip(self.packed, stored, strict=True))
+        return all(layout.vectorizable for layout in self._in_place)
 
     @property
     def row_alignment(self) -> int:
         """In bytes, of the rows that the main loop reads. Those of a packed copy start on lines of L2."""
-        stored = (layout if self.k_major else layout.transposed for layout in self.layouts)
-        return min(
-            LINE_BYTES if packed else each.row_alignment for packed, each in zip(self.packed, stored, strict=True)
-        )
+        return min((layout.row_alignment for layout in self._in_place), default=LINE_BYTES)
+
+    @property
+    def _in_place(self) -> list[Layout]:
+        """The operands that are not packed, with their rows as the main loop reads them."""
+        pairs = zip(self.layouts, self.packed, strict=True)
+        return [layout if self.k_major else layout.transposed for layout, packed in pairs if not packed]
 
     @property
     def packing_bytes(self) -> int:

@@ -14,7 +14,7 @@ from fxfuse import inductor
 from fxfuse.ir.program import ROW_PADDING
 from fxfuse.patterns import nodes
 from fxfuse.patterns.operand import Operand
-from fxfuse.patterns.sizes import Size, is_contiguous, shape_of, strides_of
+from fxfuse.patterns.sizes import Size, Symbols, is_contiguous, shape_of, strides_of
 
 _ALIGNMENT = 16  # bytes
 _WIDE = 64 * ROW_PADDING  # from this width on, whole cache lines for each row cost under 2% of memory
@@ -39,6 +39,23 @@ def aligned(operand: Operand, may_pad: bool) -> Operand:
         return Operand.of(inner)
     whole = inner or (None if operand.steps else operand.node)
     return (_respaced(whole) if may_pad and whole is not None else None) or operand
+
+
+def spared_passes(operand: Operand, better: Operand) -> int:
+    """How many times Inductor would go over an operand's memory only to pad it, where a region reads `better`."""
+    inner = _under_padding(operand)
+    if inner is None or better == operand:
+        return 0
+    source = nodes.under_views(inner)
+    if not nodes.is_pointwise(source):
+        return 2
+    return int(len(list(nodes.readers(source))) > 1)  # for its only reader, it would be computed with the padding
+
+
+def suits_cublas(matmul: fx.Node, symbols: Symbols) -> bool:
+    """Whether the rows of the operands and of the result are all aligned, as cuBLAS's fast kernels need."""
+    tensors = [*[arg for arg in matmul.args if isinstance(arg, fx.Node)][-2:], matmul]
+    return all(_is_aligned(symbols.example(pitch), nodes.dtype_of(x)) for x in tensors for pitch in _pitches(x))
 
 
 def strides_are_free(node: fx.Node) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,17 +12,18 @@ from torch import Tensor, fx
 
 from fxfuse.ir import algebra
 from fxfuse.ir import value as ir
+from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import DEPTH, TILE
 from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value
 from fxfuse.patterns import nodes
-from fxfuse.patterns.alignment import aligned, strides_are_free
+from fxfuse.patterns.alignment import aligned, spared_passes, strides_are_free, suits_cublas
 from fxfuse.patterns.frame import Frame
 from fxfuse.patterns.growth import Growth
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.outputs import choose_outputs, outside_readers
-from fxfuse.patterns.sizes import Size
+from fxfuse.patterns.sizes import Size, Symbols
 
 _ALIGNMENT = 16  # the bytes that a row should be a multiple of
 _RECOMPUTED = "Inductor can compute it in its next kernel, from fewer stored bytes"
@@ -44,16 +47,22 @@ class Region:
     sizes: tuple[Size, ...]
     results: tuple[Result, ...]
     stops: dict[fx.Node, str]  # the consumers that were not taken in, and why
+    symbols: Symbols
     example_inputs: tuple[Tensor, ...]  # on the meta device
     example_sizes: tuple[int, ...]
-    absorbed: bool  # whether the tiles that it stores are read only by kernels that Inductor could compute them in
-    demanded: tuple[int, ...]  # the tile inputs that Inductor would compute where they are used, and never store
+    baseline: Baseline
     saves_traffic: bool  # false if Inductor would have done all the region's pointwise work in its next kernel
 
     @property
     def device(self) -> torch.device:
         device: torch.device = self.matmuls[0].meta["val"].device
         return device
+
+    def other_calls(self) -> Iterator[tuple[tuple[Tensor, ...], tuple[int, ...]]]:
+        """Example inputs and sizes of the other calls that a graph with dynamic sizes will serve."""
+        for symbols in self.symbols.other_calls(size for operand in self.inputs for size in operand.shape):
+            with contextlib.suppress(RuntimeError):  # a view does not fit: the graph's guards rule this size out
+                yield tuple(x.example(symbols)[0] for x in self.inputs), tuple(map(symbols.example, self.sizes))
 
 
 def close(growth: Growth, precision: str, may_pad: bool) -> Region:
@@ -75,6 +84,12 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
 
     left_out = (node for node in growth.members if node not in members and not nodes.is_view(node))
     stops = growth.stops | dict.fromkeys(itertools.islice(left_out, 1), _RECOMPUTED)
+    baseline = Baseline(
+        aligned=all(suits_cublas(matmul.node, scope.symbols) for matmul in growth.matmuls),
+        absorbed=_is_absorbed(growth, stored),
+        demanded=tuple(i for i, value in enumerate(used) if value.extent == TILE and _is_demanded(growth, inputs[i])),
+        padding=tuple(spared_passes(operands[value], operand) for value, operand in zip(used, inputs, strict=True)),
+    )
     return Region(
         program=program,
         matmuls=tuple(matmul.node for matmul in growth.matmuls if matmul.node in members),
@@ -83,10 +98,10 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         sizes=tuple(scope.sizes),
         results=tuple(results),
         stops=stops,
+        symbols=scope.symbols,
         example_inputs=tuple(operand.example(scope.symbols)[0] for operand in inputs),
         example_sizes=tuple(map(scope.symbols.example, scope.sizes)),
-        absorbed=_is_absorbed(growth, stored),
-        demanded=tuple(i for i, value in enumerate(used) if value.extent == TILE and _is_demanded(growth, inputs[i])),
+        baseline=baseline,
         saves_traffic=_saves_traffic(growth, program, stored),
     )
 

@@ -6,9 +6,10 @@ provably equal count as different.
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import sympy
@@ -20,6 +21,10 @@ from fxfuse.ir.extent import ProgramError
 
 Size: TypeAlias = Any  # an int, or an expanded sympy expression
 Shape: TypeAlias = tuple[Size, ...]
+
+# Not round, so that some leave the last wave of tiles nearly empty, as real sizes will.
+_PROBES = sorted({round(1.5**power) for power in range(2, 52)})
+_LARGEST_PROBE = 60_000
 
 
 def size_of(number: object) -> Size:
@@ -73,6 +78,7 @@ class Symbols:
     def __init__(self, graph: fx.Graph, late: Container[fx.Node] = ()) -> None:
         self.sources: dict[Size, tuple[fx.Node, int | None]] = {}  # an integer input, or an axis of a tensor input
         self._examples: dict[Size, int] = {}
+        self._bounds: dict[Size, tuple[Size, Size]] = {}
         inputs = [node for node in graph.find_nodes(op="placeholder") if node not in late]
         for node in inputs:
             value = node.meta.get("val")
@@ -88,6 +94,7 @@ class Symbols:
         if not isinstance(size := size_of(number), int):
             self.sources.setdefault(size, (node, axis))
             self._examples.update(torch_internals.examples(number))
+            self._bounds.update(torch_internals.bounds(number))
 
     def example(self, size: Size) -> int:
         """The size in the call that is being compiled."""
@@ -95,6 +102,18 @@ class Symbols:
         if not isinstance(value, int) and not value.is_Integer:
             raise ProgramError("one of its sizes depends on the data")
         return int(value)
+
+    def other_calls(self, sizes: Iterable[Size]) -> Iterator[Symbols]:
+        """Examples of the other calls that this graph will serve: each symbol of `sizes` in turn, small to large."""
+        varying = [size for size in sizes if not isinstance(size, int)]
+        largest = max([_LARGEST_PROBE, *map(self.example, varying)])
+        for symbol in sorted({symbol for size in varying for symbol in size.free_symbols}, key=str):
+            least, most = self._bounds[symbol]
+            for value in _PROBES:
+                other = copy.copy(self)
+                other._examples = self._examples | {symbol: sympy.Integer(value)}
+                if least <= value <= most and all(0 < other.example(size) <= largest for size in varying):
+                    yield other
 
     def bytes(self, node: fx.Node) -> int:
         """How much memory a tensor's distinct elements take."""

@@ -1,0 +1,13 @@
+"""What the graph tells the cost model about Inductor's code for a region, beyond what the Program says."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Baseline:
+    aligned: bool = True  # whether cuBLAS would get rows that start on 16-byte boundaries, perhaps after padding
+    absorbed: bool = False  # whether it would not store the region's tiles, but compute them where they are read
+    demanded: tuple[int, ...] = ()  # the inputs that it would compute where they are used, and stores only for us
+    padding: tuple[int, ...] = ()  # for each input, the passes over its memory that Inductor makes only to pad it
