@@ -52,13 +52,10 @@ def version() -> tuple[int, int]:
 
 
 def target_for(architecture: str) -> str | None:
-    """The newest one that NVRTC knows and whose cubins run on this one: sm_100 for sm_103, if NVRTC predates that."""
+    """What to compile for. If NVRTC predates a GPU, the first of its generation will do: sm_100 for sm_103."""
     number = int(architecture.removeprefix("sm_").removesuffix("a"))
-    known = _checked(nvrtc.nvrtcGetSupportedArchs())
-    if number in known:
-        return architecture
-    older = [each for each in known if each // 10 == number // 10 and each < number]
-    return f"sm_{max(older)}" if older else None
+    known, first = _checked(nvrtc.nvrtcGetSupportedArchs()), number // 10 * 10
+    return architecture if number in known else f"sm_{first}" if first in known else None
 
 
 def _flags(architecture: str) -> list[str]:

@@ -180,10 +180,10 @@ def test_a_gpu_that_is_newer_than_nvrtc(monkeypatch, tmp_path, request):
     monkeypatch.setenv("FXFUSE_CACHE_DIR", str(tmp_path))
     known = (compiler.nvrtc.nvrtcResult.NVRTC_SUCCESS, [80, 86, 90, 100, 101, 120])
     monkeypatch.setattr(compiler.nvrtc, "nvrtcGetSupportedArchs", lambda: known)
-    targets = {"sm_90a": "sm_90a", "sm_103": "sm_101", "sm_121": "sm_120", "sm_130": None}
+    targets = {"sm_90a": "sm_90a", "sm_103": "sm_100", "sm_121": "sm_120", "sm_130": None}
     assert {name: compiler.target_for(name) for name in targets} == targets
     kernel = Kernel("fxfuse_none", 'extern "C" __global__ void fxfuse_none() {}')
-    assert "sm_86" in compiler.build(kernel, "sm_89").report
+    assert "sm_80" in compiler.build(kernel, "sm_89").report
 
     request.addfinalizer(forget)
     forget()
