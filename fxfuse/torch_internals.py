@@ -10,7 +10,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
@@ -23,6 +22,8 @@ def expression(size: torch.SymInt) -> Any:
 
 def examples(size: Any) -> dict[Any, Any]:
     """The value of each of a SymInt's symbols in the call that is being compiled. One that depends on data has none."""
+    import sympy  # slow to import, and a saved program runs without it
+
     known = size.node.shape_env.backed_var_to_val
     return {symbol: sympy.Integer(known[symbol]) for symbol in expression(size).free_symbols if symbol in known}
 
