@@ -257,11 +257,6 @@ def is_recomputed(node: fx.Node) -> bool:
     return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
-def is_of_backward(node: fx.Node) -> bool:
-    """Whether autograd made the node while it traced the backward, even if it needs no gradient."""
-    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
-
-
 def save_for_backward(node: fx.Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 

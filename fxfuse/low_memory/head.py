@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import enum
 import itertools
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from torch import fx
 
-from fxfuse import inductor
 from fxfuse.ir.extent import ProgramError
 from fxfuse.low_memory.rows import Rows, cut_of, reshaped
 from fxfuse.patterns import nodes
@@ -53,7 +53,7 @@ class Head:
     refusal: str | None = None  # the first use of the logits that needs them all at once
 
 
-def softmax_after(tensor: fx.Node) -> fx.Node | None:
+def softmax_after(tensor: fx.Node, backward: Container[fx.Node]) -> fx.Node | None:
     """The maximum that begins a softmax or a log-sum-exp of the tensor, with no product between them.
 
     It looks through ops that cannot be chunked too, so that such a head gets its warning.
@@ -65,7 +65,7 @@ def softmax_after(tensor: fx.Node) -> fx.Node | None:
         elif maximum and nodes.name(node) == "aten.exp":
             return maximum
         if nodes.name(node) not in ("aten.sum", "aten.mean", "aten.sym_size"):  # what follows is not of its size
-            forward = (user for user in node.users if not inductor.is_of_backward(user))
+            forward = (user for user in node.users if user not in backward)
             queue += [user for user in forward if user not in queue and not nodes.is_product(user)]
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Container
 
 import torch
 from torch import fx
@@ -29,35 +30,37 @@ def chunk_heads(joint: fx.Graph, judge: Judge) -> None:
         return
     detach_sizes(joint, late=gradients)
     symbols = Symbols(joint, late=gradients)
-    heads = [node for node in joint.nodes if nodes.name(node) in nodes.MATMULS and _is_head(node, symbols)]
+    backward = nodes.outside_forward(joint)
+    heads = [node for node in joint.nodes if nodes.name(node) in nodes.MATMULS and _is_head(node, symbols, backward)]
     for node in filter(lambda node: node.users, heads):  # chunking one head may have erased another
         try:
             _chunk(find(recognise(node)), symbols, judge)
         except ProgramError as error:
             _warn(node, str(error))
-    for node in () if heads else filter(_holds_logits, joint.find_nodes(op="placeholder")):
-        _warn(node, "they come from outside the loss's graph; look for a graph break, as indexing by a mask makes")
+    for node in joint.find_nodes(op="placeholder"):
+        if not heads and _holds_logits(node, backward):
+            _warn(node, "they come from outside the loss's graph; look for a graph break, as indexing by a mask makes")
 
 
 def _warn(logits: fx.Node, reason: str) -> None:
     warn_once(f'with memory="low", a head of {shape_of(logits)[-1]} classes still holds all its logits: {reason}')
 
 
-def _is_head(matmul: fx.Node, symbols: Symbols) -> bool:
+def _is_head(matmul: fx.Node, symbols: Symbols, backward: Container[fx.Node]) -> bool:
     right = nodes.arguments(matmul)["batch2" if nodes.name(matmul) == "aten.baddbmm" else "mat2"]
     *batch, k, n = shape_of(right)
     if batch not in ([], [1]) and strides_of(right)[0] != 0:  # attention's scores
         return False
     with contextlib.suppress(ProgramError):
-        return symbols.example(n) > symbols.example(k) and softmax_after(matmul) is not None
+        return symbols.example(n) > symbols.example(k) and softmax_after(matmul, backward) is not None
     return False
 
 
-def _holds_logits(given: fx.Node) -> bool:
+def _holds_logits(given: fx.Node, backward: Container[fx.Node]) -> bool:
     """Whether an input that needs a gradient is the logits of a loss. A plain softmax may be attention's."""
-    if not nodes.is_tensor(given) or not given.meta["tensor_meta"].requires_grad or len(shape_of(given)) < 2:
+    if not getattr(given.meta.get("tensor_meta"), "requires_grad", False) or len(shape_of(given)) < 2:
         return False
-    maximum = softmax_after(given)
+    maximum = softmax_after(given, backward)
     return maximum is not None and "log" in inductor.original_operator(maximum)
 
 
@@ -80,7 +83,8 @@ def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
     if not calls:
         calls = [plan_call(head, exits, symbols, judge) for exits in (early, late)]
         repeated = nodes.ancestors(out.node for out in late)
-        if any(tie.value in head.wide and tie.test in head.wide.keys() & repeated for tie in find_ties(graph)):
+        ties = find_ties(graph, nodes.outside_forward(graph))
+        if any(tie.value in head.wide and tie.test in head.wide and tie.test in repeated for tie in ties):
             raise ProgramError("its backward looks for a winner among them, which computing them again could upset")
 
     replacements: dict[fx.Node, fx.Node] = {}

@@ -169,3 +169,10 @@ def _reach(
 def backward_of(joint: fx.Graph) -> set[fx.Node]:
     """The nodes that need an incoming gradient. An inference graph has none."""
     return descendants(inductor.tangents(joint))
+
+
+def outside_forward(joint: fx.Graph) -> set[fx.Node]:
+    """The ops that the forward's results do not need. Unlike `backward_of`, it has those that read no gradient."""
+    backward = backward_of(joint)
+    forward = ancestors(node for node in joint.output_node().all_input_nodes if node not in backward)
+    return {node for node in joint.nodes if node not in forward and node.op != "placeholder"}

@@ -18,12 +18,13 @@ _MARK = torch.ops.aten.alias_copy.default
 
 
 def steer(joint: fx.Graph) -> None:
-    tied = [tie.value for tie in find_ties(joint) if not _is_recomputed_once(tie)]
+    tied = [tie.value for tie in find_ties(joint, nodes.outside_forward(joint)) if not _is_recomputed_once(tie)]
     for node in list(joint.nodes):
         if nodes.name(node) in nodes.MATMULS and not inductor.is_checkpointed(node):
             _save_slices_of_product(node)
     for value in tied:
-        inductor.save_for_backward(value)
+        for node in (value, *filter(nodes.is_item, value.users)):  # a tuple can only be saved through its items
+            inductor.save_for_backward(node)
 
 
 def remove_marks(graph: fx.Graph) -> None:

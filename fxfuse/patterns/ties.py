@@ -9,13 +9,12 @@ The lists below name only ops that are known to be harmless, so an op that nobod
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from fxfuse import inductor
 from fxfuse.patterns import nodes
 
 _MAX_NODES = 256  # of each walk, which keeps the time linear in the size of the graph
@@ -25,7 +24,7 @@ _SUMS = ("aten.sum", "aten.mean", "aten.var", "aten.var_mean", "aten.cumsum", "a
 # A small change in an operand of these makes a small change in the result.
 _CONTINUOUS = {
     *(nodes.TABLE.keys() - {"aten.sign", "aten.floor", "aten.ceil"}),
-    *(nodes.CAST, "getitem", *nodes.SLICES, *_SUMS, "aten.amax", "aten.amin", "aten.cat", "aten.constant_pad_nd"),
+    *(nodes.CAST, *nodes.SLICES, *_SUMS, "aten.amax", "aten.amin", "aten.cat", "aten.constant_pad_nd"),
     *(f"aten.{op}" for op in ("gather", "index", "index_put", "scatter", "scatter_add", "copy", "copy_")),
     *(f"aten.{op}" for op in ("slice_scatter", "select_scatter", "embedding_dense_backward")),
 }
@@ -37,20 +36,28 @@ class Tie(NamedTuple):
     value: fx.Node
 
 
-def find_ties(graph: fx.Graph) -> Iterator[Tie]:
-    for test in filter(_may_jump, graph.nodes):
-        yield from _ties_of(test)
+def find_ties(graph: fx.Graph, backward: Container[fx.Node] = ()) -> Iterator[Tie]:
+    """For a joint graph, `backward` holds the ops that are not part of its forward."""
+
+    def is_fresh(node: fx.Node) -> bool:
+        """Whether a test that reads the node may compute it afresh, from the node's operands."""
+        # The backward keeps the result of a forward op such as a sort, and does not decide again.
+        return _is_local(node) or (node in backward and not nodes.is_product(node))
+
+    for test in graph.nodes:
+        if is_fresh(test) and _may_jump(test):
+            yield from _ties_of(test, is_fresh)
 
 
-def _ties_of(test: fx.Node) -> Iterator[Tie]:
-    seen = _walk(test, _is_transparent)
+def _ties_of(test: fx.Node, is_fresh: Callable[[fx.Node], bool]) -> Iterator[Tie]:
+    seen = _walk(test, is_fresh)
     # A sum may pick one element, as (v * one_hot).sum() does. Only a test for equality could depend on that.
     sums = () if nodes.name(test) in ("aten.eq", "aten.ne") else _SUMS
 
     def may_select(node: fx.Node) -> bool:
         return not nodes.is_product(node) and nodes.name(node) not in sums
 
-    results = [node for node in seen if not _is_transparent(node) and may_select(node)]
+    results = [node for node in seen if not is_fresh(node) and may_select(node)]
     behind = {result: _walk(result, lambda x: x not in seen and may_select(x)) for result in results}
     for result, sources in behind.items():
         if shared := [node for node in sources if node in seen]:
@@ -66,23 +73,17 @@ def _ties_of(test: fx.Node) -> Iterator[Tie]:
 
 
 def _may_jump(node: fx.Node) -> bool:
-    if node.op != "call_function" or nodes.is_product(node) or nodes.is_view(node):
+    reads_layout = nodes.name(node).startswith("aten.sym_")
+    if node.op != "call_function" or nodes.is_view(node) or nodes.is_item(node) or reads_layout:
         return False
-    if not _is_pointwise(node) and not inductor.is_of_backward(node):
-        return False  # such as a sort: the backward keeps its result, and does not decide again
     rounds = node.kwargs.get("rounding_mode") is not None
     return rounds or not _holds_floats(node) or nodes.name(node) not in _CONTINUOUS
 
 
-def _is_transparent(node: fx.Node) -> bool:
-    """Whether a test that reads the node may compute it afresh, from the node's operands."""
-    if _is_pointwise(node) or nodes.is_view(node) or nodes.is_item(node) or nodes.name(node) in nodes.SLICES:
-        return True
-    return inductor.is_of_backward(node) and not nodes.is_product(node)
-
-
-def _is_pointwise(node: fx.Node) -> bool:
-    return nodes.is_pointwise(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+def _is_local(node: fx.Node) -> bool:
+    """Whether each element of the result needs just one element of each operand."""
+    pointwise = nodes.is_pointwise(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return pointwise or nodes.is_view(node) or nodes.is_item(node) or nodes.name(node) in nodes.SLICES
 
 
 def _holds_floats(node: fx.Node) -> bool:
@@ -114,7 +115,7 @@ def _before_exact_ops(node: fx.Node) -> fx.Node:
     while True:
         name = nodes.name(node)
         widens = name == nodes.CAST and nodes.dtype_of(node).itemsize > nodes.dtype_of(nodes.source(node)).itemsize
-        is_part = name in nodes.SLICES or (nodes.is_item(node) and nodes.name(nodes.source(node)) in nodes.SLICES)
+        is_part = name in nodes.SLICES or nodes.is_item(node)
         if not (widens or is_part or nodes.is_view(node) or name in ("aten.abs", "aten.neg")):
             return node
         node = nodes.source(node)

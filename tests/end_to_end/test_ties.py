@@ -51,6 +51,7 @@ WINNERS = {
     "sign": finding_its_winner_by(lambda x, top: (x - top).sign() + 1),
     "cast": finding_its_winner_by(lambda x, top: ~(x - top).bool()),
     "flipped": finding_its_winner_by(lambda x, top: (x.flip(1) >= top).flip(1)),
+    "two-reductions": lambda y: y.sum(1) * (y.topk(1).values[:, 0] == y.amax(1)),
     "top-k-mask": lambda y: y * (y >= y.topk(3).values[:, -1:]),
 }
 
@@ -122,5 +123,5 @@ def test_an_ordinary_graph_saves_no_more(name, monkeypatch):
 
     model, inputs = ORDINARY[name]()
     with_ties = saved_bytes()
-    monkeypatch.setattr(saving, "find_ties", lambda graph: [])
+    monkeypatch.setattr(saving, "find_ties", lambda *graph: [])
     assert with_ties == saved_bytes()
