@@ -17,11 +17,11 @@ from tests.support.target import Target, assert_fused
 CPU = Target("cpu", {"executor": "reference", "force": True})
 
 
-def finding_its_winner_by(test):
+def finding_its_winner_by(test, largest=lambda x: x.topk(1).values):
     class Top(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            top = x.topk(1).values
+            top = largest(x)
             ctx.save_for_backward(x, top)
             return top
 
@@ -71,6 +71,26 @@ def test_the_gradient_goes_to_the_winner(target, name, checkpointed):
         assert got.isfinite().all() and relative_error(got, want) < 1e-4
     assert_fused(tracer.report)
     assert "gelu" in tracer.report.regions[0].ops
+
+    # Two ways to compute the activation may agree on a winner by luck, so see that it, or the verdict, was saved.
+    if not (checkpointed and name in ("segments", "cdist")):  # these two run again, on one tensor in memory
+        result, size = compiled(*inputs), F.gelu(F.linear(*inputs)).abs()
+        saved = result.grad_fn.saved_tensors
+        tiles = [x.abs() for x in saved if x.shape == size.shape and x.is_floating_point()]
+        assert (
+            any(x.dtype == torch.bool for x in saved)
+            or any(relative_error(x, size) < 1e-4 for x in tiles)
+            or (name == "two-reductions" and sum(x.numel() == M for x in saved) >= 2)
+        )
+
+
+@pytest.mark.parametrize("test", [lambda x, top: x - top == 0, lambda x, top: x >= top], ids=["difference", "at-least"])
+def test_every_row_has_a_winner_in_bfloat16(target, test):
+    top = finding_its_winner_by(test, lambda x: x.amax(1, keepdim=True))
+    inputs = [x.requires_grad_() for x in target.place(*linear(torch.bfloat16))]
+    compiled, tracer = target.compile(lambda *inputs: top(F.gelu(F.linear(*inputs))))
+    assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(compiled(*inputs).sum(), inputs))
+    assert "max" in tracer.report.regions[0].ops
 
 
 def test_a_test_outside_the_region_reads_what_the_region_computed(target):
