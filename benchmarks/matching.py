@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from fxfuse import inductor
-from fxfuse.fusion import fuse
-from fxfuse.judge import Judge
+from fxfuse.host import tracing
 from fxfuse.kernels.target import H100
 from fxfuse.options import Options
+from fxfuse.passes.fusion import fuse
+from fxfuse.passes.judge import Judge
 
 _WIDTH = 1024
 
@@ -46,7 +46,7 @@ def stack(layer: Callable[[Tensor, Tensor, Tensor], Tensor], depth: int) -> fx.G
 
     shapes = [(4096, _WIDTH), *[(_WIDTH, _WIDTH)] * depth]
     like = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
-    return inductor.decompose(inductor.trace_on_fakes(model, like, [torch.device("cpu")] * len(like)))
+    return tracing.decompose(tracing.trace_on_fakes(model, like, [torch.device("cpu")] * len(like)))
 
 
 def run_pass(gm: fx.GraphModule) -> None:

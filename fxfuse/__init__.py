@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 # These define the `fxfuse::` operators, which a saved program needs before it can be loaded.
 from fxfuse.debug import verify as _verify  # noqa: F401
-from fxfuse.low_memory import chunks as _chunks  # noqa: F401
+from fxfuse.passes.low_memory import chunks as _chunks  # noqa: F401
+from fxfuse.patterns import spaced as _spaced  # noqa: F401
 from fxfuse.runtime import op as _op  # noqa: F401
 
 if TYPE_CHECKING:
     from fxfuse.backend import fuse_graph
-    from fxfuse.debug.explain import explain
+    from fxfuse.explainer import explain
     from fxfuse.failure import FxfuseWarning, VerificationError
 
 __all__ = ["FxfuseWarning", "VerificationError", "explain", "fuse_graph"]
@@ -20,7 +21,7 @@ __all__ = ["FxfuseWarning", "VerificationError", "explain", "fuse_graph"]
 _HOMES = {
     "FxfuseWarning": "fxfuse.failure",
     "VerificationError": "fxfuse.failure",
-    "explain": "fxfuse.debug.explain",
+    "explain": "fxfuse.explainer",
     "fuse_graph": "fxfuse.backend",
 }
 

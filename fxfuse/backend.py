@@ -9,17 +9,17 @@ from typing import Any
 from torch import fx
 from torch.export import ExportedProgram
 
-from fxfuse import inductor
-from fxfuse.debug.entry import GraphBreak
-from fxfuse.fusion import contained, fingerprint, fuse, overrides
-from fxfuse.judge import Judge
-from fxfuse.low_memory.rewrite import chunk_heads
+from fxfuse.host import config, inductor, tracing
 from fxfuse.options import Options, parse
-from fxfuse.patterns.attention import mend_masks
-from fxfuse.patterns.causal import drop_causal_masks
-from fxfuse.patterns.names import unify_sizes
-from fxfuse.patterns.one_hot import shorten_sums
-from fxfuse.patterns.saving import steer
+from fxfuse.passes.attention import mend_masks
+from fxfuse.passes.causal import drop_causal_masks
+from fxfuse.passes.fusion import contained, fingerprint, fuse, overrides
+from fxfuse.passes.judge import Judge
+from fxfuse.passes.low_memory.rewrite import chunk_heads
+from fxfuse.passes.names import unify_sizes
+from fxfuse.passes.one_hot import shorten_sums
+from fxfuse.passes.saving import steer
+from fxfuse.report.entry import GraphBreak
 
 
 def backend(
@@ -41,25 +41,25 @@ def configure(
     gm: fx.GraphModule, mode: str | None, options: Mapping[str, Any] | None, judge: Judge | None = None
 ) -> tuple[Options, dict[str, Any]]:
     """Readies a graph from Dynamo for Inductor. Returns our options, and Inductor's with our passes among them."""
-    ours, theirs = parse(options, inductor.option_names())
+    ours, theirs = parse(options, config.option_names())
     judge = judge or Judge(ours)
     with contained():
         unify_sizes(gm)
         for module in gm.modules():
             if isinstance(module, fx.GraphModule) and mend_masks(module.graph):
                 module.recompile()
-    passes: dict[str, inductor.GraphPass] = {
+    passes: dict[str, config.GraphPass] = {
         "joint_custom_pre_pass": contained()(functools.partial(_prepare, ours, judge)),
         "joint_custom_post_pass": contained()(steer),
         "post_grad_custom_pre_pass": functools.partial(fuse, judge=judge, ended_by=GraphBreak.ending(gm)),
     }
     key = functools.partial(fingerprint, ours, judge.settings)
-    return ours, inductor.settings(mode, theirs | overrides(ours), passes, key)
+    return ours, config.settings(mode, theirs | overrides(ours), passes, key)
 
 
 def _prepare(options: Options, judge: Judge, joint: fx.Graph) -> None:
     """Runs before Inductor pads a head's matmuls, and respells its softmax and its scatter."""
-    may_reorder_sums = not inductor.exacting_option()
+    may_reorder_sums = not config.exacting_option()
     if may_reorder_sums:
         drop_causal_masks(joint)
     if options.memory == "low":
@@ -75,7 +75,7 @@ def fuse_graph(gm: fx.GraphModule | ExportedProgram, options: Mapping[str, Any] 
     Inductor would decompose it, and has a call of `torch.ops.fxfuse` in place of each region.
     """
     ours, _ = parse(options)
-    fused = inductor.decompose(gm.module() if isinstance(gm, ExportedProgram) else gm)
+    fused = tracing.decompose(gm.module() if isinstance(gm, ExportedProgram) else gm)
     fuse(fused.graph, Judge(ours, may_pad=False))
     fused.recompile()
     return fused

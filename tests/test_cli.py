@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fxfuse import cli
-from fxfuse.debug import demo
+from fxfuse.cli import demo
 from fxfuse.ir import reference
 from fxfuse.runtime import device
 

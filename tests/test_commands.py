@@ -7,10 +7,10 @@ import re
 import pytest
 import torch
 
-from fxfuse import cli, commands
-from fxfuse.debug import bench, doctor
+from fxfuse import cli
+from fxfuse.cli import bench, commands, doctor
+from fxfuse.cli.model_file import ModelFile
 from fxfuse.ir import reference
-from fxfuse.model_file import ModelFile
 from fxfuse.runtime import cache, device, timing
 from tests.support.exports import Exported, model_file, source
 

@@ -1,1 +1,1 @@
-"""Tools for people: what was fused, how accurate it is, and how fast."""
+"""Checks of results: `verify=True`, its bounds, and the numerics test."""

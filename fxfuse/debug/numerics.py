@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.torch_internals import changing_results
+from fxfuse.host.dispatch import changing_results
 
 SPLIT_ERROR = 2.0**-19  # the relative error that a split float32 product may have
 

@@ -6,7 +6,6 @@ import logging
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 import torch
@@ -18,9 +17,6 @@ from fxfuse.ir import reference
 from fxfuse.ir.program import Program, parse
 from fxfuse.kernels.target import Layout, is_empty
 from fxfuse.runtime import op, settings
-
-if TYPE_CHECKING:  # it imports Inductor, which `import fxfuse` must not
-    from fxfuse.debug.entry import RegionReport
 
 log = logging.getLogger(__name__)
 
@@ -73,10 +69,9 @@ def fault_in(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int], o
     return f"output {number} ({name}) is off in {counts[number]} of {total} elements: {firsts[number]}"
 
 
-def arguments(operator: object, entry: RegionReport, folder: str | None) -> tuple[str, str, str]:
+def arguments(operator: object, region: str, folder: str | None) -> tuple[str, str, str]:
     """What `verified` takes after the Program. Inductor quotes these in its code, so the user's text is encoded."""
     name = str(operator).split(".")[1]
-    region = f"{entry.title}: {entry.dimensions}" + f", at {entry.source}" * bool(entry.source)
     return name, quote(region), encoded(folder)
 
 

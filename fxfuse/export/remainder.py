@@ -7,7 +7,7 @@ import operator
 import torch
 from torch import fx
 
-from fxfuse import torch_internals
+from fxfuse.host import dispatch
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import COLUMN, ROW, TILE
 from fxfuse.ir.program import Output, Program
@@ -27,7 +27,7 @@ def tidy(graph: fx.Graph) -> None:
             graph.erase_node(node)
     for node in list(graph.nodes):
         if program := _broadcast_tail(node):
-            with graph.inserting_before(node), torch_internals.fake_tensors(node.meta["val"]):
+            with graph.inserting_before(node), dispatch.fake_tensors(node.meta["val"]):
                 arguments = (list(node.args), list(node.meta["val"].shape), program.line)
                 call = graph.call_function(op.fused, arguments)
                 call.meta["val"] = op.fused(*fx.map_arg(arguments, lambda arg: arg.meta["val"]))

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.traceback import preserve_node_meta
 
-from fxfuse import inductor
-from fxfuse.debug.entry import describe
-from fxfuse.debug.report import Report
 from fxfuse.export.remainder import tidy
 from fxfuse.failure import UsageError
-from fxfuse.fusion import fuse
-from fxfuse.judge import Judge
+from fxfuse.host import provenance, tracing
+from fxfuse.passes.fusion import fuse
+from fxfuse.passes.judge import Judge
+from fxfuse.report.entry import describe
+from fxfuse.report.report import Report
 from fxfuse.runtime import op
 
 _CUDA = torch.device("cuda", 0)
@@ -92,7 +92,7 @@ def _capture(
     if not given:
         raise UsageError("get_inputs() returns no tensor")
     like, devices = zip(*state.values(), *given, strict=True)
-    return inductor.trace_on_fakes(run, like, devices), result
+    return tracing.trace_on_fakes(run, like, devices), result
 
 
 def _with_slots(value: Any, outputs: list[Tensor]) -> Any:
@@ -132,8 +132,8 @@ def _same_code(gm: fx.GraphModule, *call: Any) -> bool:
 def _fuse(gm: fx.GraphModule, judge: Judge, keep: Container[str] = ()) -> tuple[fx.GraphModule, Report, set[str]]:
     """Also names the operators, as they were before decomposition, of which no region took any part."""
     with preserve_node_meta():
-        fused = inductor.decompose(gm, keep)
-    origins = {node: inductor.original_operator(node) for node in fused.graph.nodes}
+        fused = tracing.decompose(gm, keep)
+    origins = {node: provenance.original_operator(node) for node in fused.graph.nodes}
     report = Report()
     fuse(fused.graph, judge, lambda found: report.regions.extend(describe(match, "inference") for match in found))
     left = set(fused.graph.nodes)

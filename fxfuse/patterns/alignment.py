@@ -8,28 +8,17 @@ tensor, the kernel writes it with gaps between the rows.
 from __future__ import annotations
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from fxfuse import inductor
+from fxfuse.host import partitioner
 from fxfuse.ir.program import ROW_PADDING
 from fxfuse.patterns import nodes
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.sizes import Size, Symbols, is_contiguous, shape_of, strides_of
+from fxfuse.patterns.spaced import SPACED
 
 _ALIGNMENT = 16  # bytes
 _WIDE = 64 * ROW_PADDING  # from this width on, whole cache lines for each row cost under 2% of memory
-
-
-def _allocate(matrix: Tensor, pitch: int) -> Tensor:
-    return matrix.new_empty_strided(matrix.shape, (pitch, 1))
-
-
-_library = torch.library.Library("fxfuse", "FRAGMENT")
-_library.define("spaced(Tensor matrix, int pitch) -> Tensor")
-_library.impl("spaced", lambda matrix, pitch: _allocate(matrix, pitch).copy_(matrix), "CompositeExplicitAutograd")
-torch.library.register_fake("fxfuse::spaced", _allocate, lib=_library)
-SPACED = torch.ops.fxfuse.spaced.default  # the same matrix, with its rows `pitch` elements apart
-inductor.lower_to_row_stride(SPACED)
 
 
 def aligned(operand: Operand, may_pad: bool) -> Operand:
@@ -65,7 +54,7 @@ def strides_are_free(node: fx.Node) -> bool:
         tensor = stack.pop()
         for user in tensor.users:
             if user.op == "output":
-                if inductor.caller_sees(user, tensor):
+                if partitioner.caller_sees(user, tensor):
                     return False
                 # Where a saved tensor's strides are not eager's, the backward is compiled for those of the first call.
                 if not all(isinstance(stride, int) for stride in strides_of(tensor)):

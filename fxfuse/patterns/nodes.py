@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfuse import inductor, torch_internals
+from fxfuse.host import dispatch, partitioner, schemas
 from fxfuse.ir.ops import POINTWISE
 from fxfuse.patterns.sizes import is_contiguous, product, shape_of
 
@@ -33,7 +33,7 @@ def name(node: fx.Node) -> str:
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """Every argument of an ATen call by its name in the schema, defaults included."""
-    parameters = torch_internals.parameters(node.target)
+    parameters = schemas.parameters(node.target)
     return {**parameters, **dict(zip(parameters, node.args, strict=False)), **node.kwargs}
 
 
@@ -46,7 +46,7 @@ def source(node: fx.Node) -> fx.Node:
 
 def emit(origin: fx.Node, inherit: Container[str], target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
     """Adds a call at the graph's insertion point, with a fake result and these keys of `origin`'s metadata."""
-    with torch_internals.fake_tensors(origin.meta["val"]):
+    with dispatch.fake_tensors(origin.meta["val"]):
         example = target(*fx.map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
     node = origin.graph.call_function(target, args, kwargs)
     node.meta.update({key: value for key, value in origin.meta.items() if key in inherit}, val=example)
@@ -133,7 +133,7 @@ _FUSING = {
 
 
 def mutates(node: fx.Node) -> bool:
-    return torch_internals.is_mutation(node)
+    return schemas.is_mutation(node)
 
 
 def has_effect(node: fx.Node) -> bool:
@@ -141,7 +141,7 @@ def has_effect(node: fx.Node) -> bool:
     if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         # These two are pure functions of a seed that is among their arguments.
         return name(node) not in ("prims.inductor_random", "prims.inductor_randint")
-    return "c10d" in name(node) or torch_internals.is_higher_order(node.target)
+    return "c10d" in name(node) or schemas.is_higher_order(node.target)
 
 
 def descendants(roots: Iterable[fx.Node], stop: Container[fx.Node] = ()) -> set[fx.Node]:
@@ -168,7 +168,7 @@ def _reach(
 
 def backward_of(joint: fx.Graph) -> set[fx.Node]:
     """The nodes that need an incoming gradient. An inference graph has none."""
-    return descendants(inductor.tangents(joint))
+    return descendants(partitioner.tangents(joint))
 
 
 def outside_forward(joint: fx.Graph) -> set[fx.Node]:

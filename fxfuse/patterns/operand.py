@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxfuse import torch_internals
+from fxfuse.host import dispatch, symbolic
 from fxfuse.ir.extent import Extent, ProgramError
 from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, Factor, Frame
 from fxfuse.patterns.sizes import Shape, Size, Symbols, product, quotient, shape_of, strides_of
@@ -68,8 +68,8 @@ class Operand:
             return tuple(map(symbols.example, arg)) if isinstance(arg, tuple) else symbols.example(arg)
 
         shape, strides = concrete(shape_of(self.node)), concrete(strides_of(self.node))
-        offset = torch_internals.example_offset(self.node.meta["val"])
-        with torch_internals.real_tensors():
+        offset = symbolic.example_offset(self.node.meta["val"])
+        with dispatch.real_tensors():
             reach = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
             storage = torch.empty(reach, dtype=self.dtype, device="meta")
             tensor = storage.as_strided(shape, strides, offset)

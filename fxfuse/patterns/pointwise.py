@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from fxfuse import torch_internals
+from fxfuse.host import dispatch
 from fxfuse.ir import algebra, idioms
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import LEFT, TILE, ProgramError
@@ -198,7 +198,7 @@ def constant(number: float, dtype: torch.dtype, stored: bool) -> Value:
     """A number in `dtype`'s kind. PyTorch rounds it to `dtype` only if it is stored or compared."""
     if dtype.is_floating_point:
         narrow = stored and dtype.itemsize == 2
-        return ir.constant(torch_internals.rounded(number, dtype) if narrow else float(number))
+        return ir.constant(dispatch.rounded(number, dtype) if narrow else float(number))
     if dtype not in KINDS:
         raise ProgramError(f"{dtype} is not supported")
     return ir.constant(int(number) if KINDS[dtype] == INTEGER else bool(number))

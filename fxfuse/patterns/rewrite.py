@@ -14,7 +14,7 @@ import sympy
 import torch
 from torch import fx
 
-from fxfuse import inductor
+from fxfuse.host import provenance
 from fxfuse.ir.extent import ProgramError
 from fxfuse.patterns import nodes
 from fxfuse.patterns.alignment import SPACED
@@ -182,6 +182,6 @@ class Emitter:
         return functools.reduce(lambda a, b: self.call(combine, a, b), map(self.size, terms))
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
-        node = nodes.emit(self.origin, inductor.PROVENANCE, target, *args, **kwargs)
+        node = nodes.emit(self.origin, provenance.PROVENANCE, target, *args, **kwargs)
         self.made[node] = self.origin
         return node

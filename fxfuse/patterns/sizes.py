@@ -16,7 +16,7 @@ import sympy
 import torch
 from torch import fx
 
-from fxfuse import torch_internals
+from fxfuse.host import symbolic
 from fxfuse.ir.extent import ProgramError
 
 Size: TypeAlias = Any  # an int, or an expanded sympy expression
@@ -31,7 +31,7 @@ def size_of(number: object) -> Size:
     """The size that an int, a SymInt or a node that holds one stands for."""
     if isinstance(number, fx.Node):
         number = number.meta["val"]
-    return normal(torch_internals.expression(number) if isinstance(number, torch.SymInt) else number)
+    return normal(symbolic.expression(number) if isinstance(number, torch.SymInt) else number)
 
 
 def shape_of(node: fx.Node) -> Shape:
@@ -93,8 +93,8 @@ class Symbols:
     def _record(self, number: int | torch.SymInt, node: fx.Node, axis: int | None) -> None:
         if not isinstance(size := size_of(number), int):
             self.sources.setdefault(size, (node, axis))
-            self._examples.update(torch_internals.examples(number))
-            self._bounds.update(torch_internals.bounds(number))
+            self._examples.update(symbolic.examples(number))
+            self._bounds.update(symbolic.bounds(number))
 
     def example(self, size: Size) -> int:
         """The size in the call that is being compiled."""

@@ -10,11 +10,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from fxfuse.host.cuda import current_stream
 from fxfuse.ir.program import Program
 from fxfuse.kernels.plan import Kernel, Plan
 from fxfuse.runtime import compiler, driver
 from fxfuse.runtime.device import gpu_of
-from fxfuse.torch_internals import current_stream
 
 _REMEMBERED_CALLS = 256
 _CAPTURES_OVERLAP = (12, 3)  # the first driver whose CUDA graphs can hold an overlapped launch

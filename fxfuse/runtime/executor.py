@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from fxfuse.failure import warn_once
+from fxfuse.host.cuda import fp32_precision, reserved_multiprocessors
 from fxfuse.ir import reference
 from fxfuse.ir.program import Program, parse
 from fxfuse.kernels.planner import plan
@@ -17,7 +18,6 @@ from fxfuse.runtime.device import gpu_of
 from fxfuse.runtime.driver import DriverError
 from fxfuse.runtime.executable import Pending
 from fxfuse.runtime.tuning import tuned_tiling
-from fxfuse.torch_internals import fp32_precision, reserved_multiprocessors
 
 _REMEMBERED_SIGNATURES = 8192
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import torch
 
+from fxfuse.host.cuda import fp32_precision, reserved_multiprocessors
 from fxfuse.ir.extent import ProgramError
 from fxfuse.ir.program import Program
 from fxfuse.kernels.target import Gpu
-from fxfuse.torch_internals import fp32_precision, reserved_multiprocessors
 
 # Rotary embeddings get their angles from a product with K = 1, and need every bit of it.
 MIN_SPLIT_DEPTH = 16

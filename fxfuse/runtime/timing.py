@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fxfuse.torch_internals import keep_busy
+from fxfuse.host.cuda import keep_busy
 
 Call = Callable[[], object]
 

@@ -15,8 +15,8 @@ import fxfuse
 from fxfuse import FxfuseWarning
 from fxfuse.backend import backend
 from fxfuse.ir.program import parse as parse_program
-from fxfuse.judge import Judge
 from fxfuse.options import Options, parse
+from fxfuse.passes.judge import Judge
 from fxfuse.runtime import device
 from tests.support.graphs import fuse_traced, trace
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxfuse
-from fxfuse.debug import advice
+from fxfuse.report import advice
 from tests.support.data import K, M, N, linear
 from tests.support.graphs import fuse_traced, trace
 

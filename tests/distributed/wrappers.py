@@ -11,8 +11,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from fxfuse.debug.explain import Tracer
 from fxfuse.debug.numerics import check_numerics, split_allowance
+from fxfuse.explainer import Tracer
 
 TOKENS, WIDTH, HIDDEN, VOCABULARY = 96, 32, 80, 8202
 

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch._guards import TracingContext
 
-from fxfuse.debug.explain import Tracer
+from fxfuse.explainer import Tracer
 from fxfuse.ir.extent import ProgramError
-from fxfuse.judge import Judge
 from fxfuse.options import Options
+from fxfuse.passes.judge import Judge
 from tests.support.data import K, linear
 from tests.support.target import assert_fused, compare, leftovers
 

@@ -14,11 +14,12 @@ import torch.nn.functional as F
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.utils import fresh_cache
 
-from fxfuse import FxfuseWarning, fusion
+from fxfuse import FxfuseWarning
 from fxfuse.backend import backend
 from fxfuse.ir import reference
 from fxfuse.ir.program import parse
 from fxfuse.kernels.target import H100
+from fxfuse.passes import fusion
 from fxfuse.runtime import cache, device, op
 from tests.support.data import linear
 from tests.support.target import compare

@@ -8,8 +8,9 @@ from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.utils import fresh_cache, run_and_get_code
 
-from fxfuse import FxfuseWarning, fusion
+from fxfuse import FxfuseWarning
 from fxfuse.backend import backend
+from fxfuse.passes import fusion
 from tests.support.data import K, M, N, linear
 from tests.support.target import compare
 
@@ -102,7 +103,7 @@ def test_the_users_own_pass_runs_first():
     assert torch.ops.aten.addmm.default in Recorder.seen
 
 
-@pytest.mark.parametrize("broken", ["fxfuse.fusion.match", "fxfuse.patterns.rewrite.unflatten"])
+@pytest.mark.parametrize("broken", ["fxfuse.passes.fusion.match", "fxfuse.patterns.rewrite.unflatten"])
 def test_a_failure_of_ours_is_one_warning(monkeypatch, broken):
     monkeypatch.setattr(broken, lambda *args: 1 / 0)
     compiled = torch.compile(F.linear, backend=backend, options={"executor": "reference", "fx_graph_cache": False})

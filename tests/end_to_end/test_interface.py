@@ -10,8 +10,8 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxfuse
-from fxfuse import inductor
 from fxfuse.backend import configure
+from fxfuse.host import config
 from fxfuse.ir.program import parse as parse_program
 from fxfuse.options import Options, parse
 from tests.support.data import K, M, N, linear
@@ -40,7 +40,7 @@ def test_an_option_beats_its_variable(monkeypatch):
 )
 def test_a_wrong_option_is_a_clear_error(options, message):
     with pytest.raises(ValueError, match=message):
-        parse(options, inductor.option_names())
+        parse(options, config.option_names())
     with pytest.raises(Exception, match=message):
         torch.compile(F.linear, backend=fxfuse.backend.backend, options=options)(*linear())
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxfuse.debug.explain import Tracer
+from fxfuse.explainer import Tracer
 from fxfuse.failure import FxfuseWarning
-from fxfuse.low_memory import chunks
+from fxfuse.passes.low_memory import chunks
 from fxfuse.patterns import nodes
 from tests.support.data import K
 from tests.support.losses import LOSSES, VOCABULARY, head, with_head

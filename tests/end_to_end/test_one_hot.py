@@ -13,9 +13,10 @@ from torch._inductor.scheduler import Scheduler
 from torch._inductor.utils import run_and_get_code
 from torch._inductor.virtualized import V
 
-from fxfuse import FxfuseWarning, inductor
+from fxfuse import FxfuseWarning
 from fxfuse.backend import backend
-from fxfuse.debug.explain import Tracer
+from fxfuse.explainer import Tracer
+from fxfuse.host import wide
 from fxfuse.patterns import nodes
 from tests.support.target import compare
 
@@ -117,7 +118,7 @@ def test_the_users_own_choice_of_launch_wins(triton_for_the_backward):
 
 
 def test_a_failure_to_settle_the_launch_leaves_it_to_inductor(triton_for_the_backward, monkeypatch):
-    monkeypatch.setattr(inductor, "FixedTritonConfig", None)
+    monkeypatch.setattr(wide, "FixedTritonConfig", None)
     with pytest.warns(FxfuseWarning, match="Inductor picks the launch"):
         assert not fixed_blocks(triton_for_the_backward(LOSSES["upcast"]))
 

@@ -10,11 +10,12 @@ from torch._inductor.utils import fresh_cache
 from torch.utils.cpp_extension import CUDA_HOME
 
 import fxfuse
-from fxfuse import fusion, inductor
 from fxfuse.debug import verify
 from fxfuse.debug.numerics import relative_error
+from fxfuse.host.config import autotunes, option_names
 from fxfuse.ir.program import parse
 from fxfuse.options import Options
+from fxfuse.passes import fusion
 from fxfuse.runtime import op, settings
 from tests.kernels.harness import Case
 from tests.support.data import linear
@@ -39,7 +40,7 @@ def programs_in(gm):
 
 
 def needs(option):
-    if option not in inductor.option_names():
+    if option not in option_names():
         pytest.skip(f"this PyTorch has no {option}")
 
 
@@ -167,9 +168,9 @@ def test_emulate_precision_casts_keeps_eagers_roundings(target):
 
 def test_nothing_is_tuned_in_inductors_deterministic_mode():
     with config.patch(max_autotune=True):
-        assert inductor.autotunes()
+        assert autotunes()
         with config.patch(deterministic=True):
-            assert not inductor.autotunes()
+            assert not autotunes()
 
 
 @pytest.mark.parametrize("option", ["freezing", "fx_wrapper", "fallback_random", "deterministic"])

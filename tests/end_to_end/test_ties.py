@@ -8,7 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 from fxfuse.debug.numerics import relative_error
 from fxfuse.failure import FxfuseWarning
-from fxfuse.patterns import nodes, saving
+from fxfuse.passes import saving
+from fxfuse.patterns import nodes
 from tests.models import zoo
 from tests.support.data import K, M, N, linear
 from tests.support.losses import LOSSES, head, with_head

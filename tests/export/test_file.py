@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fxfuse.debug.console import show_errors
+from fxfuse.cli.console import show_errors
+from fxfuse.cli.model_file import copied
 from fxfuse.failure import UsageError
 from fxfuse.kernels.planner import plan
 from fxfuse.kernels.target import H100
-from fxfuse.model_file import copied
 from tests.support.exports import EXAMPLES, FOUNDING, Exported, model_file, source
 from tests.support.fake import trace_on_cuda
 

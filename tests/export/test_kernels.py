@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch.utils import cpp_extension
 
-from fxfuse import export
-from fxfuse.debug.console import show_errors
+from fxfuse.cli import exporter
+from fxfuse.cli.console import show_errors
+from fxfuse.cli.model_file import ModelFile
 from fxfuse.kernels.plan import Struct
-from fxfuse.model_file import ModelFile
 from fxfuse.options import Options
 from fxfuse.runtime import device, driver
 from tests.support.exports import EXAMPLES, FOUNDING, Exported, model_file
@@ -74,8 +74,8 @@ def test_it_builds_and_launches_what_the_runtime_would(tmp_path, monkeypatch, ca
 def test_a_founding_model_meets_the_numerics_test(name, dtype):
     file = ModelFile(EXAMPLES / f"{name}.py")
     model, (x,) = file.instantiate("cuda", dtype)
-    text, _ = export.export(file, model, [x], Options(force=True), device.gpu_of(0))
-    new = export.instantiate(export.load(text), model, "cuda", dtype)
+    text, _ = exporter.export(file, model, [x], Options(force=True), device.gpu_of(0))
+    new = exporter.instantiate(exporter.load(text), model, "cuda", dtype)
     for each in (x, torch.randn_like(x)):
         assert show_errors({"eager": copy.deepcopy(model)(each), "export": new(each)}, model, [each])
 

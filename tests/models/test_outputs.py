@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers as hf
 
-from fxfuse.debug.explain import Tracer
+from fxfuse.explainer import Tracer
 from tests.models import zoo
 
 PRETRAINED = "distilbert/distilgpt2"

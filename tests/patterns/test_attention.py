@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxfuse.patterns import attention
-from fxfuse.patterns.attention import mend_masks
+from fxfuse.passes import attention
+from fxfuse.passes.attention import mend_masks
 
 
 @pytest.fixture

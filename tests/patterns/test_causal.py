@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from fxfuse.patterns import causal, nodes
+from fxfuse.passes import causal
+from fxfuse.patterns import nodes
 from tests.models import zoo
 from tests.support.graphs import trace
 from tests.support.target import Target, compare

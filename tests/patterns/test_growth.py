@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from fxfuse.ir.extent import TILE
-from fxfuse.judge import Judge
 from fxfuse.options import Options
+from fxfuse.passes.judge import Judge
 from fxfuse.patterns import growth, nodes, order
 from tests.support.data import linear
 from tests.support.graphs import fuse_traced, regions_of, trace

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fxfuse import FxfuseWarning, judge
+from fxfuse import FxfuseWarning
 from fxfuse.kernels.target import H100
 from fxfuse.options import Options
+from fxfuse.passes import judge
 from fxfuse.runtime import device, executor
 from tests.support.graphs import fuse_traced, trace
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
-from fxfuse import export
+from fxfuse.cli import exporter
+from fxfuse.cli.model_file import ModelFile
 from fxfuse.export import writer
 from fxfuse.ir import reference
 from fxfuse.kernels.planner import plan
 from fxfuse.kernels.target import H100, Layout
-from fxfuse.model_file import ModelFile
 from fxfuse.options import Options
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "kernelbench"
@@ -66,9 +66,9 @@ class Exported:
         monkeypatch.setattr(writer, "plan", recording)
         file = ModelFile(path)
         self.model, self.inputs = file.instantiate("cpu", dtype, evaluate)
-        self.text, _ = export.export(file, self.model, self.inputs, Options(force=True), H100)
-        self.module = export.load(self.text)
-        self.new = export.instantiate(self.module, self.model, "cpu", dtype)
+        self.text, _ = exporter.export(file, self.model, self.inputs, Options(force=True), H100)
+        self.module = exporter.load(self.text)
+        self.new = exporter.instantiate(self.module, self.model, "cpu", dtype)
 
     def on_reference(self):
         """ModelNew on the CPU. The interpreter stands in for the kernels, and insists on their layouts."""

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from fxfuse.debug.explain import Tracer
-from fxfuse.judge import Judge
+from fxfuse.explainer import Tracer
 from fxfuse.kernels.target import H100
 from fxfuse.options import Options
+from fxfuse.passes.judge import Judge
 
 # Both would run real kernels.
 _INDUCTOR = {"joint_graph_constant_folding": False, "shape_padding": False}

@@ -2,18 +2,18 @@
 
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxfuse import inductor
-from fxfuse.debug.entry import describe
-from fxfuse.fusion import fuse
-from fxfuse.judge import Judge
+from fxfuse.host import tracing
 from fxfuse.options import Options
+from fxfuse.passes.fusion import fuse
+from fxfuse.passes.judge import Judge
+from fxfuse.report.entry import describe
 from tests.support.target import compare
 
 
 def trace(function, *inputs, functional=True):
     """With `functional`, the graph as Inductor would have it. Otherwise as the function ran, mutations and all."""
     gm = make_fx(function, tracing_mode="fake")(*inputs)
-    return inductor.decompose(gm) if functional else gm
+    return tracing.decompose(gm) if functional else gm
 
 
 def fuse_traced(gm, judge=None):

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from fxfuse.backend import backend
-from fxfuse.debug.explain import Tracer
 from fxfuse.debug.numerics import check_numerics, relative_error
+from fxfuse.explainer import Tracer
 from fxfuse.patterns import nodes
 
 SPLIT_ERROR = 2**-19  # the relative error that a float32 product may have

@@ -1,0 +1,24 @@
+"""Streams and cuBLAS's settings, where the public way is slow or missing."""
+
+from __future__ import annotations
+
+import torch
+
+
+def current_stream(device_index: int) -> int:
+    """The stream's handle. The public way builds a Stream object, which costs more than a launch."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def fp32_precision() -> str:
+    """`torch.backends.cuda.matmul.fp32_precision`, in a third of the time."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul")
+
+
+def reserved_multiprocessors() -> int | None:
+    return torch._C._get_sm_carveout_experimental()
+
+
+def keep_busy(cycles: int) -> None:
+    """Queues a kernel that does nothing for so long."""
+    torch.cuda._sleep(cycles)

@@ -1,0 +1,49 @@
+"""The dispatcher's modes: real tensors, fake tensors, and watching each operator."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Steps out of the compiler's tracing modes."""
+    with _disable_current_modes(), no_python_dispatcher():
+        yield
+
+
+@contextlib.contextmanager
+def fake_tensors(like: Any) -> Iterator[None]:
+    """Computes the metadata of new nodes, in the mode of the fake tensor `like`, without adding shape guards."""
+    mode = like.fake_mode
+    with (
+        mode,
+        enable_python_dispatcher(),
+        mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext(),
+    ):
+        yield
+
+
+class _ChangingResults(TorchDispatchMode):
+    def __init__(self, change: Callable[[str, Any, Any], Any]) -> None:
+        super().__init__()
+        self.change = change
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.change(str(func.overloadpacket), args, func(*args, **(kwargs or {})))
+
+
+def changing_results(change: Callable[[str, Any, Any], Any]) -> contextlib.AbstractContextManager[object]:
+    """Passes each operator's name, such as "aten.mm", its arguments and its result through `change`."""
+    return _ChangingResults(change)
+
+
+def rounded(number: float, dtype: torch.dtype) -> float:
+    with real_tensors():
+        return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype))

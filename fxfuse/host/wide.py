@@ -1,0 +1,44 @@
+"""Overrules how Inductor launches one of its own kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+from torch._inductor.codegen.triton import FixedTritonConfig
+
+from fxfuse.failure import warn_once
+
+_WIDE = "fxfuse_wide"
+_WIDE_LAUNCH = {"XBLOCK": 1024, "num_warps": 4, "num_stages": 1}  # eight elements for each thread
+
+
+def launch_wide(node: fx.Node) -> None:
+    """Settles the launch of the flat pointwise kernel that will compute a node, so that Inductor times no other.
+
+    When a kernel overwrites a large input, each timed run includes restoring that input from the host. The copy
+    takes tens of times as long as the kernel, so its noise picks the winner.
+    """
+    node.meta[_WIDE] = True
+
+
+@dataclass
+class _WideChoices:
+    """Inductor's heuristics, or the user's own, with `launch_wide` applied."""
+
+    theirs: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.theirs, name)
+
+    def triton_kernel_kwargs(self, kind: Any, features: Any, groups: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+        arguments = self.theirs.triton_kernel_kwargs(kind, features, groups, arguments)
+        try:
+            origins = [origin for each in features.scheduler_nodes() for origin in each.node.get_origins()]
+            flat = not features.is_reduction() and "y" not in groups[0]
+            if flat and any(_WIDE in origin.meta for origin in origins):
+                return {"fixed_config": FixedTritonConfig(dict(_WIDE_LAUNCH)), **arguments}
+        except Exception as error:
+            warn_once(f"Inductor picks the launch of a loss's gradient, because settling it failed: {error}")
+        return arguments

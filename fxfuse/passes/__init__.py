@@ -1,0 +1,1 @@
+"""What fxfuse does to a model's graphs."""

@@ -1,0 +1,96 @@
+"""Gives attention `is_causal=True` in place of a mask that says the same. This works on the joint graph.
+
+Hugging Face's decoders pass that flag in eager when nothing is padded. While they are traced they build the mask, and
+attention then computes the hidden half too, at twice eager's time. A mask that depends on no input is simply computed
+here and looked at, so it does not matter how the model spells it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxfuse.host import dispatch
+from fxfuse.patterns import nodes
+from fxfuse.patterns.sizes import shape_of, strides_of
+
+_KERNELS = {"cudnn_attention": "attn_bias", "efficient_attention": "attn_bias", "flash_attention_for_cpu": "attn_mask"}
+_MASKS = {f"aten._scaled_dot_product_{op}{way}": mask for op, mask in _KERNELS.items() for way in ("", "_backward")}
+# Ops that give the same bits on every device. A cumsum does so only for integers.
+_EXACT = {
+    *(f"aten.{op}" for op in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge", "where")),
+    *(f"aten.{kind}_{op}" for kind in ("logical", "bitwise") for op in ("and", "or", "not")),
+    *("aten.slice", "aten.select", "aten.index", "aten.cat", "aten.constant_pad_nd", "prims.iota", "prims.device_put"),
+    *(nodes.CAST, *nodes.FILLS),
+}
+_CUDNN_HIDDEN = -65504.0  # what PyTorch makes of a boolean mask's False; for the other kernels it is -inf
+_FLOAT32 = torch.finfo(torch.float32)
+_MAX_BYTES = 256 << 20  # of each tensor that is computed on the host
+
+
+def drop_causal_masks(joint: fx.Graph) -> None:
+    """A forward and its backward share their mask, so both change or neither does."""
+    calls = [node for node in joint.nodes if nodes.name(node) in _MASKS]
+    constants = _constants(joint) if calls else {}
+    is_causal = functools.cache(_is_causal)
+    for call in calls:
+        named, parameter = nodes.arguments(call), _MASKS[nodes.name(call)]
+        mask, scale = constants.get(named[parameter]), 1 if named["scale"] is None else named["scale"]
+        # With the flag a kernel may write its -inf before it scales, so the scale has to be positive, in float32.
+        if mask is None or isinstance(scale, fx.Node) or not _FLOAT32.tiny <= scale <= _FLOAT32.max:
+            continue
+        rows, columns = shape_of(named["query"])[-2], shape_of(named["key"])[-2]
+        hidden = _CUDNN_HIDDEN if "cudnn" in nodes.name(call) else -math.inf
+        if rows == columns and shape_of(mask)[-2:] == (rows, columns) and is_causal(mask, hidden):
+            named |= {parameter: None, "is_causal": True}
+            call.args = tuple(named.values())[: max(len(call.args), list(named).index("is_causal") + 1)]
+            call.kwargs = {name: named[name] for name in call.kwargs}
+
+
+def _constants(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """Maps each node that depends on no input to the first with the same value: every layer converts the mask anew."""
+    first: dict[fx.Node, fx.Node] = {}
+    spellings: dict[str, fx.Node] = {}
+    for node in graph.nodes:
+        if all(arg in first for arg in node.all_input_nodes) and _is_computable(node):
+            spelling = repr((node.target, fx.map_arg((node.args, node.kwargs), first.__getitem__)))
+            first[node] = spellings.setdefault(spelling, node)
+    return first
+
+
+def _is_computable(node: fx.Node) -> bool:
+    counts = nodes.name(node) == "aten.cumsum" and not nodes.dtype_of(node).is_floating_point
+    exact = counts or nodes.name(node) in _EXACT or nodes.is_view(node)
+    return exact and node.meta["val"].untyped_storage().nbytes() <= _MAX_BYTES
+
+
+def _is_causal(mask: fx.Node, hidden: float) -> bool:
+    """Whether it adds 0 up to the diagonal, and -inf or `hidden` past it, for every sequence and head."""
+    if 0 in strides_of(mask)[-2:]:  # it repeats a row or a column, and may be far larger than its storage
+        return False
+    with dispatch.real_tensors():
+        try:
+            bias = _computed(mask)
+        except IndexError:  # the model's own, which it will raise when it runs
+            return False
+        bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride()[:-2])]  # without its repeats
+        future = bias.new_ones(bias.shape[-2:], dtype=torch.bool).triu_(1)
+        return bool(torch.where(future, bias.isneginf() | (bias == bias.new_tensor(hidden)), bias == 0).all())
+
+
+def _computed(constant: fx.Node) -> Tensor:
+    values: dict[fx.Node, Tensor] = {}
+
+    def on_host(arg: Any) -> Any:
+        if isinstance(arg, torch.device):
+            return torch.device("cpu")
+        return values[arg] if isinstance(arg, fx.Node) else arg
+
+    for node in sorted(nodes.ancestors([constant])):
+        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), on_host)
+        values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+    return values[constant]

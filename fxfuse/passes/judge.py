@@ -1,0 +1,118 @@
+"""Decides which regions to take: can they run here, and do they pay?"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuse.failure import Topic, warn_once
+from fxfuse.host import config, inductor
+from fxfuse.ir.extent import ProgramError
+from fxfuse.ir.program import Program
+from fxfuse.kernels.cost import estimate, is_bare
+from fxfuse.kernels.target import Gpu, Layout
+from fxfuse.options import Options
+from fxfuse.patterns.region import Region
+from fxfuse.runtime import device, op
+from fxfuse.runtime.settings import MIN_SPLIT_DEPTH, Settings
+
+
+def layouts(region: Region) -> tuple[Layout, ...]:
+    return tuple(map(Layout.of_example, region.example_inputs))
+
+
+class Judge:
+    """With `gpu`, it judges as if every tensor were on that GPU, and prepares nothing."""
+
+    def __init__(self, options: Options, may_pad: bool = True, gpu: Gpu | None = None) -> None:
+        self.options, self.may_pad, self.gpu = options, may_pad, gpu
+        self.uses_kernels = options.executor != "reference"
+        # A backward is compiled later, but is cached under its forward's key. So it is judged by the same settings.
+        self.settings = Settings.now()
+
+    @property
+    def operator(self) -> Callable[..., Any]:
+        """What stands for a region in the graph."""
+        return op.interpreted if not self.uses_kernels else op.tuned if config.autotunes() else op.fused
+
+    def precision(self, matmul: fx.Node) -> str:
+        """Raises ProgramError if a setting of PyTorch's or of Inductor's rules out every region of this matmul."""
+        if option := config.exacting_option():
+            raise ProgramError(f"Inductor's setting {option} asks for particular bits, which a region would change")
+        return self.settings.precision(matmul.meta["val"].dtype)
+
+    def gpu_for(self, program: Program, where: torch.device) -> Gpu | None:
+        """None for the reference executor. Raises ProgramError if the options or the device rule the Program out."""
+        if program.products and program.precision == "split" and self.options.fp32 == "native":
+            raise ProgramError('the option fp32="native" leaves float32 products to cuBLAS')
+        return (self.gpu or _gpu_of(where)) if self.uses_kernels else None
+
+    def refusal(self, region: Region) -> str | None:
+        program = region.program
+        try:
+            if (gpu := self.gpu_for(program, region.device)) is None:
+                return None
+            cost = estimate(program, layouts(region), region.example_sizes, gpu, region.baseline)
+        except ProgramError as error:
+            return str(error)
+        if self.options.force:
+            return None
+        depth = region.example_inputs[program.products[0].args[0].position].shape[1] if program.products else None
+        if program.precision == "split" and depth is not None and depth < MIN_SPLIT_DEPTH:
+            return f"a float32 product with K = {depth} gains nothing from tensor cores, and would lose its last bits"
+        # Inductor would then copy the operands to pad them, or cuBLAS would take a far slower kernel.
+        unaligned = any(size % 8 for size in (*region.example_sizes[:2], depth or 0))
+        if not region.saves_traffic and program.precision != "split" and not unaligned:
+            return "it would save no memory traffic, as Inductor fuses the same work into its next kernel"
+        if not cost.pays and is_bare(program):
+            return "nothing after it can be fused, and cuBLAS is as fast on the bare product"
+        if not cost.pays:
+            return f"it would not pay: about {cost.ours_us:.0f} us, against Inductor's {cost.inductor_us:.0f} us"
+        return None
+
+    def prepare(self, regions: Sequence[Region]) -> list[str | None]:
+        """Compiles the regions' kernels side by side. Returns, for each region, why it cannot run, or None."""
+        if not self.uses_kernels or self.gpu is not None or not regions:
+            return [None] * len(regions)
+        from fxfuse.runtime import executor  # it needs the CUDA bindings, which only a GPU calls for
+
+        failures: list[str | None] = [None] * len(regions)
+        jobs = {}
+        for i, region in enumerate(regions):
+            with _noting_failure(failures, i):
+                jobs[i] = executor.prepare(region.program, layouts(region), region.example_sizes, _index(region.device))
+        for i, job in jobs.items():
+            with _noting_failure(failures, i):
+                job.result()
+        if first := next(filter(None, failures), None):
+            inductor.keep_out_of_cache()
+            warn_once(Topic("build", f"a region stays with Inductor, because {first}"))
+        return failures
+
+
+@contextlib.contextmanager
+def _noting_failure(failures: list[str | None], index: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        failures[index] = f"its kernels could not be built: {error}"
+
+
+def _index(where: torch.device) -> int:
+    return torch.cuda.current_device() if where.index is None else where.index
+
+
+def _gpu_of(where: torch.device) -> Gpu:
+    if where.type != "cuda" or torch.version.hip:
+        raise ProgramError(f"its tensors are on {where}, and the kernels need an NVIDIA GPU")
+    gpu = device.gpu_of(_index(where))
+    if gpu.refusal:
+        raise ProgramError(gpu.refusal)
+    if missing := device.unavailable():
+        warn_once(f"everything stays with Inductor: {missing}")
+        raise ProgramError(missing)
+    return gpu

@@ -1,0 +1,1 @@
+"""Tells people what was fused, and why not the rest: entries, advice, dumps and their pages."""
