@@ -17,5 +17,6 @@ from fxfuse.passes.fusion import fingerprint
 def masks_alone(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     if mend_masks(gm.graph):
         gm.recompile()
-    patches = config.settings(None, {}, {"joint_custom_pre_pass": drop_causal_masks}, lambda: fingerprint(Options()))
+    patches = config.settings(None, {})
+    config.hang(patches, "joint_custom_pre_pass", drop_causal_masks, lambda: fingerprint(Options()))
     return inductor.compile_graph(gm, example_inputs, patches)

@@ -9,11 +9,12 @@ from typing import Any
 from torch import fx
 from torch.export import ExportedProgram
 
+from fxfuse.failure import tolerated
 from fxfuse.host import config, inductor, tracing
 from fxfuse.options import Options, parse
 from fxfuse.passes.attention import mend_masks
 from fxfuse.passes.causal import drop_causal_masks
-from fxfuse.passes.fusion import contained, fingerprint, fuse, overrides
+from fxfuse.passes.fusion import contained, fingerprint, fuse, overrides, teach_inductor
 from fxfuse.passes.judge import Judge
 from fxfuse.passes.low_memory.rewrite import chunk_heads
 from fxfuse.passes.names import unify_sizes
@@ -54,7 +55,14 @@ def configure(
         "post_grad_custom_pre_pass": functools.partial(fuse, judge=judge, ended_by=GraphBreak.ending(gm)),
     }
     key = functools.partial(fingerprint, ours, judge.settings)
-    return ours, config.settings(mode, theirs | overrides(ours), passes, key)
+    patches = config.settings(mode, theirs | overrides(ours))
+    teach_inductor()
+    with tolerated("a graph stays with Inductor"):
+        hooked = dict(patches)
+        for hook, step in passes.items():
+            config.hang(hooked, hook, step, key)
+        return ours, hooked
+    return ours, patches
 
 
 def _prepare(options: Options, judge: Judge, joint: fx.Graph) -> None:
@@ -75,6 +83,7 @@ def fuse_graph(gm: fx.GraphModule | ExportedProgram, options: Mapping[str, Any] 
     Inductor would decompose it, and has a call of `torch.ops.fxfuse` in place of each region.
     """
     ours, _ = parse(options)
+    teach_inductor()
     fused = tracing.decompose(gm.module() if isinstance(gm, ExportedProgram) else gm)
     fuse(fused.graph, Judge(ours, may_pad=False))
     fused.recompile()

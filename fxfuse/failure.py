@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import logging
 import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 
@@ -33,3 +36,17 @@ class Topic:
 @functools.cache
 def warn_once(message: str | Topic) -> None:
     warnings.warn(f"fxfuse: {message}", FxfuseWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def tolerated(consequence: str, on_failure: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """Turns a failure of ours into a warning. One cause gives one warning, however many things it breaks."""
+    try:
+        yield
+    except FxfuseWarning:  # the user has made our warnings errors
+        raise
+    except Exception as error:
+        logging.getLogger("fxfuse").debug(consequence, exc_info=True)
+        on_failure()
+        cause = f"{type(error).__name__}: {error}"
+        warn_once(Topic(cause, f"{consequence}, because of {cause}"))

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Steps out of the compiler's tracing modes."""
+    from torch._dispatch.python import no_python_dispatcher
+    from torch.utils._python_dispatch import _disable_current_modes
+
     with _disable_current_modes(), no_python_dispatcher():
         yield
 
@@ -21,6 +22,8 @@ def real_tensors() -> Iterator[None]:
 @contextlib.contextmanager
 def fake_tensors(like: Any) -> Iterator[None]:
     """Computes the metadata of new nodes, in the mode of the fake tensor `like`, without adding shape guards."""
+    from torch._dispatch.python import enable_python_dispatcher
+
     mode = like.fake_mode
     with (
         mode,
@@ -30,18 +33,15 @@ def fake_tensors(like: Any) -> Iterator[None]:
         yield
 
 
-class _ChangingResults(TorchDispatchMode):
-    def __init__(self, change: Callable[[str, Any, Any], Any]) -> None:
-        super().__init__()
-        self.change = change
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.change(str(func.overloadpacket), args, func(*args, **(kwargs or {})))
-
-
 def changing_results(change: Callable[[str, Any, Any], Any]) -> contextlib.AbstractContextManager[object]:
     """Passes each operator's name, such as "aten.mm", its arguments and its result through `change`."""
-    return _ChangingResults(change)
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Changing(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return change(str(func.overloadpacket), args, func(*args, **(kwargs or {})))
+
+    return Changing()
 
 
 def rounded(number: float, dtype: torch.dtype) -> float:

@@ -10,9 +10,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import fx
-from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
-from torch._dynamo import config as dynamo_config
-from torch._dynamo import convert_frame, pgo, symbolic_convert
 
 
 @contextlib.contextmanager
@@ -22,6 +19,9 @@ def fresh_dynamo() -> Iterator[None]:
     Dynamo's entries count against a function's limit on recompiles, and cannot be dropped one by one. So a function
     that was compiled before keeps its entries and ours, until they fill half of that limit.
     """
+    from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+    from torch._dynamo import config as dynamo_config
+    from torch._dynamo import convert_frame, pgo
 
     def entries() -> dict[int, tuple[Any, int]]:
         codes = filter(None, (reference() for reference in convert_frame.input_codes.seen))
@@ -43,6 +43,8 @@ def fresh_dynamo() -> Iterator[None]:
 @contextlib.contextmanager
 def watching_breaks(seen: Callable[[str, int, str], None]) -> Iterator[None]:
     """Calls `seen` with the file, line and message of each graph break. Only Dynamo's log has those in loops."""
+    from torch._dynamo import symbolic_convert
+
     log = symbolic_convert.graph_break_log
     level, shown = log.level, log.isEnabledFor(logging.DEBUG)
 

@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import shutil
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import Any
 from unittest import mock
 
 import torch
 from torch import fx
-from torch._functorch import config as autograd_config
-from torch._functorch.aot_autograd import get_aot_compilation_context, make_boxed_func
-from torch._inductor import compile_fx as compiler
-from torch._inductor import config
-from torch._inductor.codecache import FxGraphCache
-from torch._inductor.fx_passes.post_grad import reorder_for_locality, view_to_reshape
-from torch._inductor.virtualized import V
 
-from fxfuse.host.wide import _WIDE, _WideChoices
+from fxfuse.failure import tolerated
+from fxfuse.host import wide
 
 Runner = Callable[[fx.GraphModule, str], Callable[..., Any]]
 _uncacheable = ContextVar("uncacheable", default=False)
+_MAY_CACHE = "Inductor may cache a graph on which a pass failed"
 
 
 def compile_graph(gm: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
     _uncacheable.set(False)
+    inner: dict[str, Any] = {}
+    with tolerated(_MAY_CACHE):
+        from torch._inductor.compile_fx import compile_fx_inner
+
+        inner["inner_compile"] = functools.partial(_compile_one, compile_fx_inner)
     # As config_patches, and not under config.patch, the passes also reach the backward, which compiles later.
-    return compiler.compile_fx(gm, inputs, _compile_one, config_patches=patches)  # type: ignore[return-value]
+    return compile_fx(gm, inputs, config_patches=patches, **inner)  # type: ignore[return-value]
 
 
 def keep_out_of_cache() -> None:
@@ -36,20 +39,29 @@ def keep_out_of_cache() -> None:
     _uncacheable.set(True)
 
 
-def _compile_one(gm: fx.GraphModule, *args: Any, **details: Any) -> Any:
-    wide = any(_WIDE in node.meta for node in gm.graph.nodes)
-    save = FxGraphCache._save_graph
-    with (
-        V.set_choices_handler(cast(Any, _WideChoices(V.choices))) if wide else contextlib.nullcontext(),
-        # Inductor chooses its caches before our pass runs, and nothing can be taken back out of a remote one.
-        mock.patch.object(FxGraphCache, "_save_graph", lambda *entry: _uncacheable.get() or save(*entry)),
-    ):
-        compiled = compiler.compile_fx_inner(gm, *args, **details)
+def _compile_one(inner: Callable[..., Any], gm: fx.GraphModule, *args: Any, **details: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        with tolerated("Inductor picks the launch of a loss's gradient"):
+            stack.enter_context(wide.applied(gm.graph))
+        with tolerated(_MAY_CACHE):
+            stack.enter_context(_saving_only_if_cacheable())
+        compiled = inner(gm, *args, **details)
     # If a joint pass failed, this graph may have been a hit. Without it, AOTAutograd's entry for the pair is void.
     if _uncacheable.get() and (key := getattr(compiled, "_fx_graph_cache_key", None)):
-        shutil.rmtree(FxGraphCache._get_tmp_dir_for_key(key), ignore_errors=True)
+        with tolerated(_MAY_CACHE):
+            from torch._inductor.codecache import FxGraphCache
+
+            shutil.rmtree(FxGraphCache._get_tmp_dir_for_key(key), ignore_errors=True)
     _uncacheable.set(False)
     return compiled
+
+
+def _saving_only_if_cacheable() -> contextlib.AbstractContextManager[object]:
+    """Inductor chooses its caches before our pass runs, and nothing can be taken back out of a remote one."""
+    from torch._inductor.codecache import FxGraphCache
+
+    save = FxGraphCache._save_graph
+    return mock.patch.object(FxGraphCache, "_save_graph", lambda *entry: _uncacheable.get() or save(*entry))
 
 
 def trace_graph(gm: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any], runner: Runner) -> Any:
@@ -58,12 +70,17 @@ def trace_graph(gm: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, An
     `runner` gets each graph as our pass would find it, and "inference", "forward" or "backward". It returns the
     function that stands for the graph.
     """
+    from torch._functorch import config as autograd_config
+    from torch._functorch.aot_autograd import make_boxed_func
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx, fake_tensor_prop
+    from torch._inductor.fx_passes.post_grad import reorder_for_locality, view_to_reshape
 
     def inner(graph: fx.GraphModule, example_inputs: Sequence[Any], **details: Any) -> Any:
         inference = details.get("is_inference", False)
         view_to_reshape(graph)
         with torch.no_grad():
-            compiler.fake_tensor_prop(graph, example_inputs)
+            fake_tensor_prop(graph, example_inputs)
         if inference and config.reorder_for_locality:
             reorder_for_locality(graph.graph)
         kind = "inference" if inference else "backward" if details.get("is_backward") else "forward"
@@ -72,17 +89,20 @@ def trace_graph(gm: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, An
     with autograd_config.patch(
         force_non_lazy_backward_lowering=True, enable_autograd_cache=False, enable_remote_autograd_cache=False
     ):
-        return compiler.compile_fx(gm, inputs, inner_compile=inner, config_patches=patches)
+        return compile_fx(gm, inputs, inner_compile=inner, config_patches=patches)
 
 
 def graph_kind() -> str:
     """Whether the graph that is being compiled is a "forward" or a "backward" one, or else for "inference"."""
+    from torch._functorch.aot_autograd import get_aot_compilation_context
+
     names = "".join(get_aot_compilation_context()[0])
     return next((kind for kind in ("forward", "backward") if kind in names), "inference")
 
 
 def reset_cuda_graphs() -> None:
     if torch.cuda.is_initialized():
-        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+        with tolerated("Inductor's CUDA graphs are not reset"):
+            from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 
-        reset_cudagraph_trees()
+            reset_cudagraph_trees()

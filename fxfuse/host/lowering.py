@@ -6,19 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._inductor import ir, lowering
-from torch._inductor.lowering import fallback_handler, register_lowering
-from torch._inductor.select_algorithm import extern_kernels
-from torch._inductor.virtualized import V
+
+from fxfuse.failure import tolerated
 
 
 def lower_to_row_stride(op: Any) -> None:
     """Makes `op(matrix, pitch)` no kernel of its own: the one that computes the matrix writes it with that stride."""
+    from torch._inductor import ir
+    from torch._inductor.lowering import register_lowering
+
+    restride = ir.ExternKernel.require_exact_strides
 
     def lower(matrix: Any, pitch: int) -> Any:
-        return ir.ExternKernel.require_exact_strides(matrix, [pitch, 1])
+        return restride(matrix, [pitch, 1])
 
-    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+    register_lowering(op, type_promotion_kind=None)(lower)
 
 
 def lower_to_call(operator: Any, function: Callable[..., Any] | None = None) -> None:
@@ -26,6 +28,10 @@ def lower_to_call(operator: Any, function: Callable[..., Any] | None = None) -> 
 
     Its Python code calls `function` instead, if there is one, which saves the dispatcher's round trip through C++.
     """
+    from torch._inductor.lowering import fallback_handler, register_lowering
+    from torch._inductor.select_algorithm import extern_kernels
+    from torch._inductor.virtualized import V
+
     name = operator.name().replace("::", "_")
     if function:
         setattr(extern_kernels, name, function)
@@ -38,10 +44,11 @@ def lower_to_call(operator: Any, function: Callable[..., Any] | None = None) -> 
             outputs = [fallback_handler(single, add_to_fallback_set=False)(*args, **kwargs)]
         else:
             outputs = fallback_handler(operator, add_to_fallback_set=False)(*args, **kwargs)
-        for output in outputs:  # they are new tensors, so aligned even where an input is not
-            V.graph.unaligned_buffers.discard(output.get_name())
-        if function and not (V.graph.cpp_wrapper or V.graph.fx_wrapper):
-            outputs[0].data.data.inputs[0].set_python_kernel_name(f"extern_kernels.{name}")
+        with tolerated("Inductor calls fxfuse's operators the slow way"):
+            for output in outputs:  # they are new tensors, so aligned even where an input is not
+                V.graph.unaligned_buffers.discard(output.get_name())
+            if function and not (V.graph.cpp_wrapper or V.graph.fx_wrapper):
+                outputs[0].data.data.inputs[0].set_python_kernel_name(f"extern_kernels.{name}")
         return outputs
 
 

@@ -8,16 +8,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.fx_passes.post_grad import view_to_reshape
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-    FakeTensorMode,
-)
-from torch.fx.experimental.proxy_tensor import make_fx
 
 
 def decompose(gm: fx.GraphModule, keep: Container[str] = ()) -> fx.GraphModule:
@@ -25,6 +15,11 @@ def decompose(gm: fx.GraphModule, keep: Container[str] = ()) -> fx.GraphModule:
 
     The result is called as `gm` is, and holds the same parameters and buffers. `keep` names operators to leave whole.
     """
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.fx_passes.post_grad import view_to_reshape
+    from torch.fx.experimental.proxy_tensor import make_fx
+
     inputs = gm.graph.find_nodes(op="placeholder")
     attributes = {node: operator.attrgetter(str(node.target))(gm) for node in gm.graph.find_nodes(op="get_attr")}
     state = {node: tensor for node, tensor in attributes.items() if isinstance(tensor, torch.Tensor)}
@@ -60,6 +55,10 @@ def trace_on_fakes(
     function: Callable[..., Any], like: Sequence[torch.Tensor], devices: Sequence[torch.device]
 ) -> fx.GraphModule:
     """The ATen graph of an inference call, on tensors with these layouts and devices. It needs no GPU."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     with mode, enable_python_dispatcher(), torch.no_grad():
         pairs = zip(like, devices, strict=True)
@@ -71,7 +70,9 @@ def trace_on_fakes(
             raise ValueError(message).with_traceback(error.__traceback__) from None
 
 
-def _in_one_fake_mode(inputs: list[Any], state: list[torch.Tensor]) -> tuple[FakeTensorMode, list[Any]]:
+def _in_one_fake_mode(inputs: list[Any], state: list[torch.Tensor]) -> tuple[Any, list[Any]]:
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
     modes = {x.fake_mode for x in inputs if isinstance(x, FakeTensor)}
     if not modes:
         raise ValueError("the graph's inputs carry no meta['val']; trace it with torch.export or make_fx")

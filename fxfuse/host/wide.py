@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch import fx
-from torch._inductor.codegen.triton import FixedTritonConfig
 
-from fxfuse.failure import warn_once
+from fxfuse.failure import tolerated
 
 _WIDE = "fxfuse_wide"
 _WIDE_LAUNCH = {"XBLOCK": 1024, "num_warps": 4, "num_stages": 1}  # eight elements for each thread
@@ -23,6 +23,15 @@ def launch_wide(node: fx.Node) -> None:
     node.meta[_WIDE] = True
 
 
+def applied(graph: fx.Graph) -> contextlib.AbstractContextManager[object]:
+    """Inductor must compile the graph within this."""
+    if not any(_WIDE in node.meta for node in graph.nodes):
+        return contextlib.nullcontext()
+    from torch._inductor.virtualized import V
+
+    return V.set_choices_handler(cast(Any, _WideChoices(V.choices)))
+
+
 @dataclass
 class _WideChoices:
     """Inductor's heuristics, or the user's own, with `launch_wide` applied."""
@@ -34,11 +43,11 @@ class _WideChoices:
 
     def triton_kernel_kwargs(self, kind: Any, features: Any, groups: Any, arguments: dict[str, Any]) -> dict[str, Any]:
         arguments = self.theirs.triton_kernel_kwargs(kind, features, groups, arguments)
-        try:
+        with tolerated("Inductor picks the launch of a loss's gradient"):
+            from torch._inductor.codegen.triton import FixedTritonConfig
+
             origins = [origin for each in features.scheduler_nodes() for origin in each.node.get_origins()]
             flat = not features.is_reduction() and "y" not in groups[0]
             if flat and any(_WIDE in origin.meta for origin in origins):
                 return {"fixed_config": FixedTritonConfig(dict(_WIDE_LAUNCH)), **arguments}
-        except Exception as error:
-            warn_once(f"Inductor picks the launch of a loss's gradient, because settling it failed: {error}")
         return arguments

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from fxfuse.debug import verify
-from fxfuse.failure import FxfuseWarning, warn_once
+from fxfuse.failure import tolerated
 from fxfuse.host import inductor, logs, lowering
 from fxfuse.ir.program import parse
 from fxfuse.options import Options
@@ -34,13 +34,18 @@ from fxfuse.runtime.settings import Settings
 
 log = logging.getLogger("fxfuse")
 
-for _name, _function in op.IMPLEMENTATIONS.items():
-    lowering.lower_to_call(getattr(torch.ops.fxfuse, _name).default, _function)
-for _operator in (verify.verified, chunked):
-    lowering.lower_to_call(_operator)
-lowering.lower_to_row_stride(SPACED)
-
 Observer = Callable[[Sequence[Match]], None]
+
+
+@functools.cache
+def teach_inductor() -> None:
+    """Must come before Inductor looks in its cache, whose code calls the functions that this installs."""
+    with tolerated("Inductor calls fxfuse's operators the slow way"):
+        for name, function in op.IMPLEMENTATIONS.items():
+            lowering.lower_to_call(getattr(torch.ops.fxfuse, name).default, function)
+        for operator in (verify.verified, chunked):
+            lowering.lower_to_call(operator)
+        lowering.lower_to_row_stride(SPACED)
 
 
 def fuse(
@@ -55,9 +60,9 @@ def fuse(
     `kind` and `ended_by` are for reports, as in `describe`. A failure of ours is a warning, and leaves a graph that
     computes what it did before.
     """
-    options, kind = judge.options, kind or inductor.graph_kind()
     with contained():
         remove_marks(graph)
+        options, kind = judge.options, kind or inductor.graph_kind()
         detach_sizes(graph)
         matches, context = match(graph, judge)
         regions = list({id(m.region): m.region for m in matches if m.region and not m.refusal}.values())
@@ -111,17 +116,9 @@ def _announce(report: Report, kind: str) -> None:
     logs.trace_artifact(f"fxfuse_{kind}_report", lambda: str(report))
 
 
-@contextlib.contextmanager
-def contained() -> Iterator[None]:
+def contained() -> contextlib._GeneratorContextManager[None]:
     """Keeps a failure of ours from failing the user's model."""
-    try:
-        yield
-    except FxfuseWarning:  # the user has made our warnings errors
-        raise
-    except Exception as error:
-        log.debug("a pass failed", exc_info=True)
-        inductor.keep_out_of_cache()
-        warn_once(f"a graph stays with Inductor, because a pass failed with {type(error).__name__}: {error}")
+    return tolerated("a pass is skipped", inductor.keep_out_of_cache)
 
 
 def fingerprint(options: Options, settings: Settings | None = None) -> str:

@@ -118,7 +118,7 @@ def test_the_users_own_choice_of_launch_wins(triton_for_the_backward):
 
 
 def test_a_failure_to_settle_the_launch_leaves_it_to_inductor(triton_for_the_backward, monkeypatch):
-    monkeypatch.setattr(wide, "FixedTritonConfig", None)
+    monkeypatch.setattr(wide, "_WIDE_LAUNCH", None)
     with pytest.warns(FxfuseWarning, match="Inductor picks the launch"):
         assert not fixed_blocks(triton_for_the_backward(LOSSES["upcast"]))
 
