@@ -30,6 +30,7 @@ from fxfuse.kernels.tiling import Tiling
 from fxfuse.runtime.timing import device_times
 
 _FAVOURITES, _OTHERS = 7, 1  # tilings of each region: from the top of the present model's ranking, and at random
+_STEP = 1e-4  # in the logarithm of a rate
 _PAUSE = 2e-4  # seconds; these calls take the host a tenth of that
 
 
@@ -90,17 +91,23 @@ def fit(samples: Sequence[Sample]) -> Rates:
     groups = [group for sample in samples if (group := sample.choices())]
     start = np.log(dataclasses.astuple(Rates()))
 
-    def residuals(logarithms: Any) -> Any:
-        rates, parts = Rates(*np.exp(logarithms).tolist()), [(logarithms - start) * 0.03]
+    @functools.lru_cache(maxsize=1)
+    def residuals(*logarithms: float) -> Any:
+        """One column for these rates, then one for a small step in each of them."""
+        steps = np.array(logarithms)[:, None] + _STEP * np.eye(len(start), len(start) + 1, 1)
+        rates, parts = Rates(*np.exp(steps)), [(steps - start[:, None]) * 0.03]
         for group in groups:
-            times = np.array([time for _, time in group])
+            times = np.array([[time] for _, time in group])
             errors = np.log([choice.microseconds(rates) for choice, _ in group] / times)
             weights = (times.min() / times) ** 2
-            level = np.average(errors, weights=weights)
-            parts += [2 * (errors - level) * weights / np.sqrt(weights.sum()), [level]]
+            level = (errors * weights).sum(0, keepdims=True) / weights.sum()
+            parts += [2 * (errors - level) * weights / np.sqrt(weights.sum()), level]
         return np.concatenate(parts)
 
-    solution = least_squares(residuals, start, loss="soft_l1", f_scale=0.05, max_nfev=15).x
+    def slopes(logarithms: Any) -> Any:
+        return (residuals(*logarithms)[:, 1:] - residuals(*logarithms)[:, :1]) / _STEP
+
+    solution = least_squares(lambda x: residuals(*x)[:, 0], start, slopes, loss="soft_l1", f_scale=0.05, max_nfev=12).x
     rates = Rates(*(float(f"{math.exp(logarithm):.3g}") for logarithm in solution))
     losses = [min(g, key=lambda pair: pair[0].microseconds(rates))[1] / min(time for _, time in g) for g in groups]
     print(

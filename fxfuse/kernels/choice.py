@@ -6,15 +6,16 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from fxfuse.ir.extent import ProgramError
+from fxfuse.ir.extent import TILE, ProgramError
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value
 from fxfuse.kernels.budget import Budget, budget, is_element
-from fxfuse.kernels.durations import gemm_us, sweep_us
+from fxfuse.kernels.durations import Alignments, gemm_us, sweep_us
+from fxfuse.kernels.operands import sides
 from fxfuse.kernels.plan import ceil_div
 from fxfuse.kernels.rates import Rates, rates_of
 from fxfuse.kernels.stages import Stages, cut, cut_whole_rows
-from fxfuse.kernels.target import Gpu, Layout
+from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout
 from fxfuse.kernels.tiling import MAX_CLUSTER, Matmul, Schedule, Tiling, candidates
 
 MAX_DIMENSION = 2**30 - 2**16  # positions are 32-bit, a split operand is twice as deep, and tiles overhang the edge
@@ -28,13 +29,30 @@ class Choice:
     schedule: Schedule
     stages: Stages
     budget: Budget
+    alignments: Alignments
 
     def microseconds(self, rates: Rates | None = None) -> float:
         rates = rates or rates_of(self.schedule.gpu)
         assert self.stages.epilogue is not None
+        return gemm_us(self.schedule, self.stages.epilogue, self.budget, self.alignments, rates) + self.sweeps_us(rates)
+
+    @property
+    def straddles(self) -> bool:
+        """Whether an operand or a tile has rows that do not start on lines of L2."""
+        operands = (side.row_alignment for side in sides(self.schedule.matmul, self.schedule.tiling))
+        tiles = (alignment for value, alignment in self.alignments.items() if value.extent == TILE)
+        return min([*operands, *tiles]) < LINE_BYTES
+
+    @property
+    def loads_directly(self) -> bool:
+        """Whether the epilogue waits for loads of a tile, which a stream would have made ahead of time."""
+        assert self.stages.epilogue is not None
+        inputs = (value for value in self.stages.epilogue.values if value.op == "input" and value.extent == TILE)
+        return not set(inputs) <= set(self.budget.streams)
+
+    def sweeps_us(self, rates: Rates) -> float:
         m, n, _ = self.schedule.matmul.shape
-        sweeps = sum(sweep_us(sweep, m, n, rates) for sweep in self.stages.sweeps)
-        return gemm_us(self.schedule, self.stages.epilogue, self.budget, rates) + sweeps
+        return sum(sweep_us(sweep, m, n, self.alignments, rates) for sweep in self.stages.sweeps)
 
 
 def check_limits(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> None:
@@ -53,11 +71,26 @@ def matmul_of(program: Program, layouts: Sequence[Layout]) -> Matmul:
 def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> list[Choice]:
     """The ways to run a lowered Program, fastest first."""
     matmul, choices = matmul_of(program, layouts), []
+    alignments = alignments_of(program, layouts, matmul.shape[:2])
     for tiling in [only] if only else _variants(program, matmul, _with_narrow(program, candidates(matmul, gpu))):
         schedule, stages = Schedule(tiling, matmul, gpu), _stages(program, tiling)
         if stages and stages.epilogue and (fit := budget(schedule, stages.epilogue, layouts)):
-            choices.append(Choice(schedule, stages, fit))
+            choices.append(Choice(schedule, stages, fit, _in_place(alignments, stages)))
     return sorted(choices, key=Choice.microseconds)
+
+
+def alignments_of(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> Alignments:
+    """Of the inputs and the outputs. One whose rows are not contiguous counts as unaligned."""
+    placed = {value: layouts[value.position] for value in program.values if value.op == "input"}
+    placed |= {output.value: Layout(*output.layout(sizes)) for output in program.outputs}
+    return {
+        value: each.row_alignment if each.vectorizable else 1 for value, each in placed.items() if is_element(value)
+    }
+
+
+def _in_place(alignments: Alignments, stages: Stages) -> Alignments:
+    """Adds the tiles that are stored where an output will be."""
+    return {**alignments, **{spill: alignments[output] for spill, output in stages.in_place.items()}}
 
 
 def _stages(program: Program, tiling: Tiling) -> Stages | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,19 +13,23 @@ from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value, dot, rounded, tensor
 from fxfuse.kernels.budget import is_element
-from fxfuse.kernels.choice import check_limits, choose
+from fxfuse.kernels.choice import alignments_of, check_limits, choose
 from fxfuse.kernels.durations import instructions, megabytes, slowest, sweep_us
 from fxfuse.kernels.lowering import lower, with_sums
 from fxfuse.kernels.plan import round_up
 from fxfuse.kernels.rates import Rates, rates_of, speeds_of
 from fxfuse.kernels.stages import cut
-from fxfuse.kernels.target import Gpu, Layout, is_empty
+from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout, is_empty
 
-# A region must win by more than the model can be wrong: these shares of our time, or of that of Inductor's kernels.
-_MARGIN, _UNMEASURED_MARGIN, _TRITON_MARGIN = 0.01, 0.25, 0.15
+# A region must win by more than the model can be wrong. These are shares of our time: where all rows start on lines of
+# L2 and all tiles are streamed; more if not the first; more if not the second; and on a GPU that has not been measured.
+_MARGIN, _STRADDLING_MARGIN, _DIRECT_MARGIN, _UNMEASURED_MARGIN = 0.01, 0.08, 0.12, 0.25
+_TRITON_MARGIN = 0.15  # the share of the time of Inductor's own kernels
+# A loss within either of these is within the noise of timing.
+_NOISE, _NOISE_US = 0.03, 1.5
 # cuBLAS on an H100, in FLOP for each microsecond and multiprocessor.
 _HALF_RATE, _TF32_RATE, _FLOAT_RATE = 6.14e6, 3.14e6, 0.386e6
-_MISALIGNED_SLOWDOWN = 1.25  # Inductor pads the operands, or cuBLAS takes an older kernel
+_UNALIGNED_SLOWDOWN = 1.25  # at least: it takes an older kernel
 # cuBLAS's float32 call is quicker on the host than ours, which a tiny layer's gain on the device does not make up.
 _FLOAT_HOST_US = 5.0
 _HOST_BOUND_US = 100.0  # a longer kernel hides the host's time
@@ -43,6 +47,7 @@ class Estimate:
     ours_us: float
     inductor_us: float
     pays: bool
+    may_lose: bool = False  # by more than noise; a region may neither pay nor lose
 
 
 def estimate(
@@ -53,50 +58,59 @@ def estimate(
     if is_empty(layouts, sizes):
         return Estimate(0, 0, pays=False)
     (m, n), rates = sizes[:2], rates_of(gpu)
-    ours, sweeps = _our_us(program, layouts, m, n, gpu)
-    ours += sum(_TRITON_LAUNCH + 2 * rates.memory * layouts[position].bytes / 1e6 for position in baseline.demanded)
+    ours, sweeps, margin = _our_us(program, layouts, m, n, gpu)
+    ours += sum(_copy_us(layouts[position], 2, rates) for position in baseline.demanded)
     pairs = dict.fromkeys(value.args[:2] for value in program.values if value.op in ("dot", "dot_sum"))
     operands = [(layouts[left.position], layouts[right.position]) for left, right in pairs]
-    cublas = sum(_cublas_us(left, right, program.precision, gpu) for left, right in operands)
+    cublas = sum(_cublas_us(left, right, program.precision, gpu, baseline.aligned) for left, right in operands)
     triton = _triton_us(program, sum(left.dtype.itemsize for left, _ in operands) * m * n / 1e6, m, n, rates)
     if baseline.absorbed:  # it saves a launch, a write and a read
         tiles = megabytes([value for value in program.results if value.extent == TILE], m, n)
         triton = max(0.0, triton - _TRITON_LAUNCH - 2 * rates.memory * tiles)
+    padding = sum(_copy_us(*pair, rates) for pair in zip(layouts, baseline.padding, strict=False) if pair[1])
 
-    margin = max((_MARGIN if speeds_of(gpu).measured else _UNMEASURED_MARGIN) * ours, _TRITON_MARGIN * triton)
-    host = _FLOAT_HOST_US if any(left.dtype == torch.float32 for left, _ in operands) else 0
-    host *= cublas + triton < _HOST_BOUND_US
+    theirs = cublas + triton + padding
+    at_worst = ours + max(margin * ours, _TRITON_MARGIN * (triton + padding))
+    host = _FLOAT_HOST_US * (theirs < _HOST_BOUND_US and any(left.dtype == torch.float32 for left, _ in operands))
     # A gain in the matmul must not hide sweeps that lose to Inductor's: a smaller region would have the gain alone.
-    pays = ours + margin + host < cublas + triton and sweeps < 1.2 * triton + 2 * rates.follow
-    return Estimate(ours, cublas + triton, pays)
+    pays = at_worst + host < theirs and sweeps < 1.2 * triton + 2 * rates.follow
+    return Estimate(ours, theirs, pays, may_lose=at_worst > theirs + max(_NOISE * theirs, _NOISE_US))
 
 
-def _our_us(program: Program, layouts: Sequence[Layout], m: int, n: int, gpu: Gpu) -> tuple[float, float]:
-    """In all, and for the sweeps that follow a matmul."""
+def _copy_us(layout: Layout, passes: int, rates: Rates) -> float:
+    return _TRITON_LAUNCH + passes * rates.memory * layout.bytes / 1e6
+
+
+def _our_us(program: Program, layouts: Sequence[Layout], m: int, n: int, gpu: Gpu) -> tuple[float, float, float]:
+    """In all; for the sweeps that follow a matmul; and the share by which the first may be too low."""
     (lowered, sums), rates = lower(program, len(layouts)), rates_of(gpu)
     read = sum(layouts[operand.position].bytes for value in sums for operand in value.args[:2])
     time = 3 * rates.follow * len(sums) + rates.memory * read / 1e6
+    margin = _MARGIN if speeds_of(gpu).measured else _UNMEASURED_MARGIN
     if not lowered.products:
-        return time + rates.launch + sum(sweep_us(sweep, m, n, rates) for sweep in cut(lowered, 1).sweeps), 0.0
+        alignments = alignments_of(*with_sums(program, layouts, (m, n)), (m, n))
+        sweeps = sum(sweep_us(sweep, m, n, alignments, rates) for sweep in cut(lowered, 1).sweeps)
+        return time + rates.launch + sweeps, 0.0, margin
     choice = choose(*with_sums(program, layouts, (m, n)), gpu)
-    return time + choice.microseconds(), sum(sweep_us(sweep, m, n, rates) for sweep in choice.stages.sweeps)
+    margin += _STRADDLING_MARGIN * choice.straddles + _DIRECT_MARGIN * choice.loads_directly
+    return time + choice.microseconds(), choice.sweeps_us(rates), margin
 
 
-def _cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu) -> float:
+def _cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu, aligned: bool) -> float:
     (m, k), n, dtype = left.shape, right.shape[1], left.dtype
     rates, speeds, work = rates_of(gpu), speeds_of(gpu), 2 * m * n * k / gpu.multiprocessors
     memory = rates.memory_us((left.bytes + right.bytes + m * n * dtype.itemsize) / 1e6)
     if dtype == torch.float32 and precision != "tf32":
         return rates.launch + max(work / _FLOAT_RATE / speeds.float32, memory)
-    floor = rates.launch + max(work / (_HALF_RATE if dtype.itemsize == 2 else _TF32_RATE) / speeds.cublas, memory)
+    floor = max(work / (_HALF_RATE if dtype.itemsize == 2 else _TF32_RATE) / speeds.cublas, memory)
     if not gpu.hopper:
-        return floor
+        return rates.launch + floor
     # Our bare product ties cuBLAS where one of our tiles fits the shape, and cuBLAS has more tiles to choose from.
     bare = Program((Output(rounded(dot(tensor(0, LEFT, dtype), tensor(1, RIGHT, dtype)), dtype), True),), precision)
-    depth = round_up(k, 8)
-    ideal = (Layout((m, k), (depth, 1), dtype), Layout((k, n), (1, depth), dtype))
-    time = min(choose(bare, ideal, gpu).microseconds(), 1.15 * floor)
-    return time * (_MISALIGNED_SLOWDOWN if m > 64 and (n % 8 or k % 8 or (m % 8 and left.strides[0] == 1)) else 1)
+    depth = round_up(k, LINE_BYTES // dtype.itemsize)
+    ideal = (replace(left, strides=(depth, 1), aligned=True), replace(right, strides=(1, depth), aligned=True))
+    time = min(choose(bare, ideal, gpu).microseconds(), 1.15 * (rates.launch + floor))
+    return time if aligned else rates.launch + (time - rates.launch) * _UNALIGNED_SLOWDOWN
 
 
 def _triton_us(program: Program, product_megabytes: float, m: int, n: int, rates: Rates) -> float:

@@ -1,9 +1,13 @@
-"""How long our kernels take, in microseconds."""
+"""How long our kernels take, in microseconds. `rates.py` says what each constant stands for.
+
+Nothing here branches on a rate, so that the fit can pass arrays of them, and try many at once.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from fxfuse.ir.extent import ROW, SCALAR
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.value import Value
 from fxfuse.kernels.budget import Budget, is_element, uses_patches
@@ -11,7 +15,10 @@ from fxfuse.kernels.operands import sides
 from fxfuse.kernels.plan import ceil_div
 from fxfuse.kernels.rates import CACHE_MEGABYTES, Rates
 from fxfuse.kernels.stages import STATE_BYTES, Epilogue, Sweep
+from fxfuse.kernels.target import LINE_BYTES, VECTOR_BYTES
 from fxfuse.kernels.tiling import ROW_BYTES, Schedule
+
+Alignments = Mapping[Value, int]  # the bytes that a tile's rows are aligned to, where that is less than a line of L2
 
 _COSTS = {op.name: op.cost for table in (POINTWISE, REDUCTIONS) for op in table.values()} | {"round": 1, "input": 1}
 _STATE_COSTS = {"ArgMax": 5, "ArgMin": 5, "MaxSumExp": 7, "Moments": 4, "IntegerSum": 3, "Pick": 0.5}
@@ -34,84 +41,145 @@ def slowest(*times: float) -> float:
     return sum(time**6 for time in times) ** (1 / 6)
 
 
-def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, rates: Rates) -> float:
+def _least(a: float, b: float) -> float:
+    return (a + b - abs(a - b)) / 2
+
+
+def _straddling(alignment: int) -> float:
+    """The share of a box's rows that lie across two lines of L2, and so take two requests."""
+    return 1 - alignment / LINE_BYTES
+
+
+def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: Alignments, rates: Rates) -> float:
     tiling, matmul = schedule.tiling, schedule.matmul
     m, n, _ = matmul.shape
     area = tiling.groups * tiling.slabs * 64 * tiling.width / _FULL_TILE
     loop = ceil_div(matmul.blocks, tiling.splits) * _stage_us(schedule, budget, area, rates)
-    work = _epilogue_work(schedule, epilogue, budget, rates)
-    overflow = max(0, work * tiling.j / 2 * 16 / 1024 - _INSTRUCTION_CACHE_KIB)
-    finish = rates.instruction * work * area / tiling.products * (1 + rates.fetch / 10 * min(overflow, 32))
-    held = len(budget.streams) + 2 * bool(epilogue.kept)
-    if held * tiling.chunk_j > 64 and tiling.slabs * tiling.width > 256:  # that leaves an epilogue 48 registers
-        finish *= rates.spill
-    finish += rates.exchange * (tiling.row_ctas > 1)
+    finish = _finish_us(schedule, epilogue, budget, alignments, area, rates)
+
+    def traffic(values: Iterable[Value], penalty: float) -> float:
+        return sum(megabytes([v], m, n) * (1 + penalty * _straddling(alignments.get(v, LINE_BYTES))) for v in values)
+
+    read = traffic((value for value in epilogue.values if value.op == "input" and is_element(value)), rates.overread)
+    written = traffic(epilogue.all_stores, rates.overwrite)
+    # A thread's neighbours are two elements apart, so stores of single elements fill each sector in two halves.
+    for value in (value for value in epilogue.all_stores if alignments.get(value, LINE_BYTES) < VECTOR_BYTES):
+        rate = rates.ragged if tiling.swapped or uses_patches(value, tiling) else rates.halves
+        written = written + rate * megabytes([value], m, n)
+    states = sum(
+        schedule.slots(each.axis) * STATE_BYTES[each.state] * max(each.to.shape(m, n)) for each in epilogue.reductions
+    )
     waves = ceil_div(schedule.tiles, schedule.resident_clusters)
-    inputs = [value for value in epilogue.values if value.op == "input" and is_element(value)]
-    read, written = megabytes(inputs, m, n), megabytes(epilogue.all_stores, m, n)
     if tiling.pingpong:
-        # Two CTAs that share their loads also share each other's stalls.
-        alone = rates.tile + rates.alone * finish * (1 + rates.coupling * (tiling.multicast > 1))
+        # One warpgroup's epilogue runs beside the other's main loop, so only the last is not hidden. Two CTAs that
+        # share their loads also share each other's stalls.
+        alone = rates.alone * finish * (1 + rates.coupling * (tiling.multicast > 1))
         busy = loop + alone + (waves - 1) * slowest(loop + rates.drag * alone, (loop + alone) / 2)
     else:
         # All CTAs reach their epilogues together, and then wait for memory together.
-        busy = waves * (loop + rates.tile) + slowest(waves * finish, rates.burst * written) + rates.wait * read
+        busy = waves * loop + slowest(waves * finish, rates.burst * written) + rates.wait * read
     if tiling.multicast == 1 and not tiling.swapped and tiling.groups * tiling.slabs > 1:
         # Wave by wave, CTAs that read the same operands fall out of step, and find less of them in L2.
-        busy += rates.drift * min((waves - 1) / _DRIFTING_WAVES, 1) * waves * loop * 256 / tiling.width
-    memory = _memory_us(schedule, read + written, rates)
-    packing = sum(rates.follow * sum(s.packed) + rates.memory * s.packing_bytes / 1e6 for s in sides(matmul, tiling))
+        busy = busy + rates.drift * min((waves - 1) / _DRIFTING_WAVES, 1) * waves * loop * 256 / tiling.width
+    memory = _memory_us(schedule, read + written + states / 1e6, rates)
+
+    # A last wave of few tiles leaves memory idle, and the waves before it cannot use that time.
+    last = (schedule.tiles - (waves - 1) * schedule.resident_clusters) / schedule.tiles
+    apart = slowest(busy * (1 - 1 / waves), memory * (1 - last)) + slowest(busy / waves, memory * last)
+    running = rates.tail * apart + (1 - rates.tail) * slowest(busy, memory) + rates.clash * _least(busy, memory)
+    packing = sum(rates.pack * sum(s.packed) + rates.copy * s.packing_bytes / 1e6 for s in sides(matmul, tiling))
     gathering = rates.gather * (tiling.splits > 1) + rates.partial * tiling.gathered_bytes / 1e3
-    launch = rates.launch + rates.pairing * (tiling.multicast > 1)
-    return launch + slowest(busy, memory) + rates.clash * min(busy, memory) + packing + gathering
+    # The sweep's threads merge a column's partial states a few at a time, and there is one for each row of tiles.
+    gathering = gathering + sum(
+        rates.slot * schedule.slots("ROWS") for each in epilogue.reductions if each.axis == "ROWS"
+    )
+    return rates.launch + running + packing + gathering
 
 
 def _memory_us(schedule: Schedule, epilogue_megabytes: float, rates: Rates) -> float:
     weights = sum(right.bytes for right in schedule.matmul.rights) / 1e6
-    time = rates.memory_us(schedule.matmul.left.bytes / 1e6 + weights + epilogue_megabytes)
+    left = schedule.matmul.left.bytes / 1e6
+    operands = left * (1 + rates.across * (schedule.grid[1] > 1)) + weights
+    time = rates.memory * (operands + epilogue_megabytes) + rates.evict * _least(
+        operands + epilogue_megabytes, CACHE_MEGABYTES
+    )
+    if schedule.tiling.swapped and schedule.tiling.splits > 1:
+        time = time * rates.scatter
     if schedule.grid[0] == 1:
         return time
     return time * (rates.reread if schedule.tiling.splits > 1 else 1) + rates.sharing * min(weights, CACHE_MEGABYTES)
 
 
 def _stage_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> float:
+    """One block of K: the slowest of the tensor cores, L2, the CTA's own loads, and their latency."""
     tiling, split = schedule.tiling, schedule.matmul.split
     slabs, b_rows = tiling.groups * tiling.slabs, tiling.width * (2 if split else 1)
-    multiply = rates.multiply * area * (rates.split if split else 1) + rates.turn * split
-    multiply += rates.read * slabs * (64 + b_rows) * ROW_BYTES / 1e3
-    if tiling.portable:
-        a, b = sides(schedule.matmul, tiling)
-        slow_rows = slabs * 64 * (not a.aligned) + b_rows * (not b.aligned)
-        multiply = (
-            multiply * rates.portable + rates.unaligned * slow_rows * ROW_BYTES / 1e3 + rates.latency * bool(slow_rows)
-        )
-    ctas = schedule.clusters * tiling.cluster
     a, b = sides(schedule.matmul, tiling)
-    rows = slabs * 64 * (2 - a.row_alignment / 128) + b_rows * (2 - b.row_alignment / 128) / tiling.multicast
-    cache = rates.cache * ctas * rows * ROW_BYTES / 1e6
-    return slowest(multiply, cache, 0.0016 * rows, rates.latency / (budget.stages - 1))
+    multiply = rates.multiply * area * (rates.split if split else 1) + rates.turn * split
+    multiply = multiply + rates.read * slabs * (64 + b_rows) * ROW_BYTES / 1e3
+    if tiling.portable:
+        slow_rows = slabs * 64 * (not a.aligned) + b_rows * (not b.aligned)
+        slow = rates.unaligned * slow_rows * ROW_BYTES / 1e3 + rates.latency * bool(slow_rows)
+        multiply = multiply * rates.portable + slow
+    a_cost, b_cost = (
+        1 + rates.straddle * _straddling(side.row_alignment) + rates.sector * (side.row_alignment == VECTOR_BYTES)
+        for side in (a, b)
+    )
+    requested = (slabs * 64 * a_cost + b_rows * b_cost / tiling.multicast) * ROW_BYTES / 1e3
+    cache = rates.cache * schedule.clusters * tiling.cluster * requested / 1e3
+    load = rates.load * tiling.stage_bytes(split) / 1e3
+    return slowest(multiply, cache, load, rates.latency / (budget.stages - 1))
 
 
-def _epilogue_work(schedule: Schedule, epilogue: Epilogue, budget: Budget, rates: Rates) -> float:
-    """Instructions for each element."""
+def _finish_us(
+    schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: Alignments, area: float, rates: Rates
+) -> float:
+    """One tile's epilogue, with both warpgroups at work."""
+    tiling, work = schedule.tiling, _epilogue_work(schedule, epilogue, budget, alignments, rates)
+    code_kib = work * tiling.j / 2 * 16 / 1024
+    overflow = _least(code_kib - _least(code_kib, _INSTRUCTION_CACHE_KIB), 32)
+    time = rates.instruction * work * area / tiling.products * (1 + rates.fetch / 10 * overflow)
+    held = len(budget.streams) + 2 * bool(epilogue.kept)
+    if held * tiling.chunk_j > 64 and tiling.slabs * tiling.width > 256:  # that leaves an epilogue 48 registers
+        time = time * rates.spill
+    loaded = [v for v in epilogue.values if v.op == "input" and is_element(v) and v not in budget.streams]
+    time = time + rates.miss * bool(loaded) * tiling.slabs * tiling.j / tiling.chunk_j
+    return time + rates.exchange * (tiling.row_ctas > 1) + rates.merge * len(epilogue.accumulators)
+
+
+def _epilogue_work(
+    schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: Alignments, rates: Rates
+) -> float:
+    """Instructions for each element. A load or a store counts as the instructions that would take as long."""
     tiling, elements = schedule.tiling, [value for value in epilogue.values if is_element(value)]
     work = instructions(elements) + rates.second * bool(epilogue.kept)
     for accumulator in epilogue.accumulators:
         across_lanes = (accumulator.axis == "ROWS") != tiling.swapped and accumulator.state != "Pick"
-        work += _STATE_COSTS.get(accumulator.state, 1) + across_lanes * STATE_BYTES[accumulator.state] * 0.75
+        work = work + _STATE_COSTS.get(accumulator.state, 1) + across_lanes * STATE_BYTES[accumulator.state] * 0.75
     for value in (*filter(is_element, epilogue.all_stores), *(value for value in elements if value.op == "input")):
+        unaligned, size = alignments.get(value, LINE_BYTES) < VECTOR_BYTES, max(4, value.dtype.itemsize)
         if value in budget.streams or (value.op != "input" and uses_patches(value, tiling)):
-            work += rates.store + rates.patch / tiling.chunk_j
+            work = work + rates.patch / tiling.chunk_j + rates.rowwise * unaligned
+        elif value.op == "input":
+            work = work + rates.fetched * size * (1 + rates.single_load * unaligned) / value.extent.span**0.5
         else:
-            work += rates.direct * max(4, value.dtype.itemsize) / value.extent.span**0.5
+            work = work + rates.direct * size * (1 + rates.single_store * unaligned) / value.extent.span**0.5
     return work
 
 
-def sweep_us(sweep: Sweep, m: int, n: int, rates: Rates) -> float:
-    computed = [value for value in sweep.values if value not in sweep.merges]
-    work = 0.0
-    for value in computed:
+def sweep_us(sweep: Sweep, m: int, n: int, alignments: Alignments, rates: Rates) -> float:
+    work, longest = 0.0, 0
+    for value in (value for value in sweep.values if value not in sweep.merges):
         rows, columns = (value.args[0] if value in sweep.reductions else value).extent.shape(m, n)
         work += rows * columns / 1e6 * _COSTS.get(value.op, 0)
-    moved = megabytes([*sweep.loads, *sweep.stores], m, n)
-    return rates.follow + slowest(rates.memory * moved, rates.sweep * work)
+        longest = max(longest, rows * columns)
+    tiles = [value for value in (*sweep.loads, *sweep.stores) if is_element(value)]
+    one_by_one = any(alignments.get(value, LINE_BYTES) < VECTOR_BYTES for value in tiles)
+    # Each pass over a row reads it again, though mostly from L1.
+    passes = bool(tiles) * (bool(sweep.reductions) + any(map(is_element, sweep.stores)))
+    moved = rates.streaming * megabytes([*sweep.loads, *sweep.stores], m, n) * (1 + rates.scalar * one_by_one)
+    # No segment is shared by CTAs, so a few long ones leave most of the GPU idle.
+    serial = rates.serial * longest / 1e3 * (sweep.segment == SCALAR)
+    row = rates.row * passes * n / 1e3 * (1 + rates.scalar * one_by_one) * (sweep.segment == ROW)
+    waits = rates.follow + rates.merging * len(sweep.merges) + rates.sweeping * passes
+    return waits + serial + slowest(row, moved, rates.sweep * work)

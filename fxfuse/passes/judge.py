@@ -11,7 +11,7 @@ from torch import fx
 
 from fxfuse.failure import Topic, warn_once
 from fxfuse.host import config, inductor
-from fxfuse.ir.extent import ProgramError
+from fxfuse.ir.extent import LEFT, ProgramError
 from fxfuse.ir.program import Program
 from fxfuse.kernels.cost import estimate, is_bare
 from fxfuse.kernels.target import Gpu, Layout
@@ -33,6 +33,7 @@ class Judge:
         self.uses_kernels = options.executor != "reference"
         # A backward is compiled later, but is cached under its forward's key. So it is judged by the same settings.
         self.settings = Settings.now()
+        self._losses: dict[object, str | None] = {}  # equal layers ask the same question, which takes about 0.1 s
 
     @property
     def operator(self) -> Callable[..., Any]:
@@ -64,15 +65,17 @@ class Judge:
         depth = region.example_inputs[program.products[0].args[0].position].shape[1] if program.products else None
         if program.precision == "split" and depth is not None and depth < MIN_SPLIT_DEPTH:
             return f"a float32 product with K = {depth} gains nothing from tensor cores, and would lose its last bits"
-        # Inductor would then copy the operands to pad them, or cuBLAS would take a far slower kernel.
-        unaligned = any(size % 8 for size in (*region.example_sizes[:2], depth or 0))
+        unaligned = not region.baseline.aligned or any(region.baseline.padding)  # we may win on the product itself
         if not region.saves_traffic and program.precision != "split" and not unaligned:
             return "it would save no memory traffic, as Inductor fuses the same work into its next kernel"
         if not cost.pays and is_bare(program):
             return "nothing after it can be fused, and cuBLAS is as fast on the bare product"
         if not cost.pays:
             return f"it would not pay: about {cost.ours_us:.0f} us, against Inductor's {cost.inductor_us:.0f} us"
-        return None
+        key = (program, layouts(region), region.baseline, tuple(operand.shape for operand in region.inputs))
+        if key not in self._losses:
+            self._losses[key] = _loss_at_other_sizes(region, gpu)
+        return self._losses[key]
 
     def prepare(self, regions: Sequence[Region]) -> list[str | None]:
         """Compiles the regions' kernels side by side. Returns, for each region, why it cannot run, or None."""
@@ -92,6 +95,19 @@ class Judge:
             inductor.keep_out_of_cache()
             warn_once(Topic("build", f"a region stays with Inductor, because {first}"))
         return failures
+
+
+def _loss_at_other_sizes(region: Region, gpu: Gpu) -> str | None:
+    """A region with dynamic sizes stays in the graph for all of them, so it must not lose at any."""
+    left = next(value.position for value in region.program.values if value.extent == LEFT)
+    for inputs, sizes in region.other_calls():
+        with contextlib.suppress(ProgramError):  # past the kernels' limits
+            cost = estimate(region.program, tuple(map(Layout.of_example, inputs)), sizes, gpu, region.baseline)
+            if cost.may_lose:
+                shape = " x ".join(map(str, (sizes[0], inputs[left].shape[-1], sizes[1])))
+                times = f"about {cost.ours_us:.0f} us, against Inductor's {cost.inductor_us:.0f} us"
+                return f"its sizes are dynamic, and it might lose at {shape}: {times}"
+    return None
 
 
 @contextlib.contextmanager

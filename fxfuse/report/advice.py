@@ -20,6 +20,7 @@ _ADVICE = {
     "need sm_80": "Run on an Ampere GPU or a later one.",
     "NVRTC|driver|could not be built": "Run `fxfuse doctor`, which says what to fix.",
     "not pay": f"Small products gain little, so try a larger batch. {FORCE}",
+    "might lose": f"Bound the size, as in mark_dynamic(x, 0, min=1024), or compile with dynamic=False. {FORCE}",
     "no memory traffic": f"Nothing is lost. {FORCE}",
     'fp32="native"': "Drop that option, allow TF32, or use bfloat16.",
     r"\bsetting\b": "If that setting is not needed here, turn it off. See docs/settings.md.",

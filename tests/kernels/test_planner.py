@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import DEPTH, ProgramError
 from fxfuse.kernels.cost import estimate
 from fxfuse.kernels.frame import Frame
@@ -119,7 +120,7 @@ def test_a_tile_that_inductor_would_not_store_earns_no_credit():
     case = Case("saved_gelu", BF16, (16384, 768, 3072))
     program, inputs = case.build("meta")
     assert pays(case)
-    assert not estimate(program, tuple(map(Layout.of, inputs)), case.sizes, H100, absorbed=True).pays
+    assert not estimate(program, tuple(map(Layout.of, inputs)), case.sizes, H100, Baseline(absorbed=True)).pays
 
 
 def test_an_unmeasured_gpu_takes_only_wide_margins():
