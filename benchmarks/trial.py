@@ -17,7 +17,7 @@ from torch.profiler import ProfilerActivity, profile
 import fxfuse
 from benchmarks import accuracy, inductor
 from benchmarks.case import Case, Workload
-from benchmarks.masks import masks_alone
+from benchmarks.masks import MASKS_ALONE
 from benchmarks.result import Kernel, Result
 from fxfuse.backend import backend
 from fxfuse.runtime import timing
@@ -57,7 +57,7 @@ class Trial:
             # The backend is passed as a function, so that a checkout which is not installed can be measured.
             self.steps = {"fxfuse": self._compiled(backend=backend, options=options), "inductor": self._compiled()}
             if case.whole_model and settings.masks:
-                self.steps["masks"] = self._compiled(backend=masks_alone)
+                self.steps["masks"] = self._compiled(backend=backend, options=MASKS_ALONE)
             if settings.max_autotune:
                 self.steps["max-autotune"] = self._compiled(mode="max-autotune-no-cudagraphs")
             self.result.regions = inductor.count_regions(self.steps["fxfuse"])

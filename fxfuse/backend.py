@@ -1,26 +1,21 @@
-"""The entry points: the torch.compile backend, and the pass alone."""
+"""The entry points: the torch.compile backend, and fusion alone."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
 from torch.export import ExportedProgram
 
-from fxfuse.failure import tolerated
 from fxfuse.host import config, inductor, tracing
-from fxfuse.options import Options, parse
-from fxfuse.passes.attention import mend_masks
-from fxfuse.passes.causal import drop_causal_masks
-from fxfuse.passes.fusion import contained, fingerprint, fuse, overrides, teach_inductor
+from fxfuse.passes.caching import overrides
+from fxfuse.passes.fusion import teach_inductor
+from fxfuse.passes.job import Job
 from fxfuse.passes.judge import Judge
-from fxfuse.passes.low_memory.rewrite import chunk_heads
-from fxfuse.passes.names import unify_sizes
-from fxfuse.passes.one_hot import shorten_sums
-from fxfuse.passes.saving import steer
+from fxfuse.passes.pipeline import Pipeline, parse_options
 from fxfuse.report.entry import GraphBreak
+from fxfuse.report.report import Report
 
 
 def backend(
@@ -39,52 +34,34 @@ backend.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]  # torc
 
 
 def configure(
-    gm: fx.GraphModule, mode: str | None, options: Mapping[str, Any] | None, judge: Judge | None = None
-) -> tuple[Options, dict[str, Any]]:
-    """Readies a graph from Dynamo for Inductor. Returns our options, and Inductor's with our passes among them."""
-    ours, theirs = parse(options, config.option_names())
-    judge = judge or Judge(ours)
-    with contained():
-        unify_sizes(gm)
-        for module in gm.modules():
-            if isinstance(module, fx.GraphModule) and mend_masks(module.graph):
-                module.recompile()
-    passes: dict[str, config.GraphPass] = {
-        "joint_custom_pre_pass": contained()(functools.partial(_prepare, ours, judge)),
-        "joint_custom_post_pass": contained()(steer),
-        "post_grad_custom_pre_pass": functools.partial(fuse, judge=judge, ended_by=GraphBreak.ending(gm)),
-    }
-    key = functools.partial(fingerprint, ours, judge.settings)
+    gm: fx.GraphModule,
+    mode: str | None,
+    options: Mapping[str, Any] | None,
+    judge: Judge | None = None,
+    report: Report | None = None,
+) -> tuple[Pipeline, dict[str, Any]]:
+    """Readies a graph from Dynamo for Inductor. Returns our passes, and Inductor's options with those among them."""
+    ours, theirs = parse_options(options, config.option_names())
     patches = config.settings(mode, theirs | overrides(ours))
+    pipeline = Pipeline(Job(ours, judge or Judge(ours), report, GraphBreak.ending(gm)), gm.graph)
     teach_inductor()
-    with tolerated("a graph stays with Inductor"):
-        hooked = dict(patches)
-        for hook, step in passes.items():
-            config.hang(hooked, hook, step, key)
-        return ours, hooked
-    return ours, patches
-
-
-def _prepare(options: Options, judge: Judge, joint: fx.Graph) -> None:
-    """Runs before Inductor pads a head's matmuls, and respells its softmax and its scatter."""
-    may_reorder_sums = not config.exacting_option()
-    if may_reorder_sums:
-        drop_causal_masks(joint)
-    if options.memory == "low":
-        chunk_heads(joint, judge)
-    if may_reorder_sums:
-        shorten_sums(joint)
+    pipeline.install(patches)
+    pipeline.run("dynamo", gm.graph)
+    for module in gm.modules() if pipeline.job.changes else ():
+        if isinstance(module, fx.GraphModule):
+            module.recompile()
+    return pipeline, patches
 
 
 def fuse_graph(gm: fx.GraphModule | ExportedProgram, options: Mapping[str, Any] | None = None) -> fx.GraphModule:
-    """The pass alone, for inference, on an ATen graph from `torch.export` or `make_fx`.
+    """Fusion alone, for inference, on an ATen graph from `torch.export` or `make_fx`.
 
     Returns a new module that is called as `gm` or its `module()` is, and shares its parameters. It is decomposed as
     Inductor would decompose it, and has a call of `torch.ops.fxfuse` in place of each region.
     """
-    ours, _ = parse(options)
+    ours, _ = parse_options(options)
     teach_inductor()
     fused = tracing.decompose(gm.module() if isinstance(gm, ExportedProgram) else gm)
-    fuse(fused.graph, Judge(ours, may_pad=False))
+    Pipeline(Job(ours, Judge(ours, may_pad=False), kind="inference"), fused.graph).run("final", fused.graph)
     fused.recompile()
     return fused

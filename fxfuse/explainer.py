@@ -15,13 +15,11 @@ from torch import Tensor, fx, nn
 
 from fxfuse.backend import configure
 from fxfuse.host import config, dynamo, inductor
-from fxfuse.options import parse
-from fxfuse.passes.fusion import fuse
 from fxfuse.passes.judge import Judge
 from fxfuse.passes.low_memory.report import describe_chunks
+from fxfuse.passes.pipeline import Pipeline, parse_options
 from fxfuse.patterns import nodes
-from fxfuse.patterns.matcher import Match
-from fxfuse.report.entry import GraphBreak, describe
+from fxfuse.report.entry import GraphBreak
 from fxfuse.report.report import Report
 
 
@@ -38,7 +36,7 @@ def explain(
     so. `judge` replaces the one that `options` imply.
     """
     # A wrong option fails here, and not from deep inside Dynamo.
-    config.checked(None, parse(options, config.option_names())[1])
+    config.checked(None, parse_options(options, config.option_names())[1])
 
     def run(*args: Any, **kwargs: Any) -> Report:
         tracer = Tracer(options, judge)
@@ -63,23 +61,20 @@ class Tracer:
         self.before_read: Callable[[Sequence[Any]], None] = lambda inputs: None  # sees each new graph's inputs
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-        options, patches = configure(gm, None, self.options, self.judge)
+        pipeline, patches = configure(gm, None, self.options, self.judge, self.report)
         self.before_read(example_inputs)
-        runner = functools.partial(self._fuse, self.judge or Judge(options), GraphBreak.ending(gm))
-        return inductor.trace_graph(gm, example_inputs, patches, runner)
+        return inductor.trace_graph(gm, example_inputs, patches, functools.partial(self._finish, pipeline))
 
     def note_break(self, file: str, line: int, message: str) -> None:
         found = GraphBreak.of(file, line, message)
         if all(found.source != known.source for known in self.report.graph_breaks):
             self.report.graph_breaks.append(found)
 
-    def _fuse(self, judge: Judge, ended_by: GraphBreak | None, gm: fx.GraphModule, kind: str) -> Callable[..., Any]:
-        def observe(matches: Sequence[Match]) -> None:
-            self.report.regions.extend(describe(match, kind, judge.gpu, ended_by) for match in matches)
-
+    def _finish(self, pipeline: Pipeline, gm: fx.GraphModule, kind: str) -> Callable[..., Any]:
+        pipeline.job.kind = kind
         for module in gm.modules():
             if isinstance(module, fx.GraphModule):
-                fuse(module.graph, judge, observe, kind, ended_by)
+                pipeline.run("final", module.graph)
                 self.report.regions.extend(describe_chunks(module.graph, kind))
                 module.graph.lint()
                 module.recompile()

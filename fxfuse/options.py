@@ -15,7 +15,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "memory": ("default", "low"),
     "verify": (False, True),
 }
-_NAMES = (*_CHOICES, "dump_dir")
+_NAMES = (*_CHOICES, "disable", "dump_dir")
 VARIABLES = tuple(f"FXFUSE_{name.upper()}" for name in (*_NAMES, "cache_dir", "portable"))
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
@@ -28,10 +28,16 @@ class Options:
     memory: str = "default"  # "low" never lets a training head hold all its logits
     verify: bool = False  # hold every fused call against the reference
     dump_dir: str | None = None  # an absolute path, under which each graph is written out
+    disable: tuple[str, ...] = ()  # the names of passes
 
 
-def parse(given: Mapping[str, Any] | None, others: Collection[str] = ()) -> tuple[Options, dict[str, Any]]:
-    """Splits options into ours and those that `others` names. Any other key is an error."""
+def parse(
+    given: Mapping[str, Any] | None, others: Collection[str] = (), passes: Collection[str] = ()
+) -> tuple[Options, dict[str, Any]]:
+    """Splits options into ours and those that `others` names. Any other key is an error.
+
+    `passes` are the names that `disable` may hold.
+    """
     if not isinstance(given, Mapping | None):
         raise ValueError(f"options must be a dict, not {given!r}")
     for key in given or ():
@@ -44,7 +50,7 @@ def parse(given: Mapping[str, Any] | None, others: Collection[str] = ()) -> tupl
             hint = f" Did you mean {close[0]!r}?" if close else ""
             known = ", ".join(_NAMES) + " and Inductor's options" * bool(others)
             raise ValueError(f"unknown option {key!r}.{hint} fxfuse takes {known}")
-    ours = {}
+    ours: dict[str, Any] = {}
     for key, choices in _CHOICES.items():
         variable = f"FXFUSE_{key.upper()}"
         if key in given:
@@ -56,7 +62,24 @@ def parse(given: Mapping[str, Any] | None, others: Collection[str] = ()) -> tupl
         if value not in choices:
             raise ValueError(f"{where} must be {' or '.join(map(repr, choices))}, not {value!r}")
         ours[key] = choices[choices.index(value)]
+    if "disable" in given:
+        ours["disable"] = _names("option 'disable'", given.pop("disable"), passes)
+    else:
+        ours["disable"] = _names("FXFUSE_DISABLE", os.environ.get("FXFUSE_DISABLE"), passes)
     return Options(**ours, dump_dir=_folder(given.pop("dump_dir", os.environ.get("FXFUSE_DUMP_DIR")))), given
+
+
+def _names(where: str, value: object, passes: Collection[str]) -> tuple[str, ...]:
+    """In one order, so that equal sets share their entries in Inductor's cache."""
+    if value is None or isinstance(value, str):
+        value = [name.strip() for name in (value or "").split(",") if name.strip()]
+    if not isinstance(value, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in value):
+        raise ValueError(f"{where} must be a list of the names of passes, not {value!r}")
+    for name in value:
+        if name not in passes:
+            hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, [*passes], 1))
+            raise ValueError(f"{where} names an unknown pass, {name!r}.{hint} The passes are {', '.join(passes)}")
+    return tuple(sorted(set(value)))
 
 
 def _folder(path: object) -> str | None:

@@ -56,7 +56,7 @@ def matmul_settings():
 
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch):
-    for name in ("EXECUTOR", "FORCE", "FP32", "MEMORY", "VERIFY", "DUMP_DIR"):
+    for name in ("EXECUTOR", "FORCE", "FP32", "MEMORY", "VERIFY", "DISABLE", "DUMP_DIR"):
         monkeypatch.delenv(f"FXFUSE_{name}", raising=False)
     warn_once.cache_clear()
     torch.compiler.reset()

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fxfuse.failure import UsageError
-from fxfuse.options import parse
 from fxfuse.runtime import cache
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -17,8 +16,10 @@ _CHECKED = "The exit status is 1 if a check fails."
 
 
 def _check_variables() -> None:
+    from fxfuse.passes.pipeline import parse_options
+
     try:
-        parse(None)
+        parse_options(None)
     except ValueError as error:
         raise UsageError(str(error)) from error
 

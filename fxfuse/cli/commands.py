@@ -22,8 +22,9 @@ from fxfuse.export.writer import foreign_imports
 from fxfuse.failure import UsageError
 from fxfuse.host import logs
 from fxfuse.kernels.target import H100
-from fxfuse.options import Options, parse
+from fxfuse.options import Options
 from fxfuse.passes.judge import Judge
+from fxfuse.passes.pipeline import parse_options
 from fxfuse.patterns.region import Region
 from fxfuse.report.report import Report
 from fxfuse.runtime import device
@@ -42,7 +43,7 @@ def _report(args: argparse.Namespace) -> Report:
     if no_gpu := why_no_gpu():
         _note(f"{no_gpu} Regions are judged as if on an H100, and the model runs once on the CPU.")
     model, inputs = _instantiate(file, args, "cpu" if no_gpu else "cuda")
-    judge = _AsIfOnH100(parse(options)[0]) if no_gpu else None  # only now: the model may have changed a setting
+    judge = _AsIfOnH100(parse_options(options)[0]) if no_gpu else None  # only now: the model may have changed a setting
     with torch.set_grad_enabled(args.backward), file.blamed("running Model"):
         try:
             return explain_model(model, options=options, judge=judge)(*inputs)
@@ -61,7 +62,7 @@ def bench(args: argparse.Namespace) -> int:
     gpu, exported = device.gpu_of(torch.cuda.current_device()), None
     say(f"{gpu.name}, torch {torch.__version__}. Errors are relative, against float64.")
     if args.export:
-        text, _ = exporter.export(file, model, inputs, parse(options)[0], gpu)
+        text, _ = exporter.export(file, model, inputs, parse_options(options)[0], gpu)
         with file.blamed("building its export"):
             exported = exporter.instantiate(exporter.load(text), model, "cuda", _dtype(args))
     with file.blamed("measuring Model"):
@@ -79,7 +80,7 @@ def export(args: argparse.Namespace) -> int:
         _note(f"{no_gpu} The kernels are planned for an H100.")
     else:
         gpu = device.gpu_of(torch.cuda.current_device())
-    text, report = exporter.export(file, *_instantiate(file, args, "cpu"), parse(options)[0], gpu)
+    text, report = exporter.export(file, *_instantiate(file, args, "cpu"), parse_options(options)[0], gpu)
     try:
         output.write_text(text, encoding="utf-8")
     except OSError as error:

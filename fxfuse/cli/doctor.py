@@ -21,7 +21,8 @@ from fxfuse.ir.extent import LEFT, RIGHT
 from fxfuse.ir.program import Output, Program
 from fxfuse.kernels.planner import plan
 from fxfuse.kernels.target import H100, Gpu, Layout
-from fxfuse.options import VARIABLES, parse
+from fxfuse.options import VARIABLES
+from fxfuse.passes.pipeline import parse_options
 from fxfuse.runtime import cache, device
 
 _SIDE = 256  # of the test kernel's matrices
@@ -73,7 +74,7 @@ def _versions() -> Finding:
 def _options() -> Finding:
     variables = ", ".join(f"{name}={value}" for name, value in os.environ.items() if name.startswith("FXFUSE_"))
     try:
-        options, _ = parse(None)
+        options, _ = parse_options(None)
     except ValueError as error:
         return Finding(variables, f"{error}.")
     for name in [name for name in os.environ if name.startswith("FXFUSE_") and name not in VARIABLES]:

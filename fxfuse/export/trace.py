@@ -15,9 +15,9 @@ from torch.fx.traceback import preserve_node_meta
 from fxfuse.export.remainder import tidy
 from fxfuse.failure import UsageError
 from fxfuse.host import provenance, tracing
-from fxfuse.passes.fusion import fuse
+from fxfuse.passes.job import Job
 from fxfuse.passes.judge import Judge
-from fxfuse.report.entry import describe
+from fxfuse.passes.pipeline import Pipeline
 from fxfuse.report.report import Report
 from fxfuse.runtime import op
 
@@ -135,7 +135,7 @@ def _fuse(gm: fx.GraphModule, judge: Judge, keep: Container[str] = ()) -> tuple[
         fused = tracing.decompose(gm, keep)
     origins = {node: provenance.original_operator(node) for node in fused.graph.nodes}
     report = Report()
-    fuse(fused.graph, judge, lambda found: report.regions.extend(describe(match, "inference") for match in found))
+    Pipeline(Job(judge.options, judge, report, kind="inference"), fused.graph).run("final", fused.graph)
     left = set(fused.graph.nodes)
     return fused, report, set(origins.values()) - {origin for node, origin in origins.items() if node not in left}
 

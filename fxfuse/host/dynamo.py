@@ -78,3 +78,9 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
 def dynamo_example(node: fx.Node) -> object:
     """The fake result of a node in Dynamo's graph."""
     return node.meta.get("example_value")
+
+
+def graphs_in(root: fx.Graph) -> list[fx.Graph]:
+    """A graph from Dynamo, and the bodies of its checkpoints, conditions and other higher-order operators."""
+    modules = root.owning_module.modules() if root.owning_module else ()
+    return [module.graph for module in modules if isinstance(module, fx.GraphModule)]

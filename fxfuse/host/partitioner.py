@@ -5,6 +5,8 @@ from __future__ import annotations
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+_CHECKPOINTED = "fxfuse_checkpointed"
+
 
 def tangents(joint: fx.Graph) -> list[fx.Node]:
     """The gradients that come into a joint graph."""
@@ -12,8 +14,8 @@ def tangents(joint: fx.Graph) -> list[fx.Node]:
 
 
 def is_checkpointed(node: fx.Node) -> bool:
-    """Whether the partitioner has been told either to save the node or to compute it again."""
-    return "recompute" in node.meta
+    """Whether anyone but us has told the partitioner either to save the node or to compute it again."""
+    return bool(node.meta.get(_CHECKPOINTED, "recompute" in node.meta))
 
 
 def is_recomputed(node: fx.Node) -> bool:
@@ -21,6 +23,7 @@ def is_recomputed(node: fx.Node) -> bool:
 
 
 def save_for_backward(node: fx.Node) -> None:
+    node.meta[_CHECKPOINTED] = is_checkpointed(node)
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 

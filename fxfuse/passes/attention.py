@@ -14,15 +14,20 @@ import torch.nn.functional as F
 from torch import fx
 
 from fxfuse.host import dynamo
+from fxfuse.passes.job import Job
 from fxfuse.patterns.sizes import size_of
 
 
-def mend_masks(graph: fx.Graph) -> bool:
+def run(root: fx.Graph, job: Job) -> int:
+    return sum(map(mend_masks, dynamo.graphs_in(root)))
+
+
+def mend_masks(graph: fx.Graph) -> int:
     """Drops the masks that hide nothing, and writes out the last axis of others that repeat along it.
 
-    It works on Dynamo's graph, before attention has chosen its kernel. Returns whether anything changed.
+    It works on Dynamo's graph, before attention has chosen its kernel. Returns how many calls it changed.
     """
-    changed = False
+    changed = 0
     for node in list(graph.nodes):
         if node.target is not F.scaled_dot_product_attention:
             continue
@@ -40,7 +45,7 @@ def mend_masks(graph: fx.Graph) -> bool:
             node.update_arg(3, mended)
         else:
             node.update_kwarg("attn_mask", mended)
-        changed = True
+        changed += 1
     return changed
 
 

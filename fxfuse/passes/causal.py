@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse.host import dispatch
+from fxfuse.passes.job import Job
 from fxfuse.patterns import nodes
 from fxfuse.patterns.sizes import shape_of, strides_of
 
@@ -32,11 +33,16 @@ _FLOAT32 = torch.finfo(torch.float32)
 _MAX_BYTES = 256 << 20  # of each tensor that is computed on the host
 
 
-def drop_causal_masks(joint: fx.Graph) -> None:
+def run(joint: fx.Graph, job: Job) -> int:
+    return drop_causal_masks(joint)
+
+
+def drop_causal_masks(joint: fx.Graph) -> int:
     """A forward and its backward share their mask, so both change or neither does."""
     calls = [node for node in joint.nodes if nodes.name(node) in _MASKS]
     constants = _constants(joint) if calls else {}
     is_causal = functools.cache(_is_causal)
+    dropped = 0
     for call in calls:
         named, parameter = nodes.arguments(call), _MASKS[nodes.name(call)]
         mask, scale = constants.get(named[parameter]), 1 if named["scale"] is None else named["scale"]
@@ -49,6 +55,8 @@ def drop_causal_masks(joint: fx.Graph) -> None:
             named |= {parameter: None, "is_causal": True}
             call.args = tuple(named.values())[: max(len(call.args), list(named).index("is_causal") + 1)]
             call.kwargs = {name: named[name] for name in call.kwargs}
+            dropped += not nodes.name(call).endswith("_backward")
+    return dropped
 
 
 def _constants(graph: fx.Graph) -> dict[fx.Node, fx.Node]:

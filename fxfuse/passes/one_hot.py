@@ -13,15 +13,16 @@ import torch
 from torch import fx
 
 from fxfuse.host import wide
+from fxfuse.passes.job import Job
 from fxfuse.patterns import nodes
 from fxfuse.patterns.sizes import shape_of
 
 aten = torch.ops.aten
 
 
-def shorten_sums(joint: fx.Graph) -> None:
+def run(joint: fx.Graph, job: Job) -> int:
     """Only in the backward: there the forward has checked the indices, and a result may share an input's memory."""
-    backward = nodes.backward_of(joint)
+    backward, shortened = nodes.backward_of(joint), 0
     for total in filter(backward.__contains__, joint.find_nodes(op="call_function", target=aten.sum.dim_IntList)):
         named, rank = nodes.arguments(total), len(shape_of(total))
         if named["keepdim"] and named["dtype"] is None and named["dim"] in ([-1], [rank - 1]):
@@ -31,6 +32,8 @@ def shorten_sums(joint: fx.Graph) -> None:
                         wide.launch_wide(user)
                     total.replace_all_uses_with(short)
                     joint.erase_node(total)
+                    shortened += 1
+    return shortened
 
 
 def _row_sum(node: fx.Node, total: fx.Node) -> fx.Node | None:

@@ -1,4 +1,4 @@
-"""Steers what a training graph saves for its backward. This works on the joint graph, before it is cut in two."""
+"""Has the slices of a product saved for the backward, and not the product. This works on the joint graph."""
 
 from __future__ import annotations
 
@@ -9,33 +9,29 @@ import torch
 from torch import fx
 
 from fxfuse.host import dispatch, partitioner
+from fxfuse.passes.job import Job
 from fxfuse.patterns import nodes
 from fxfuse.patterns.sizes import is_contiguous, shape_of
-from fxfuse.patterns.ties import Tie, find_ties
 
 # An identity that the partitioner neither recomputes nor takes for a view. Inductor's own graphs never hold it.
 _MARK = torch.ops.aten.alias_copy.default
 
 
-def steer(joint: fx.Graph) -> None:
-    tied = [tie.value for tie in find_ties(joint, nodes.outside_forward(joint)) if not _is_recomputed_once(tie)]
-    for node in list(joint.nodes):
-        if nodes.name(node) in nodes.MATMULS and not partitioner.is_checkpointed(node):
-            _save_slices_of_product(node)
-    for value in tied:
-        for node in (value, *filter(nodes.is_item, value.users)):  # a tuple can only be saved through its items
-            partitioner.save_for_backward(node)
+def run(joint: fx.Graph, job: Job) -> int:
+    matmuls = [node for node in joint.nodes if nodes.name(node) in nodes.MATMULS]
+    marks = sum(_save_slices_of_product(node) for node in matmuls if not partitioner.is_checkpointed(node))
+    return marks if partitioner.tangents(joint) else 0  # an inference graph saves nothing
 
 
 def remove_marks(graph: fx.Graph) -> None:
-    """Takes out of a forward graph what `steer` put in."""
+    """Takes out of a forward graph what `run` put in."""
     for mark in graph.find_nodes(op="call_function", target=_MARK):
         if mark.meta.get("fxfuse_mark"):
             mark.replace_all_uses_with(nodes.source(mark))
             graph.erase_node(mark)
 
 
-def _save_slices_of_product(matmul: fx.Node) -> None:
+def _save_slices_of_product(matmul: fx.Node) -> int:
     """The partitioner would save the whole product and slice it again, so the slices could not move onto an operand.
 
     That would cost a gate on two halves its fusion, and so it would every head with an odd vocabulary, because
@@ -51,14 +47,17 @@ def _save_slices_of_product(matmul: fx.Node) -> None:
             break
     readers = [reader for part in parts for reader in nodes.readers(part)]
     if not all(nodes.fuses_producers(reader) or reader.op == "output" for reader in readers):
-        return
+        return 0
     examples = [_example(part) for part in parts]
-    for part, example in zip(parts, examples, strict=True) if all(x is not None for x in examples) else ():
+    if any(example is None for example in examples):
+        return 0
+    for part, example in zip(parts, examples, strict=True):
         with matmul.graph.inserting_after(part):
             mark = matmul.graph.call_function(_MARK, (part,))
         mark.meta = {**part.meta, "val": example, "fxfuse_mark": True}
         partitioner.save_for_backward(mark)
         part.replace_all_uses_with(mark, functools.partial(operator.is_not, mark))
+    return len(parts)
 
 
 def _makes_halves(node: fx.Node) -> bool:
@@ -96,9 +95,3 @@ def _is_part_of(node: fx.Node, whole: fx.Node) -> bool:
     while node is not whole and (nodes.is_view(node) or nodes.is_item(node) or nodes.name(node) in nodes.SLICES):
         node = nodes.source(node)
     return node is whole
-
-
-def _is_recomputed_once(tie: Tie) -> bool:
-    """Whether checkpointing runs both ops again, on one tensor in memory. A custom attention kernel is such a case."""
-    in_memory = not nodes.fuses_producers(tie.test) and tie.value in map(nodes.under_views, tie.test.all_input_nodes)
-    return in_memory and partitioner.is_recomputed(tie.result)

@@ -9,7 +9,7 @@ from html import escape
 
 from fxfuse.report.entry import RegionReport
 from fxfuse.report.outline import Outline, Piece, Row
-from fxfuse.report.report import Report, repeats
+from fxfuse.report.report import Report, html_list, repeats
 
 _ROW, _BOX, _MARGIN, _WIDTH = 26, 20, 44, 620  # pixels
 _CHARACTERS = 77  # that fit a box
@@ -63,6 +63,7 @@ class _GraphPage:
         return "\n".join(
             [
                 f"<h1>fxfuse: {escape(name)}</h1><p>{self.report.summary}.</p>",
+                html_list("Earlier passes", self.report.about_passes()),
                 '<nav><a href="#matmuls">Matmuls</a> <a href="#graph">Graph</a> <a href="#programs">Programs</a></nav>',
                 f'<h2 id="matmuls">Matmuls</h2><table>{"".join(self._summary_rows())}</table>',
                 '<h2 id="graph">Graph</h2><p>Data flows down. Each region has the colour of its Program, and links to '

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
 
 from fxfuse.report.entry import GraphBreak, RegionReport, in_units
@@ -13,10 +13,36 @@ from fxfuse.report.entry import GraphBreak, RegionReport, in_units
 _CELL = 'style="text-align:left;vertical-align:top;padding:4px 10px"'
 
 
+@dataclass(frozen=True)
+class PassReport:
+    """A pass that changed something."""
+
+    name: str
+    graph: str  # the one that it runs on
+    count: int
+    what: str  # what was counted
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.what}: {self.count}"
+
+
 @dataclass(repr=False)
 class Report:
     regions: list[RegionReport] = field(default_factory=list)
     graph_breaks: list[GraphBreak] = field(default_factory=list)
+    passes: list[PassReport] = field(default_factory=list)
+    disabled: tuple[str, ...] = ()  # the passes that the option turns off, and those that need them
+
+    def note(self, change: PassReport) -> None:
+        """A pass has one entry, however many graphs it changed."""
+        for i, known in enumerate(self.passes):
+            if known.name == change.name:
+                self.passes[i] = replace(known, count=known.count + change.count)
+                return
+        self.passes.append(change)
+
+    def about_passes(self) -> list[str]:
+        return [*map(str, self.passes), *(f"{name}: disabled" for name in self.disabled)]
 
     @property
     def summary(self) -> str:
@@ -36,6 +62,8 @@ class Report:
         blocks = [f"fxfuse: {self.summary}"]
         for group in self.groups():
             blocks.append(str(group[0]) + f"\n    {repeats(group)}" * (len(group) > 1))
+        if lines := self.about_passes():
+            blocks.append("\n    ".join(["Passes", *lines]))
         if self.graph_breaks:
             blocks.append("\n    ".join([self._about_breaks, *map(str, self.graph_breaks)]))
         return "\n\n".join(blocks)
@@ -52,19 +80,24 @@ class Report:
                 "<br>".join(map(escape, entry.details())),
             )
             rows.append("<tr>" + "".join(f"<td {_CELL}>{cell}</td>" for cell in cells) + "</tr>")
-        breaks = "".join(f"<li>{escape(str(each))}</li>" for each in self.graph_breaks)
-        footer = f"<p>{self._about_breaks}</p><ul>{breaks}</ul>" if breaks else ""
+        footer = html_list("Passes", self.about_passes()) + html_list(self._about_breaks, self.graph_breaks)
         # The classes keep a notebook from setting what lies between two dollar signs as mathematics.
         body = f"<p><b>fxfuse: {self.summary}</b></p><table>{''.join(rows)}</table>{footer}"
         return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
     def to_json(self) -> str:
         regions, breaks = [entry.to_dict() for entry in self.regions], [vars(each) for each in self.graph_breaks]
-        return json.dumps({"regions": regions, "graph_breaks": breaks}, indent=2)
+        passes = {"passes": [vars(each) for each in self.passes], "disabled": self.disabled}
+        return json.dumps({"regions": regions, "graph_breaks": breaks, **passes}, indent=2)
 
     @property
     def _about_breaks(self) -> str:
         return "Graph breaks. No region crosses one, and matmuls that Dynamo leaves to eager PyTorch are not listed."
+
+
+def html_list(title: str, items: Sequence[object]) -> str:
+    """Nothing, if there are no items."""
+    return f"<p>{title}</p><ul>{''.join(f'<li>{escape(str(item))}</li>' for item in items)}</ul>" if items else ""
 
 
 def repeats(group: Sequence[RegionReport]) -> str:

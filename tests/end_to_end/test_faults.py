@@ -19,7 +19,7 @@ from fxfuse.backend import backend
 from fxfuse.ir import reference
 from fxfuse.ir.program import parse
 from fxfuse.kernels.target import H100
-from fxfuse.passes import fusion
+from fxfuse.passes import fusion, pipeline
 from fxfuse.runtime import cache, device, op
 from tests.support.data import linear
 from tests.support.target import compare
@@ -42,6 +42,7 @@ def step(target, monkeypatch, tmp_path):
     monkeypatch.setenv("FXFUSE_CACHE_DIR", str(tmp_path / "cache"))
     if target.device == "cpu":
         monkeypatch.setattr("fxfuse.patterns.region.Region.device", torch.device("cuda", 0))
+        monkeypatch.setattr(pipeline, "uses_gpu", lambda graph: True)
         for module in (device, executor, executable):
             monkeypatch.setattr(module, "gpu_of", lambda index: H100)
         monkeypatch.setattr(driver, "context", lambda index: SimpleNamespace(identity=None))

@@ -10,7 +10,7 @@ from torch._inductor.utils import fresh_cache, run_and_get_code
 
 from fxfuse import FxfuseWarning
 from fxfuse.backend import backend
-from fxfuse.passes import fusion
+from fxfuse.passes import caching
 from tests.support.data import K, M, N, linear
 from tests.support.target import compare
 
@@ -84,7 +84,7 @@ def test_the_cache_tells_options_and_sources_apart(monkeypatch):
 
     with fresh_cache():
         assert [run(), run(), run(fp32="native")] == [(1, 0), (1, 1), (0, 0)]
-        monkeypatch.setattr(fusion, "_sources", lambda: "edited")
+        monkeypatch.setattr(caching, "_sources", lambda: "edited")
         assert run() == (1, 0)
 
 

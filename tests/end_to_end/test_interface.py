@@ -54,7 +54,7 @@ def test_a_wrong_variable_is_named(monkeypatch):
 def test_inductors_mode_and_options_pass_through():
     gm = torch.fx.symbolic_trace(nn.ReLU())
     ours, theirs = configure(gm, "reduce-overhead", {"force": True, "epilogue-fusion": False})
-    assert ours.force and "force" not in theirs
+    assert ours.job.options.force and "force" not in theirs
     assert (theirs["triton.cudagraphs"], theirs["epilogue_fusion"]) == (True, False)
 
 

@@ -61,7 +61,7 @@ def test_a_forward_sum_of_a_scatter_is_left_alone(train):
         return torch.zeros(8, 16).scatter(1, index, placed).sum(1, keepdim=True)
 
     placed = torch.randn(8, 1, requires_grad=train)
-    compiled = torch.compile(total, backend=Tracer())
+    compiled = torch.compile(total, backend=Tracer({"executor": "reference"}))
     result = compiled(torch.arange(8)[:, None], placed)
     assert torch.equal(result, placed) and result.data_ptr() != placed.data_ptr()
     with pytest.raises(RuntimeError, match="out of bounds"):

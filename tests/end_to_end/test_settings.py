@@ -15,7 +15,7 @@ from fxfuse.debug.numerics import relative_error
 from fxfuse.host.config import autotunes, option_names
 from fxfuse.ir.program import parse
 from fxfuse.options import Options
-from fxfuse.passes import fusion
+from fxfuse.passes import caching, fusion
 from fxfuse.runtime import op, settings
 from tests.kernels.harness import Case
 from tests.support.data import linear
@@ -108,10 +108,10 @@ def test_verify_allows_the_error_of_the_call(matmul_settings, monkeypatch, tmp_p
 
 def test_nvidias_variable_vetoes_tf32(matmul_settings, monkeypatch):
     matmul_settings(fp32_precision="tf32")
-    key = fusion.fingerprint(Options())
+    key = caching.fingerprint(Options())
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     assert decide().program.precision == "split"
-    assert fusion.fingerprint(Options()) != key
+    assert caching.fingerprint(Options()) != key
 
 
 def test_bfx9_stays_with_cublas(monkeypatch):
@@ -130,13 +130,13 @@ def test_bfx9_stays_with_cublas(monkeypatch):
     ],
 )
 def test_a_setting_of_cublas_declines_only_its_dtype(matmul_settings, name, value, declined, reason):
-    key = fusion.fingerprint(Options())
+    key = caching.fingerprint(Options())
     matmul_settings(**{name: value})
     for dtype in (F16, BF16):
         region = decide(dtype)
         assert region.fused == (dtype != declined)
         assert region.fused or (reason in region.reason and "settings.md" in region.advice[0])
-    assert (fusion.fingerprint(Options()) != key) == bool(declined)
+    assert (caching.fingerprint(Options()) != key) == bool(declined)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fxfuse.debug.numerics import relative_error
 from fxfuse.failure import FxfuseWarning
-from fxfuse.passes import saving
+from fxfuse.passes import ties
 from fxfuse.patterns import nodes
 from tests.models import zoo
 from tests.support.data import K, M, N, linear
@@ -144,5 +144,5 @@ def test_an_ordinary_graph_saves_no_more(name, monkeypatch):
 
     model, inputs = ORDINARY[name]()
     with_ties = saved_bytes()
-    monkeypatch.setattr(saving, "find_ties", lambda *graph: [])
+    monkeypatch.setattr(ties, "find_ties", lambda *graph: [])
     assert with_ties == saved_bytes()

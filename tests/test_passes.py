@@ -1,0 +1,144 @@
+"""The list of passes: each can be turned off, fails alone, and shows in reports."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fxfuse
+from fxfuse.backend import backend
+from fxfuse.explainer import Tracer
+from fxfuse.passes import pipeline
+from fxfuse.passes.caching import fingerprint
+from fxfuse.passes.pipeline import parse_options
+from fxfuse.passes.table import NAMES, PASSES
+from tests.support.target import Target
+
+CPU = Target("cpu", {"executor": "reference", "force": True, "shape_padding": False})
+LENGTH, WIDTH = 8, 16
+NEEDED_BY = {"ties": {"saving", "fusion"}, "fusion": {"ties", "saving"}}
+
+
+def everything(x, w, head, other, labels, q):
+    """Each pass finds something to change here, if the sizes of `x` and `labels` vary."""
+    q = F.scaled_dot_product_attention(q, q, q, torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril())
+    q = F.scaled_dot_product_attention(q, q, q, (torch.arange(LENGTH)[:, None] >= 0).expand(LENGTH, LENGTH))
+    rows, labels = x.flatten(0, 1), labels.flatten()
+    gate, up = (rows @ w.T).chunk(2, 1)
+    losses = F.cross_entropy(rows @ head.T, labels) + F.cross_entropy((rows @ other.T).float(), labels)
+    return losses + (F.silu(gate) * up).sum() + (rows @ other.T).tanh().amax(1).sum() + q.sum()
+
+
+def inputs():
+    torch.manual_seed(0)
+    x, q = torch.randn(3, 5, WIDTH), torch.randn(2, 2, LENGTH, WIDTH)
+    w, head, other = (torch.randn(n, WIDTH) / 4 for n in (32, 40, 12))
+    labels = torch.randint(12, (3, 5))
+    for tensor in (x, labels):
+        torch._dynamo.maybe_mark_dynamic(tensor, [0, 1])
+    return [tensor.requires_grad_(tensor.is_floating_point()) for tensor in (x, w, head, other, labels, q)]
+
+
+def gradients(function):
+    given = inputs()
+    return torch.autograd.grad(function(*given), [tensor for tensor in given if tensor.requires_grad])
+
+
+def report_of(**options):
+    """Also checks the gradients."""
+    compiled, tracer = CPU.compile(everything, memory="low", **options)
+    torch.testing.assert_close(gradients(compiled), gradients(everything), atol=1e-4, rtol=1e-4)
+    return tracer.report
+
+
+def names_in(report):
+    return {each.name for each in report.passes}
+
+
+def test_each_pass_shows_in_each_form_of_the_report():
+    report = report_of()
+    assert tuple(each.name for each in report.passes) == NAMES
+    assert json.loads(report.to_json())["passes"] == [vars(each) for each in report.passes]
+    assert all(str(each) in str(report) and str(each) in report._repr_html_() for each in report.passes)
+
+
+def test_a_pass_that_changes_nothing_is_not_shown():
+    x = torch.randn(8, WIDTH)
+    assert names_in(fxfuse.explain(lambda x: (x @ x.T).relu(), options=CPU.options)(x)) == {"fusion"}
+
+
+def test_without_sizes_the_labels_seem_not_to_fit_the_logits():
+    with pytest.warns(fxfuse.FxfuseWarning, match="still holds all its logits"):
+        assert names_in(report_of(disable=["sizes"])) == set(NAMES) - {"sizes", "low_memory", "one_hot"}
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "sizes"])
+def test_a_disabled_pass_takes_with_it_only_those_that_need_it(name):
+    report, off = report_of(disable=[name]), {name, *NEEDED_BY.get(name, ())}
+    assert set(report.disabled) == off and f"{name}: disabled" in str(report)
+    assert names_in(report) == set(NAMES) - off
+
+
+@pytest.mark.parametrize("name", ["causal", "ties"])
+def test_a_pass_that_fails_takes_with_it_only_those_that_need_it(name, monkeypatch):
+    passes = [dataclasses.replace(each, run=lambda *_: 1 / 0) if each.name == name else each for each in PASSES]
+    monkeypatch.setattr(pipeline, "PASSES", passes)
+    with pytest.warns(fxfuse.FxfuseWarning, match=f"the pass '{name}' is skipped.*ZeroDivisionError"):
+        assert names_in(report_of()) == set(NAMES) - {name, *NEEDED_BY.get(name, ())}
+
+
+def test_on_the_cpu_no_pass_changes_a_graph():
+    def graphs(**options):
+        torch.compiler.reset()
+        tracer = Tracer({"shape_padding": False, **options})
+        gradients(torch.compile(everything, backend=tracer))
+        assert not tracer.report.passes
+        return [gm.code for gm in tracer.graphs]
+
+    assert graphs() == graphs(disable=NAMES)
+
+
+def test_on_the_cpu_inductor_gets_its_own_graph():
+    def final_graph(backend):
+        def stop(graph):
+            seen.append(graph.python_code("self").src)
+            raise RuntimeError("seen")  # generating the code would take most of a minute
+
+        seen, options = [], {"post_grad_custom_post_pass": stop, "shape_padding": False}
+        torch.compiler.reset()
+        with pytest.raises(Exception, match="seen"):
+            torch.compile(everything, backend=backend, options=options)(*inputs())
+        return seen[0]
+
+    assert final_graph(backend) == final_graph("inductor")
+
+
+def test_the_variable_and_the_option_say_the_same_and_reach_the_cache_key(monkeypatch):
+    plain, given = (parse_options(options)[0] for options in (None, {"disable": ["causal", "attention"]}))
+    monkeypatch.setenv("FXFUSE_DISABLE", "attention, causal")
+    assert parse_options(None)[0] == given and parse_options({"disable": []})[0] == plain
+    assert fingerprint(given) != fingerprint(plain)
+
+
+def test_a_wrong_name_is_an_error_that_lists_the_names(monkeypatch):
+    with pytest.raises(ValueError, match=f"Did you mean 'causal'. The passes are {', '.join(NAMES)}"):
+        fxfuse.explain(everything, options={"disable": ["casual"]})
+    with pytest.raises(ValueError, match="must be a list"):
+        parse_options({"disable": True})
+    monkeypatch.setenv("FXFUSE_DISABLE", "all")
+    with pytest.raises(ValueError, match="FXFUSE_DISABLE names an unknown pass"):
+        parse_options(None)
+
+
+def test_fuse_graph_obeys_the_option():
+    program = torch.export.export(torch.nn.Linear(WIDTH, WIDTH), (torch.randn(8, WIDTH),))
+    assert "fxfuse" not in fxfuse.fuse_graph(program, {"executor": "reference", "disable": ["fusion"]}).code
+
+
+def test_the_docs_list_each_pass_with_its_graph():
+    text = (Path(__file__).parents[1] / "docs" / "passes.md").read_text()
+    assert re.findall(r"^\| `(\w+)` \| ([\w ]+) \|", text, re.M) == [(each.name, each.graph) for each in PASSES]
