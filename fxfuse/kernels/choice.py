@@ -45,10 +45,10 @@ class Choice:
 
     @property
     def loads_directly(self) -> bool:
-        """Whether the epilogue waits for loads of a tile, which a stream would have made ahead of time."""
+        """Whether the epilogue waits for loads of a wide tile, which a stream would have made ahead of time."""
         assert self.stages.epilogue is not None
         inputs = (value for value in self.stages.epilogue.values if value.op == "input" and value.extent == TILE)
-        return not set(inputs) <= set(self.budget.streams)
+        return not (self.schedule.tiling.swapped or set(inputs) <= set(self.budget.streams))
 
     def sweeps_us(self, rates: Rates) -> float:
         m, n, _ = self.schedule.matmul.shape

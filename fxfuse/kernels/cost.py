@@ -29,7 +29,9 @@ _TRITON_MARGIN = 0.15  # the share of the time of Inductor's own kernels
 _NOISE, _NOISE_US = 0.03, 1.5
 # cuBLAS on an H100, in FLOP for each microsecond and multiprocessor.
 _HALF_RATE, _TF32_RATE, _FLOAT_RATE = 6.14e6, 3.14e6, 0.386e6
-_UNALIGNED_SLOWDOWN = 1.25  # at least: it takes an older kernel
+_FLOAT_ROWS, _FLOAT_CLASH = 32, 0.5  # its lowest float32 tile, which hides only this much of memory behind arithmetic
+_SKINNY, _SKINNY_SLOWDOWN = 32, 1.1  # with so few rows, it reads the weight more slowly than a swapped tile does
+_UNALIGNED_SLOWDOWN = (1.2, 2.0)  # at least, for a skinny product and for any other: it takes an older kernel
 # cuBLAS's float32 call is quicker on the host than ours, which a tiny layer's gain on the device does not make up.
 _FLOAT_HOST_US = 5.0
 _HOST_BOUND_US = 100.0  # a longer kernel hides the host's time
@@ -37,7 +39,10 @@ _TRITON_LAUNCH = 4.0  # microseconds: it overlaps nothing
 _TRITON_INSTRUCTION = 0.036  # microseconds, for a million elements
 _SERIAL_ROWS = 132  # that take as long as one
 _LIBRARY_MATH = 2  # instructions for each of ours
-_TRITON_REDUCTIONS = {"sumexp": 36, "argmax": 24, "argmin": 24, "deviation": 10, "pick": 0}  # instructions
+# Instructions for each element. Triton holds a short row in registers, and loops over a longer one.
+_HELD_COLUMNS = 1024
+_HELD_REDUCTIONS = {"sumexp": 4, "argmax": 12, "argmin": 12, "deviation": 4, "pick": 0}
+_LOOPED_REDUCTIONS = {"sumexp": 36, "argmax": 24, "argmin": 24, "deviation": 10, "pick": 0}
 _CACHED_MEGABYTES = 20  # of a product, which Inductor's next kernel may still find in L2
 _PLAIN = Baseline()
 
@@ -101,7 +106,8 @@ def _cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu, aligned: b
     rates, speeds, work = rates_of(gpu), speeds_of(gpu), 2 * m * n * k / gpu.multiprocessors
     memory = rates.memory_us((left.bytes + right.bytes + m * n * dtype.itemsize) / 1e6)
     if dtype == torch.float32 and precision != "tf32":
-        return rates.launch + max(work / _FLOAT_RATE / speeds.float32, memory)
+        arithmetic = work / _FLOAT_RATE / speeds.float32 * (round_up(m, _FLOAT_ROWS) / m if m > 8 else 1)
+        return rates.launch + max(arithmetic, memory) + _FLOAT_CLASH * min(arithmetic, memory) * (m <= _FLOAT_ROWS)
     floor = max(work / (_HALF_RATE if dtype.itemsize == 2 else _TF32_RATE) / speeds.cublas, memory)
     if not gpu.hopper:
         return rates.launch + floor
@@ -110,7 +116,8 @@ def _cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu, aligned: b
     depth = round_up(k, LINE_BYTES // dtype.itemsize)
     ideal = (replace(left, strides=(depth, 1), aligned=True), replace(right, strides=(1, depth), aligned=True))
     time = min(choose(bare, ideal, gpu).microseconds(), 1.15 * (rates.launch + floor))
-    return time if aligned else rates.launch + (time - rates.launch) * _UNALIGNED_SLOWDOWN
+    slowdown = (_SKINNY_SLOWDOWN if m <= _SKINNY else 1) if aligned else _UNALIGNED_SLOWDOWN[min(m, n, k) > _SKINNY]
+    return rates.launch + (time - rates.launch) * slowdown
 
 
 def _triton_us(program: Program, product_megabytes: float, m: int, n: int, rates: Rates) -> float:
@@ -127,8 +134,10 @@ def _triton_us(program: Program, product_megabytes: float, m: int, n: int, rates
     moved = rates.memory * (passes * read + megabytes([*inputs, *written], m, n))
     # Its math is the library's, and it computes a value again where it applies a reduction of it.
     pointwise = instructions(v for v in program.values if is_element(v) and v.op in POINTWISE) * _LIBRARY_MATH
-    work = pointwise * (2 if reduced and any(map(is_element, program.results)) else 1)
-    work += sum(_TRITON_REDUCTIONS.get(v.op, 2) for v in program.values if v.op in REDUCTIONS and is_element(v.args[0]))
+    looped = n > _HELD_COLUMNS or any(not extent.rows for extent in reduced)
+    work = pointwise * (2 if looped and reduced and any(map(is_element, program.results)) else 1)
+    costs = _LOOPED_REDUCTIONS if looped else _HELD_REDUCTIONS
+    work += sum(costs.get(v.op, 2) for v in program.values if v.op in REDUCTIONS and is_element(v.args[0]))
     # It gives each row of these reductions to one CTA, however few the rows are.
     serial = any(v.op in ("argmax", "argmin", "sumexp") and v.extent == ROW for v in program.values)
     rows = max(m, _SERIAL_ROWS) if serial else m
