@@ -9,17 +9,19 @@ Bounds of every kind of value are float64. NaN stands for "anything, NaN include
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fxfuse.ir.extent import ROW, WHOLE, Extent
+from fxfuse.ir.extent import ROW
 from fxfuse.ir.ops import FLOAT, POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Program
+from fxfuse.ir.reference import Interpreter, dot_sum
 from fxfuse.ir.value import Value
 
 _CHUNK = 1 << 24  # elements of the product that are bounded at a time
@@ -59,92 +61,88 @@ class Range(NamedTuple):
 
 def output_ranges(
     program: Program, inputs: Sequence[Tensor], sizes: Sequence[int]
+) -> Iterator[tuple[int, tuple[slice, ...], Range]]:
+    """Yields an output's number, the index of a part of it, and that part's range. The parts bound the memory used."""
+    if not program.batched:
+        for number, rows, bounds in _by_rows(program, inputs, sizes, ()):
+            yield number, (rows,), bounds
+        return
+    for samples in _chunks(sizes[2], sizes[0] * sizes[1]):
+        some = [tensor[samples] if tensor.dim() == 3 else tensor for tensor in inputs]
+        for number, rows, bounds in _by_rows(program, some, sizes, (samples.stop - samples.start,)):
+            yield number, (samples, rows), bounds
+
+
+def _chunks(count: int, elements_each: int) -> Iterator[slice]:
+    step = max(1, _CHUNK // elements_each)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def _by_rows(
+    program: Program, inputs: Sequence[Tensor], sizes: Sequence[int], samples: tuple[int, ...]
 ) -> Iterator[tuple[int, slice, Range]]:
-    """Yields an output's number, some of its rows, and their range. Rows go in chunks unless they need each other."""
+    """Rows go in chunks, except for the `late` values, which need a reduction over all of them."""
     late: set[Value] = set()
     for value in program.values:
         if late.intersection(value.args) or (not value.extent.rows and any(arg.extent.rows for arg in value.args)):
             late.add(value)
     early = [value for value in program.values if value not in late]
     parts: dict[Value, list[Range]] = {arg: [] for value in late for arg in value.args if arg not in late}
-    step = max(1, _CHUNK // sizes[1])
-    for start in range(0, sizes[0], step):
-        rows = slice(start, min(start + step, sizes[0]))
-        known = _Bounder(program, inputs, sizes, rows).run(early, {}, {*parts, *program.results})
+    for rows in _chunks(sizes[0], sizes[1]):
+        known = _Bounder(program, inputs, sizes, rows, samples).run(early, {}, {*parts, *program.results})
         for value, found in parts.items():
             if value.extent.rows or not found:
                 found.append(known[value])
         for number, value in enumerate(program.results):
-            if value not in late and (value.extent.rows or not start):
+            if value not in late and (value.extent.rows or not rows.start):
                 yield number, rows, known[value]
-    known = {value: Range(*map(torch.cat, zip(*parts.pop(value), strict=True))) for value in list(parts)}
-    rest = [value for value in program.values if value in late]
-    known = _Bounder(program, inputs, sizes, slice(0, sizes[0])).run(rest, known, set(program.results))
-    yield from ((number, slice(0, None), known[value]) for number, value in enumerate(program.results) if value in late)
+    known = {x: Range(*(torch.cat(ends, -2) for ends in zip(*parts.pop(x), strict=True))) for x in list(parts)}
+    rest, rows = [value for value in program.values if value in late], slice(0, sizes[0])
+    known = _Bounder(program, inputs, sizes, rows, samples).run(rest, known, program.results)
+    yield from ((number, rows, known[value]) for number, value in enumerate(program.results) if value in late)
 
 
-class _Bounder:
-    def __init__(self, program: Program, inputs: Sequence[Tensor], sizes: Sequence[int], rows: slice) -> None:
-        self.precision, self.inputs, self.sizes, self.rows = program.precision, inputs, sizes, rows
+class _Bounder(Interpreter[Range]):
+    def __init__(
+        self, program: Program, inputs: Sequence[Tensor], sizes: Sequence[int], rows: slice, samples: tuple[int, ...]
+    ) -> None:
+        super().__init__(inputs, sizes, (rows.stop - rows.start, sizes[1], *samples))
+        self.precision, self.rows = program.precision, rows
 
-    def run(self, values: Sequence[Value], known: dict[Value, Range], keep: set[Value]) -> dict[Value, Range]:
-        last_use = {arg: value for value in values for arg in value.args}
-        for value in values:
-            args = [known[arg] for arg in value.args]
-            known[value] = _maybe_rounded(value, self._apply(value, args)) if args else self._leaf(value)
-            for arg in set(value.args) - keep:
-                if last_use[arg] is value:
-                    del known[arg]
-        return known
-
-    def _leaf(self, value: Value) -> Range:
-        if value.op == "input":
-            exact = self.inputs[value.position][self.rows if value.extent.rows else slice(None)].double()
-            return Range(exact, exact)
-        number = self.sizes[value.position] if value.op == "size" else value.literal
-        exact = torch.tensor([[number]], dtype=torch.float64, device=self.inputs[0].device)
-        exact = exact.float().double() if value.kind == FLOAT else exact
+    def leaf(self, value: Value, tensor: Tensor) -> Range:
+        exact = (tensor[..., self.rows, :] if value.extent.rows else tensor).to(value.dtype).double()
         return Range(exact, exact)
 
-    def _apply(self, value: Value, args: list[Range]) -> Range:
+    def product(self, value: Value, *args: Range) -> Range:
+        left, right = args[0].low, args[1].low
+        depth = left.shape[-1]
         if value.op == "dot":
-            left, right = args[0].low, args[1].low
             base, growth = _PRODUCT[self.precision]
             # Below 1e-34 a split product keeps fewer bits.
-            return _around(left @ right, (left.abs() + 1e-32) @ (right.abs() + 1e-32), base + growth * len(right))
-        if value.op == "dot_sum":
-            return self._dot_sum(value, *args)
-        if value.op in REDUCTIONS:
-            return self._reduce(value, args)
-        pairs = zip(args, value.args, strict=True)
-        return _pointwise(value, [self._spread(each, arg.extent, value.extent) for each, arg in pairs])
-
-    def _dot_sum(self, value: Value, left: Range, right: Range, weights: Range) -> Range:
-        def total(a: Tensor, b: Tensor, scale: Tensor) -> Tensor:
-            if value.extent == ROW:
-                return a @ (b * scale).sum(1, keepdim=True)
-            return (a * scale).sum(0, keepdim=True) @ b
-
-        terms = len(right.low) + self.sizes[1 if value.extent == ROW else 0]
+            return _around(left @ right, (left.abs() + 1e-32) @ (right.abs() + 1e-32), base + growth * depth)
+        weights, terms = args[2], depth + self.sizes[1 if value.extent == ROW else 0]
         doubt = (weights.high - weights.low) / 2 + weights.magnitude * _sum_error(terms)
-        middle = total(left.low, right.low, (weights.low + weights.high) / 2)
-        return _around(middle, total(left.low.abs(), right.low.abs(), doubt), 1)
+        middle = dot_sum(left, right, (weights.low + weights.high) / 2, value.extent)
+        return _around(middle, dot_sum(left.abs(), right.abs(), doubt, value.extent), 1)
 
-    def _spread(self, bounds: Range, source: Extent, to: Extent) -> Range:
-        ends = bounds.ends
-        if source.span not in (WHOLE, to.span):
-            ends = tuple(end.repeat_interleave(source.span // to.span, dim=1) for end in ends)
-        ends = tuple(end.expand(to.shape(self.rows.stop - self.rows.start, self.sizes[1])) for end in ends)
+    def pointwise(self, value: Value, args: list[Range]) -> Range:
+        return _pointwise(value, args)
+
+    def reduce(self, value: Value, source: Range, dim: int, index: list[Range]) -> Range:
+        return _reduction(value, source, dim, index)
+
+    def rounded(self, value: Value, result: Range) -> Range:
+        """A kernel rounds a value to its dtype if it stores it, as it may to pass it to the next stage."""
+        if value.kind != FLOAT:
+            return result
+        low, high = (end.to(value.dtype).double() for end in result)
+        if value.op == "round":
+            return Range(low, high)
+        return Range(torch.minimum(low, result.low), torch.maximum(high, result.high))
+
+    def viewed(self, held: Range, view: Callable[[Tensor], Tensor]) -> Range:
+        ends = [view(end) for end in held.ends]
         return Range(ends[0], ends[-1])
-
-    def _reduce(self, value: Value, args: list[Range]) -> Range:
-        source, to = value.args[0].extent, value.extent
-        index = [self._spread(each, arg.extent, to) for each, arg in zip(args[1:], value.args[1:], strict=True)]
-        if source.rows != to.rows or to.span == WHOLE:
-            return _reduction(value, args[0], 0 if source.rows != to.rows else 1, index)
-        groups = Range(*(end.unflatten(1, (-1, to.span // source.span)) for end in args[0]))
-        index = [Range(low[..., None], high[..., None]) for low, high in index]
-        return Range(*(end[..., 0] for end in _reduction(value, groups, 2, index)))
 
 
 def _around(middle: Tensor, magnitude: Tensor, error: float) -> Range:
@@ -156,14 +154,18 @@ def _sum_error(terms: int) -> float:
     return _SUM + terms * 2.0**-30  # each thread adds its share of the terms one by one
 
 
-def _maybe_rounded(value: Value, bounds: Range) -> Range:
-    """A kernel rounds a value to its dtype if it stores it, as it may to pass it to the next stage."""
-    if value.kind != FLOAT:
-        return bounds
-    low, high = (end.to(value.dtype).double() for end in bounds)
-    if value.op == "round":
-        return Range(low, high)
-    return Range(torch.minimum(low, bounds.low), torch.maximum(high, bounds.high))
+@functools.cache
+def _turning_points(name: str) -> list[float]:
+    """Where an op of one operand turns between rising and falling, as GELU does at -0.75.
+
+    They are found on a grid, so that a new row of the table needs no more. An op is flat where it turns, so the
+    nearest point of the grid is off by far less than _APPROXIMATION.
+    """
+    grid = torch.arange(-16, 16, 2.0**-12, dtype=torch.float64, device="cpu")
+    rise = POINTWISE[name].reference(grid).diff()
+    moving = rise.isfinite() & (rise.abs() > 1e-12)  # less is the rounding noise of a flat tail
+    starts, rising = grid[:-1][moving], rise[moving] > 0
+    return starts[1:][rising[1:] != rising[:-1]].tolist()
 
 
 def _pointwise(value: Value, args: list[Range]) -> Range:
@@ -188,6 +190,10 @@ def _pointwise(value: Value, args: list[Range]) -> Range:
         low, high = torch.minimum(low, sample), torch.maximum(high, sample)
     if value.op in ("sin", "cos"):  # they turn everywhere, and no faster than their operand
         low, high = low - (args[0].high - args[0].low), high + (args[0].high - args[0].low)
+    elif op and op.arity == 1 and value.kind == FLOAT:
+        for point in _turning_points(op.name):
+            sample = at(torch.full_like(low, point).clamp(*args[0]))
+            low, high = torch.minimum(low, sample), torch.maximum(high, sample)
     for bounds, arg in zip(args, value.args, strict=True):
         if arg.kind != FLOAT or value.kind != FLOAT or value.op == "sign":  # these would lose the NaN
             unknown = bounds.low.isnan() | bounds.high.isnan()

@@ -57,14 +57,14 @@ def fault_in(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int], o
     firsts: dict[int, str] = {}
     counts = [0] * len(outputs)
     with torch.no_grad():
-        for number, rows, bounds in output_ranges(program, inputs, sizes):
-            got = outputs[number][rows]
+        for number, part, bounds in output_ranges(program, inputs, sizes):
+            got = outputs[number][part]
             wrong = bounds.excludes(got)
             counts[number] += int(wrong.sum())
             if counts[number] and number not in firsts:
-                row, column = divmod(int(wrong.flatten().byte().argmax()), got.shape[1])
-                value, low, high = (float(tensor[row, column]) for tensor in (got, *bounds))
-                place = f"[{rows.start + row}, {column}]"
+                first = tuple(map(int, torch.unravel_index(wrong.flatten().byte().argmax(), got.shape)))
+                value, low, high = (float(tensor[first]) for tensor in (got, *bounds))
+                place = [*(axis.start + i for axis, i in zip(part, first, strict=False)), first[-1]]
                 firsts[number] = f"at {place} it is {value:.8g}, and the reference allows {low:.8g} to {high:.8g}"
     if not firsts:
         return None

@@ -25,6 +25,8 @@ class _Affine(NamedTuple):
 
 def without_matmul(results: Sequence[Value]) -> list[Value] | None:
     """The same results with no product among their ancestors, or None if any of them needs one."""
+    if any(result.batched for result in results):  # the kernels have no batched dot_sum
+        return None
     changed = ir.transform(results, _collapse)
     if any(value.op == "dot" for value in ir.ancestry(changed)) or len(set(changed)) < len(changed):
         return None

@@ -9,6 +9,10 @@
 
 A call passes a list of 2-D tensors and a list of sizes that starts with M and N, and gets one new 2-D tensor for
 each output.
+
+A batched Program is the same computation on each of B samples, as `torch.vmap` would do it. Nothing is reduced across
+samples. Its sizes start with M, N and B. A value that differs between samples is spelt [B,M,N], [B,1,N] and so on; such
+an input is a 3-D tensor, as is every output. An input that all samples share stays 2-D.
 """
 
 from __future__ import annotations
@@ -38,10 +42,12 @@ class Output:
     value: Value
     padded: bool = False  # rows are a multiple of ROW_PADDING apart, so that an odd width stays aligned
 
-    def layout(self, sizes: Sequence[int]) -> tuple[tuple[int, int], tuple[int, int], torch.dtype]:
+    def layout(self, sizes: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
         """The shape, strides and dtype that every executor gives it."""
         rows, columns = self.value.extent.shape(*sizes[:2])
         pitch = -(-columns // ROW_PADDING) * ROW_PADDING if self.padded else columns
+        if self.value.batched:
+            return (sizes[2], rows, columns), (rows * pitch, pitch, 1), self.value.dtype
         return (rows, columns), (pitch, 1), self.value.dtype
 
 
@@ -59,13 +65,20 @@ class Program:
             raise ProgramError("a region holds one matmul, or two that share their left operand")
         if len(set(self.results)) != len(self.outputs):
             raise ProgramError("a value is returned twice")
+        if self.batched and not all(result.batched for result in self.results):
+            raise ProgramError("one of its results is the same for all samples")
+        if self.batched and any(value.op == "dot_sum" for value in self.values):
+            raise ProgramError("a batched Program holds no dot_sum")
 
     def check_inputs(self, inputs: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
         values = [value for value in self.values if value.op == "input"]
         depth = next((inputs[value.position].shape[-1] for value in values if value.extent == LEFT), 0)
         operands = {LEFT: (sizes[0], depth), RIGHT: (depth, sizes[1])}
+        if self.batched and len(sizes) < 3:
+            raise ValueError("the sizes of a batched Program must start with M, N and B")
         for value in values:
-            wanted, got = operands.get(value.extent) or value.extent.shape(*sizes[:2]), inputs[value.position]
+            matrix, got = operands.get(value.extent) or value.extent.shape(*sizes[:2]), inputs[value.position]
+            wanted = (sizes[2], *matrix) if value.batched else matrix
             if (got.shape, got.dtype) != (wanted, value.dtype):
                 raise ValueError(
                     f"input {value.position} is {got.dtype}{tuple(got.shape)}, and must be {value.dtype}{wanted}"
@@ -74,6 +87,10 @@ class Program:
     @functools.cached_property
     def results(self) -> tuple[Value, ...]:
         return tuple(output.value for output in self.outputs)
+
+    @functools.cached_property
+    def batched(self) -> bool:
+        return any(result.batched for result in self.results)
 
     @functools.cached_property
     def values(self) -> tuple[Value, ...]:
@@ -102,7 +119,7 @@ class Program:
         for value, name in self.names.items():
             operands = " ".join(self.names[arg] for arg in value.args) or repr(value.literal)
             dtype = str(value.dtype).removeprefix("torch.")
-            lines.append(f"  {name} = {value.op} {operands} : {dtype}{value.extent}")
+            lines.append(f"  {name} = {value.op} {operands} : {dtype}{value.axes}")
         returned = (self.names[output.value] + " padded" * output.padded for output in self.outputs)
         return "\n".join([*lines, f"  return {', '.join(returned)}"])
 
@@ -117,10 +134,13 @@ def parse(text: str) -> Program:
             match = _LINE.fullmatch(line)
             if not match or match[2] not in _OPS:
                 raise ValueError(line)
-            name, op, operands, dtype, extent = match.groups()
+            name, op, operands, dtype, axes = match.groups()
             leaf = op in ("input", "size", "constant")
             args = () if leaf else tuple(values[arg] for arg in operands.split())
-            values[name] = intern(op, args, _extent(extent), getattr(torch, dtype), _number(operands) if leaf else None)
+            literal, batched = _number(operands) if leaf else None, op == "input" and axes.startswith("[B,")
+            values[name] = intern(op, args, _extent(axes.replace("[B,", "[")), getattr(torch, dtype), literal, batched)
+            if values[name].axes != axes:
+                raise ValueError(line)
         returned = (item.split() for item in tail.removeprefix("return").split(","))
         outputs = tuple(Output(values[name], flags == ["padded"]) for name, *flags in returned)
         return Program(outputs, head.removeprefix("program "))

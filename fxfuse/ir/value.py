@@ -44,6 +44,7 @@ class Value:
     extent: Extent
     dtype: torch.dtype
     literal: float | None = None  # a constant's value, or the position of an input or a size
+    batched: bool = False  # whether it differs between samples: an input declares this, and its consumers inherit it
 
     @property
     def kind(self) -> str:
@@ -57,30 +58,43 @@ class Value:
 
     def with_args(self, args: Iterable[Value]) -> Value:
         """The same op on other operands of the same extents."""
-        return intern(self.op, tuple(args), self.extent, self.dtype, self.literal)
+        return intern(self.op, tuple(args), self.extent, self.dtype, self.literal, self.batched and not self.args)
+
+    @property
+    def axes(self) -> str:
+        """Its shape as a Program's text spells it, such as [M,1] or [B,1,N]."""
+        return f"[B,{str(self.extent)[1:]}" if self.batched else str(self.extent)
 
     def __repr__(self) -> str:
-        return f"<{self.op} {self.dtype}{self.extent}>"
+        return f"<{self.op} {self.dtype}{self.axes}>"
 
 
 _interned: weakref.WeakValueDictionary[tuple[object, ...], Value] = weakref.WeakValueDictionary()
 
 
-def intern(op: str, args: tuple[Value, ...], extent: Extent, dtype: torch.dtype, literal: float | None = None) -> Value:
+def intern(
+    op: str,
+    args: tuple[Value, ...],
+    extent: Extent,
+    dtype: torch.dtype,
+    literal: float | None = None,
+    batched: bool = False,
+) -> Value:
     """The one Value with these fields. It checks only the dtype: prefer the constructors below."""
     if dtype not in KINDS:
         raise ProgramError(f"{dtype} is not supported")
-    key = (op, tuple(map(id, args)), extent, dtype, repr(literal))  # repr tells -0.0 from 0.0, and equates NaNs
-    return _interned.setdefault(key, Value(op, args, extent, dtype, literal))
+    batched = batched or any(arg.batched for arg in args)
+    key = (op, tuple(map(id, args)), extent, dtype, repr(literal), batched)  # repr tells -0.0 from 0.0; equates NaNs
+    return _interned.setdefault(key, Value(op, args, extent, dtype, literal, batched))
 
 
-def tensor(position: int, extent: Extent, dtype: torch.dtype) -> Value:
-    """An input: a 2-D tensor of the extent's shape, with any strides."""
-    return intern("input", (), extent, dtype, position)
+def tensor(position: int, extent: Extent, dtype: torch.dtype, batched: bool = False) -> Value:
+    """An input, with any strides: a 2-D tensor of the extent's shape, or if `batched`, a 3-D one of B such."""
+    return intern("input", (), extent, dtype, position, batched)
 
 
 def size(position: int) -> Value:
-    """A run-time integer. Positions 0 and 1 are M and N."""
+    """A run-time integer. Positions 0 and 1 are M and N, and in a batched Program position 2 is B."""
     return intern("size", (), SCALAR, torch.int64, position)
 
 
@@ -172,5 +186,5 @@ def transform(roots: Iterable[Value], change: Callable[[Value], Value]) -> list[
 def renumber_inputs(roots: list[Value]) -> tuple[list[Value], list[Value]]:
     """Numbers the inputs in the order that the roots meet them. Returns the new roots, and the old inputs in order."""
     used = [value for value in ancestry(roots) if value.op == "input"]
-    renumbered = {value: tensor(position, value.extent, value.dtype) for position, value in enumerate(used)}
+    renumbered = {value: tensor(i, value.extent, value.dtype, value.batched) for i, value in enumerate(used)}
     return transform(roots, lambda value: renumbered.get(value, value)), used

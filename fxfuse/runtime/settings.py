@@ -68,7 +68,7 @@ def at_call(program: Program, inputs: Sequence[torch.Tensor]) -> Program | None:
     mode = float32_mode()
     if mode == "tf32":
         return dataclasses.replace(program, precision="tf32")
-    may_split = program.precision == "split" or (program.precision == "tf32" and left.shape[1] >= MIN_SPLIT_DEPTH)
+    may_split = program.precision == "split" or (program.precision == "tf32" and left.shape[-1] >= MIN_SPLIT_DEPTH)
     return dataclasses.replace(program, precision="split") if mode == "ieee" and may_split else None
 
 
