@@ -10,7 +10,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
@@ -26,6 +25,8 @@ def examples(size: Any) -> dict[Any, Any]:
 
     One that depends on data has none, and nor has the ragged length of a jagged tensor.
     """
+    import sympy  # slow to import, and a saved program runs without it
+
     known = size.node.shape_env.backed_var_to_val
     values = {symbol: known.get(symbol) for symbol in expression(size).free_symbols}
     return {symbol: sympy.Integer(value) for symbol, value in values.items() if isinstance(value, int | sympy.Integer)}
@@ -40,7 +41,7 @@ def bounds(size: Any) -> dict[Any, tuple[Any, Any]]:
 def guarded_equations(size: Any) -> list[Any]:
     """The two sides of each equation between sizes that the graph of this SymInt already depends on."""
     env = size.node.shape_env
-    return [fact.args for fact in (env.replace(each.expr) for each in env.guards) if isinstance(fact, sympy.Eq)]
+    return [fact.args for fact in (env.replace(each.expr) for each in env.guards) if fact.is_Equality]
 
 
 def guard(size: Any, fact: Any) -> None:
