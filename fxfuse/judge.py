@@ -61,7 +61,7 @@ class Judge:
             return str(error)
         if self.options.force:
             return None
-        depth = region.example_inputs[program.products[0].args[0].position].shape[1] if program.products else None
+        depth = region.example_inputs[program.products[0].args[0].position].shape[-1] if program.products else None
         if program.precision == "split" and depth is not None and depth < MIN_SPLIT_DEPTH:
             return f"a float32 product with K = {depth} gains nothing from tensor cores, and would lose its last bits"
         # Inductor would then copy the operands to pad them, or cuBLAS would take a far slower kernel.

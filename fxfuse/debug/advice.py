@@ -15,7 +15,7 @@ _NOTHING = "There is no remedy: Inductor takes the rest."
 # The first pattern that a reason matches gives its advice.
 _ADVICE = {
     "starts a region|earlier region|later matmul|through ops outside it|that held it|nothing reads|is empty": "",
-    "Inductor can compute it|the bare product": "",
+    "Inductor can compute it|Inductor finishes|the bare product": "",
     "tensors are on": 'Move the model to an NVIDIA GPU. options={"executor": "reference"} shows the regions anywhere.',
     "need sm_80": "Run on an Ampere GPU or a later one.",
     "NVRTC|driver|could not be built": "Run `fxfuse doctor`, which says what to fix.",
@@ -23,7 +23,7 @@ _ADVICE = {
     "no memory traffic": f"Nothing is lost. {FORCE}",
     'fp32="native"': "Drop that option, allow TF32, or use bfloat16.",
     r"\bsetting\b": "If that setting is not needed here, turn it off. See docs/settings.md.",
-    "batch of matmuls": "If this is attention, call F.scaled_dot_product_attention, which has a fused kernel.",
+    "across samples|some of the leading axes": "Put the axes that are kept first, and those that are reduced last.",
     "not in the table": 'Use ops from the tables in docs/patterns.md, or see "Adding an op" there.',
     r"torch\.\w+.* is not supported|not supported on": "Compute it in float32, bfloat16 or float16.",
     "in place": "Move the in-place change after the matmul's consumers, or make it out of place.",

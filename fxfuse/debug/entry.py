@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Container
 from dataclasses import dataclass, field, fields
@@ -80,7 +81,7 @@ class RegionReport:
     ops: tuple[str, ...]  # the Program's pointwise ops and reductions, in order
     program: Program | None
     paired: bool = False  # whether it is the second product of an earlier entry's Program
-    batch: int | str = 1  # how many products of that shape, where each has its own right operand
+    batch: int | str = 1  # how many products of that shape, if the matmul is a batch that does not fold into M
     stops: tuple[Stop, ...] = ()
     graph_break: GraphBreak | None = None  # one that the product, or a pointwise function of it, has to cross
     advice: tuple[str, ...] = ()
@@ -113,7 +114,9 @@ class RegionReport:
         assert stages.epilogue is not None
         moved = [value for value in stages.epilogue.stores if value not in lowered.results]
         moved += [value for sweep in stages.sweeps for value in sweep.loads if value.op != "input"]
-        ours = sum(value.dtype.itemsize for value in moved if value.extent == TILE) * self.sizes[0] * self.sizes[1]
+        ours = sum(value.dtype.itemsize for value in moved if value.extent == TILE) * _elements(
+            self.program, self.sizes
+        )
         return max(0, self.spared_bytes - ours)
 
     @property
@@ -131,6 +134,8 @@ class RegionReport:
         if self.program is not None:
             products = {0: "no matmul", 1: "matmul", 2: "two matmuls"}[len(self.program.products)]
             lines.append(f"{'fused' if self.fused else 'found'}: {' > '.join([products, *self.ops])}")
+            if self.program.batched and self.batch == 1:
+                lines.append("cut into {2} samples, each {0} x {1}".format(*self.sizes))
         if self.paired and self.fused:
             return [*lines, "shares the region of an earlier matmul with the same input"]
         if self.stages:
@@ -165,7 +170,7 @@ def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBr
     """The graph must still have its old nodes. `ended_by` is the break at the graph's end, if there is one."""
     node, region, fused = match.matmul, match.region, match.refusal is None
     left, right = [shape_of(arg) for arg in node.args if isinstance(arg, fx.Node) and nodes.is_tensor(arg)][-2:]
-    batch, m = (1, product(left[:-1])) if region or len(left) == 2 else left[:2]
+    batch, m = (1, product(left[:-1])) if len(left) == 2 or (region and region.batch == 1) else left[:2]
     found = region.stops.items() if region else ()
     stops = tuple(dict.fromkeys(Stop(nodes.name(user), source_of(user), reason) for user, reason in found))
     returned, gathered = _fate(node, region.members if region else ()) if graph != "backward" else (False, False)
@@ -226,12 +231,17 @@ def _gpu_for(where: torch.device) -> Gpu:
     return H100 if gpu.refusal else gpu
 
 
+def _elements(program: Program, sizes: tuple[int, ...]) -> int:
+    """Of the product, in all samples."""
+    return math.prod(sizes[: 3 if program.batched else 2])
+
+
 def _spared_bytes(region: Region) -> int:
     """Inductor writes each product and reads it back at least once. One that the region stores is still written."""
     stored = sum(nodes.name(result.node) in (*nodes.MATMULS, *nodes.SLICES, "getitem") for result in region.results)
     if stored == len(region.results) or not region.saves_traffic:
         return 0
-    size = region.example_sizes[0] * region.example_sizes[1] * nodes.dtype_of(region.matmuls[0]).itemsize
+    size = _elements(region.program, region.example_sizes) * nodes.dtype_of(region.matmuls[0]).itemsize
     return max(0, 2 * (len(region.program.products) or 1) - stored) * size
 
 

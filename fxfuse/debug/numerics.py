@@ -17,7 +17,7 @@ from fxfuse.torch_internals import changing_results
 
 SPLIT_ERROR = 2.0**-19  # the relative error that a split float32 product may have
 
-_MATMULS = {"aten.linear", "aten.matmul", "aten.addmm", "aten.mm", "aten.bmm"}
+_MATMULS = {"aten.linear", "aten.matmul", "aten.addmm", "aten.mm", "aten.bmm", "aten.baddbmm"}
 _NEAR_TIES = 1e-3  # the share of indices that may tip even where none of eager's does
 _CHUNK = 1 << 24  # elements converted to float64 at a time
 _FEW = 64  # with this many elements, two equally good results differ by 2x less than once in a million
@@ -75,7 +75,7 @@ def split_allowance(run_exact: Callable[[], Tensor]) -> float:
     seeds = itertools.count(1)  # of each product's noise, so that the caller's generator is left alone
 
     def disturb(name: str, args: Any, result: Any) -> Any:
-        if name not in _MATMULS or _is_batch(args[1]):
+        if name not in _MATMULS:
             return result
         generator = torch.Generator(result.device).manual_seed(next(seeds))
         noise = torch.randn(result.shape, generator=generator, dtype=result.dtype, device=result.device)
@@ -84,11 +84,6 @@ def split_allowance(run_exact: Callable[[], Tensor]) -> float:
     with changing_results(disturb):
         disturbed = run_exact()
     return relative_error(disturbed, run_exact())
-
-
-def _is_batch(operand: Tensor) -> bool:
-    """Whether a right operand holds several matrices, as attention's does. Such products are never split."""
-    return any(operand.size(i) > 1 and operand.stride(i) for i in range(operand.dim() - 2))
 
 
 def _floor(result: Tensor) -> float:

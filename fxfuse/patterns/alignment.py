@@ -7,6 +7,8 @@ tensor, the kernel writes it with gaps between the rows.
 
 from __future__ import annotations
 
+import itertools
+
 import torch
 from torch import Tensor, fx
 
@@ -34,6 +36,9 @@ inductor.lower_to_row_stride(SPACED)
 
 def aligned(operand: Operand, may_pad: bool) -> Operand:
     """The operand, from where it is cheapest to read. A matrix that cannot be aligned keeps Inductor's padded copy."""
+    if (uncut := _uncut(operand)) is not operand:
+        better = aligned(uncut, may_pad)
+        return Operand(better.node, operand.shape, better.steps + operand.steps[len(uncut.steps) :])
     inner = _under_padding(operand)
     if inner is not None and all(_is_aligned(pitch, operand.dtype) for pitch in _pitches(inner)):
         return Operand.of(inner)
@@ -43,7 +48,7 @@ def aligned(operand: Operand, may_pad: bool) -> Operand:
 
 def spared_passes(operand: Operand, better: Operand) -> int:
     """How many times Inductor would go over an operand's memory only to pad it, where a region reads `better`."""
-    inner = _under_padding(operand)
+    inner = _under_padding(_uncut(operand))
     if inner is None or better == operand:
         return 0
     source = nodes.under_views(inner)
@@ -88,6 +93,18 @@ def before_padding(node: fx.Node) -> fx.Node | None:
     if named["value"] != 0 or not all(isinstance(width, int) and width >= 0 for width in widths) or any(widths[::2]):
         return None
     return nodes.source(node)
+
+
+def _uncut(operand: Operand) -> Operand:
+    """The matrix as it was before it was cut into samples. Any other operand is returned as it is."""
+    if len(operand.shape) != 3 or len(shape_of(operand.node)) != 2:
+        return operand
+    matrix = Operand.of(operand.node)
+    for step in itertools.takewhile(lambda step: step[0] is torch.ops.aten.slice.Tensor, operand.steps):
+        _, axis, start, end, stride = step
+        shape = (*matrix.shape[:axis], (end - start + stride - 1) // stride, *matrix.shape[axis + 1 :])
+        matrix = Operand(matrix.node, shape, (*matrix.steps, step))
+    return matrix
 
 
 def _under_padding(operand: Operand) -> fx.Node | None:

@@ -1,11 +1,12 @@
-"""Frames: how the axes of a tensor in the graph lie on the rows and columns of the product.
+"""Frames: how the axes of a tensor in the graph lie on the samples, rows and columns of the product.
 
 Each axis of the tensor is a list of factors, outermost first, like the digits of a number. One step along a factor
-moves `step` rows or columns. A [B*S, G*g] product viewed as [B, S, G, g] has the frame
+moves `step` samples, rows or columns. A [B*S, G*g] product viewed as [B, S, G, g] has the frame
 
     [M: size B, step S]  [M: size S, step 1]  [N: size G, step g]  [N: size g, step 1]
 
-Views only regroup and reorder factors, so any chain of them can be followed.
+Views only regroup and reorder factors, so any chain of them can be followed. Only a batched region has factors
+along the samples. There, M and N are those of one sample.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ from typing import NamedTuple
 from fxfuse.ir.extent import WHOLE, Extent, ProgramError
 from fxfuse.patterns.sizes import Shape, Size, product, quotient
 
-ROWS, COLUMNS, REPEAT = "M", "N", ""  # along a REPEAT factor, which `expand` makes, the value does not change
+SAMPLES, ROWS, COLUMNS = "B", "M", "N"
+REPEAT = ""  # along such a factor, which `expand` makes, the value does not change
 
 
 class Factor(NamedTuple):
@@ -37,6 +39,32 @@ class Factor(NamedTuple):
 Axis = tuple[Factor, ...]
 
 
+class Uncuttable(Exception):
+    """A cut does not fit the views of the product. This ends the whole attempt, where a ProgramError stops one node."""
+
+
+class Cut(NamedTuple):
+    """Takes each run of `length` adjacent rows, or columns, of a plain product for one of `count` samples."""
+
+    along: str
+    count: Size
+    length: Size
+
+    @property
+    def total(self) -> Size:
+        return product((self.count, self.length))
+
+    def apply(self, factor: Factor) -> Axis:
+        if factor.along != self.along or quotient(self.length, factor.reach) is not None:
+            return (factor,)
+        if (step := quotient(factor.step, self.length)) is not None:
+            return (Factor(SAMPLES, factor.size, step),)
+        inner = quotient(self.length, factor.step)
+        if inner is None or (outer := quotient(factor.size, inner)) is None:
+            raise Uncuttable("it regroups elements across the samples of the product")
+        return Factor(SAMPLES, outer, 1), factor._replace(size=inner)
+
+
 def merged(factors: Iterable[Factor]) -> Axis:
     """The shortest spelling of an axis: neighbours that continue each other are one factor, and size 1 is none."""
     result: list[Factor] = []
@@ -54,8 +82,8 @@ class Frame:
     axes: tuple[Axis, ...]
 
     @staticmethod
-    def of_product(m: Size, n: Size) -> Frame:
-        return Frame((merged([Factor(ROWS, m, 1)]), merged([Factor(COLUMNS, n, 1)])))
+    def of_product(m: Size, n: Size, b: Size = 1) -> Frame:
+        return Frame((merged([Factor(SAMPLES, b, 1), Factor(ROWS, m, 1)]), merged([Factor(COLUMNS, n, 1)])))
 
     @property
     def factors(self) -> list[Factor]:
@@ -81,6 +109,9 @@ class Frame:
                     raise ProgramError("it regroups elements across the rows and columns of the product")
             axes.append(tuple(axis))
         return Frame(tuple(axes))
+
+    def cut(self, cut: Cut) -> Frame:
+        return Frame(tuple(merged(part for factor in axis for part in cut.apply(factor)) for axis in self.axes))
 
     def permute(self, order: Iterable[int]) -> Frame:
         return Frame(tuple(self.axes[axis] for axis in order))
@@ -110,10 +141,11 @@ class Frame:
         taken = (Factor(along, size, product(repeats[i + 1 :])) for i, size in enumerate(repeats))
         return Frame(tuple(merged(next(taken) if f.along == REPEAT else f for f in axis) for axis in self.axes))
 
-    def fills(self, extent: Extent, m: Size, n: Size) -> bool:
-        """Whether the tensor meets each element of the extent once, repeats aside."""
-        rows, columns = (self.along(name) for name in (ROWS, COLUMNS))
-        return _spans(rows, 1 if extent.rows else m, m) and _spans(columns, extent.span or n, n)
+    def fills(self, extent: Extent, m: Size, n: Size, b: Size = 1) -> bool:
+        """Whether the tensor meets each element of the extent once in each sample, repeats aside."""
+        samples, rows, columns = (self.along(name) for name in (SAMPLES, ROWS, COLUMNS))
+        in_a_sample = _spans(rows, 1 if extent.rows else m, m) and _spans(columns, extent.span or n, n)
+        return in_a_sample and _spans(samples, 1, b)
 
     def along(self, name: str) -> list[Factor]:
         return outermost_first(factor for factor in self.factors if factor.along == name)
@@ -126,7 +158,7 @@ class Frame:
 
 
 def outermost_first(factors: Iterable[Factor]) -> list[Factor]:
-    """Sorts factors of the rows, or of the columns. Of any two, one's step divides the other's."""
+    """Sorts factors that lie along one axis of the product. Of any two, one's step divides the other's."""
     factors = list(factors)
     return sorted(factors, key=lambda a: -sum(quotient(a.step, b.step) is not None for b in factors))
 

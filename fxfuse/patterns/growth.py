@@ -10,8 +10,8 @@ from torch import fx
 from fxfuse.ir import idioms
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import LEFT, RIGHT, TILE, ProgramError
-from fxfuse.patterns import nodes, reductions, slices
-from fxfuse.patterns.frame import Frame
+from fxfuse.patterns import nodes, reductions, samples, slices
+from fxfuse.patterns.frame import Cut, Frame
 from fxfuse.patterns.matmul import Matmul
 from fxfuse.patterns.order import REACH, Order
 from fxfuse.patterns.pointwise import lift_pointwise, lift_view, read_outside
@@ -33,7 +33,10 @@ class Context:
 
 
 class Growth:
-    """One scan from the first of `matmuls`. `veto` may refuse a node by giving a reason."""
+    """One scan from the first of `matmuls`. `veto` may refuse a node by giving a reason.
+
+    `cut` divides the product into samples as soon as it has the cut's size, which may be only after a slice.
+    """
 
     def __init__(
         self,
@@ -41,10 +44,14 @@ class Growth:
         matmuls: Sequence[Matmul],
         veto: Callable[[fx.Node], str | None] = lambda node: None,
         halves: bool = False,
+        cut: Cut | None = None,
     ) -> None:
         first = matmuls[0]
-        self.context, self.matmuls, self.veto, self.halves = context, matmuls, veto, halves
-        self.scope = Scope(context.order, context.symbols, context.tied, first.node, [first.m, first.n])
+        self.context, self.matmuls, self.veto, self.halves, self.cut = context, matmuls, veto, halves, cut
+        sizes = [first.m, first.n] if first.b == 1 else [first.m, first.n, first.b]
+        self.scope = Scope(context.order, context.symbols, context.tied, first.node, sizes, batched=first.b != 1)
+        self._first_cut = cut if samples.begin(self.scope, cut) else None
+        self._unsliced = (self.scope.m, self.scope.n, self.scope.b)
         self.members: dict[fx.Node, None] = {}
         self.roots: list[fx.Node] = []  # the members that stand for a product
         self.was_halved = False
@@ -96,6 +103,8 @@ class Growth:
             raise ProgramError("it starts a region of its own" if name in nodes.MATMULS else "it is not in the table")
         if node in order.claimed:
             raise ProgramError("it belongs to an earlier region")
+        if not scope.unfinished.keys().isdisjoint(node.all_input_nodes):
+            raise ProgramError("it follows a reduction that Inductor finishes, across the samples")
         if self._downstream.intersection(order.needs(node)):
             raise ProgramError("its other operand depends on this region, through ops outside it")
         if len(self.members) >= MAX_NODES or len(scope.loaded) >= MAX_INPUTS:
@@ -127,10 +136,15 @@ class Growth:
 
     def _product(self, matmul: Matmul) -> Placed:
         scope, first = self.scope, self.matmuls[0]
-        if matmul is not first and (scope.sizes[:2] != [first.m, first.n] or self.members.keys() & matmul.node.args):
+        sliced = (scope.m, scope.n, scope.b) != self._unsliced
+        if matmul is not first and (sliced or self.members.keys() & matmul.node.args):
             raise ProgramError("it cannot be computed together with the first product")
-        frame = Frame.of_product(matmul.m, matmul.n).reshape(shape_of(matmul.node))
-        value = ir.dot(scope.input(first.left, LEFT), scope.input(matmul.right, RIGHT))
+        frame = Frame.of_product(matmul.m, matmul.n, matmul.b).reshape(shape_of(matmul.node))
+        left, right = first.left, matmul.right
+        if cut := self._first_cut:
+            frame = frame.cut(cut)
+            left, right = samples.cut_operand(left, LEFT, cut), samples.cut_operand(right, RIGHT, cut)
+        value = ir.dot(scope.input(left, LEFT), scope.input(right, RIGHT))
         if matmul.alpha != 1:
             value = idioms.apply("mul", value, matmul.alpha)
         if matmul.bias is not None:
@@ -149,6 +163,8 @@ class Growth:
         if any(self._downstream.intersection(part.all_input_nodes) for part in parts):
             raise ProgramError("the bounds of the slice depend on this region")
         lifted = slices.lift_slices(scope, tensor, self.halves)
+        if self.cut and samples.begin(scope, self.cut):
+            lifted = {node: samples.cut_placed(scope, placed, self.cut) for node, placed in lifted.items()}
         scope.placed.clear()
         self.members.update(dict.fromkeys(tensor.users))
         self.roots = list(lifted)
@@ -159,7 +175,7 @@ class Growth:
         """A consumer of two products goes to the later one. The earlier would keep both alive, and so on for more."""
         for arg in node.all_input_nodes:
             rival = self._follows.get(arg)
-            whole = product((self.scope.m, self.scope.n))
+            whole = product((self.scope.b, self.scope.m, self.scope.n))
             if rival is not None and product(shape_of(arg)) == whole and self._is_tile(node):
                 self.rivals.append(rival)
                 raise ProgramError("it also reads a later matmul, whose region can take it")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,7 +12,10 @@ from torch import fx
 
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import TILE, WHOLE, ProgramError
+from fxfuse.ir.ops import REDUCTIONS
+from fxfuse.ir.value import Value
 from fxfuse.patterns import nodes, reductions
+from fxfuse.patterns.frame import COLUMNS, Uncuttable
 from fxfuse.patterns.growth import Context, Growth
 from fxfuse.patterns.matmul import Matmul, recognise
 from fxfuse.patterns.order import Order
@@ -19,6 +24,9 @@ from fxfuse.patterns.sizes import Symbols
 from fxfuse.patterns.ties import find_ties
 
 _DECLINED = "a region that held it was declined"
+MAX_CUTS = 4  # the ways of cutting one product into samples that are tried
+
+_Close = Callable[[Growth], "Region | None"]
 
 
 class Judge(Protocol):
@@ -48,7 +56,7 @@ def match(graph: fx.Graph, judge: Judge) -> tuple[list[Match], Context]:
     matches: dict[fx.Node, Match] = {}
     for node in found:
         try:
-            context.matmuls[node] = recognise(node)
+            context.matmuls[node] = recognise(node, context.order)
         except ProgramError as error:
             matches[node] = Match(node, None, str(error))
     for node, matmul in context.matmuls.items():
@@ -64,9 +72,8 @@ def _choose(context: Context, matmul: Matmul, judge: Judge) -> Match:
     largest, first_refusal, offered = None, None, set()
     try:
         precision = judge.precision(matmul.node)
-        for growth in _candidates(context, matmul):
-            region = close(growth, precision, judge.may_pad)
-            if region.program in offered or not _hangs_together(growth, region):
+        for region in _candidates(context, matmul, lambda growth: _closed(growth, precision, judge.may_pad)):
+            if region is None or region.program in offered:
                 continue
             offered.add(region.program)
             if (refusal := judge.refusal(region)) is None:
@@ -77,24 +84,74 @@ def _choose(context: Context, matmul: Matmul, judge: Judge) -> Match:
     return Match(matmul.node, largest, first_refusal or "nothing reads its result")
 
 
-def _candidates(context: Context, matmul: Matmul) -> Iterator[Growth]:
+def _closed(growth: Growth, precision: str, may_pad: bool) -> Region | None:
+    """None if the region is not worth offering."""
+    region = close(growth, precision, may_pad)
+    # Samples that were cut along N are stored one after the other, so a tile would be copied to get the graph's layout.
+    if growth.cut and growth.cut.along == COLUMNS and any(value.extent == TILE for value in region.program.results):
+        return None
+    return region if _hangs_together(growth, region) else None
+
+
+def _candidates(context: Context, matmul: Matmul, closed: _Close) -> Iterator[Region | None]:
     whole = Growth(context, [matmul], halves=True)
-    if partner := next(filter(matmul.pairs_with, whole.rivals), None):
-        yield from _with_cuts(Growth(context, [matmul, partner]))
-    yield from _with_cuts(whole)
-    if whole.was_halved:
-        yield from _with_cuts(Growth(context, [matmul]))
-    yield Growth(context, [matmul], _only_the_product)
+    cuts = _cuts(whole)
+    if partner := next((rival for each in (whole, *cuts) for rival in each.rivals if matmul.pairs_with(rival)), None):
+        pair = Growth(context, [matmul, partner])
+        yield from _best_first(pair, _cuts(pair), closed)
+    yield from _best_first(whole, cuts, closed)
+    if any(each.was_halved for each in (whole, *cuts)):
+        unhalved = Growth(context, [matmul])
+        yield from _best_first(unhalved, _cuts(unhalved), closed)
+    yield closed(Growth(context, [matmul], _only_the_product))
 
 
-def _with_cuts(whole: Growth) -> Iterator[Growth]:
-    """The region, then the region without the reductions that need a second pass over the tile."""
-    yield whole
+def _cuts(uncut: Growth) -> list[Growth]:
+    """The region grown again, with its product cut into samples at each place where that might let it do more."""
+    grown = []
+    for cut in itertools.islice(uncut.scope.cuts, MAX_CUTS):
+        with contextlib.suppress(Uncuttable, ProgramError):
+            grown.append(Growth(uncut.context, uncut.matmuls, halves=uncut.halves, cut=cut))
+    return grown
+
+
+def _best_first(uncut: Growth, cuts: Sequence[Growth], closed: _Close) -> Iterator[Region | None]:
+    """Short samples waste tiles, so a cut is offered only if it does more, and the uncut region still follows it."""
+    plain = closed(uncut)
+    for region, growth in sorted(((closed(each), each) for each in cuts), key=lambda x: _rank(x[0]), reverse=True):
+        if _rank(region) > _rank(plain):
+            yield region
+            yield from (smaller for smaller in map(closed, _smaller(growth)) if _rank(smaller) > _rank(plain))
+    yield plain
+    yield from map(closed, _smaller(uncut))
+
+
+def _rank(region: Region | None) -> tuple[bool, int]:
+    """Best of all is to write no tile. After that, to take in more work."""
+    if region is None:
+        return False, 0
+    return not _writes_tile(region), sum(not (nodes.is_view(node) or nodes.is_item(node)) for node in region.members)
+
+
+def _writes_tile(region: Region) -> bool:
+    """Whether a tile goes to memory: as an output, or to wait for a reduction that one tile cannot finish."""
+    waiting: set[Value] = set()
+    for value in region.program.values:
+        if value.op in REDUCTIONS and value.extent.rows and reductions.spills(value.extent.span):
+            return True
+        crosses_tiles = value.op in REDUCTIONS and (value.extent.span == WHOLE or not value.extent.rows)
+        if crosses_tiles or waiting.intersection(value.args):
+            waiting.add(value)
+    return any(value.extent == TILE for value in (*waiting, *region.program.results))
+
+
+def _smaller(whole: Growth) -> Iterator[Growth]:
+    """The region without the reductions that need a second pass over the tile."""
     applied = _applied_reductions(whole)
     across_tiles = [node for node in applied if _crosses_tiles(whole, node)]
     for banned in (across_tiles, applied):
         if banned:
-            yield Growth(whole.context, whole.matmuls, _except(banned), whole.halves)
+            yield Growth(whole.context, whole.matmuls, _except(banned), whole.halves, whole.cut)
 
 
 def _except(banned: Container[fx.Node]) -> Callable[[fx.Node], str | None]:

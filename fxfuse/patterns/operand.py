@@ -1,4 +1,4 @@
-"""Operands: a tensor of the graph and the views that make it a region's 2-D input.
+"""Operands: a tensor of the graph and the views that make it a region's input.
 
 Matching only writes these recipes down. The graph stays untouched until a region has been accepted.
 """
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse import torch_internals
-from fxfuse.ir.extent import Extent, ProgramError
-from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, Factor, Frame
+from fxfuse.ir.extent import DEPTH, Extent, ProgramError
+from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, SAMPLES, Factor, Frame
 from fxfuse.patterns.sizes import Shape, Size, Symbols, product, quotient, shape_of, strides_of
 
 aten = torch.ops.aten
@@ -82,8 +82,13 @@ def extent_shape(extent: Extent, m: Size, n: Size) -> Shape:
     return (m if extent.rows else 1, quotient(n, extent.span) if extent.span else 1)
 
 
-def flatten(operand: Operand, frame: Frame, m: Size, n: Size) -> tuple[Operand, Extent]:
-    """Lays a tensor out as the 2-D input of the smallest extent that can hold it."""
+def varies(extent: Extent, along: str) -> bool:
+    """Whether an input has one element for each of the product's ROWS, or COLUMNS."""
+    return extent.rows if along == ROWS else extent.span == 1 or (extent.span == DEPTH and not extent.rows)
+
+
+def flatten(operand: Operand, frame: Frame, m: Size, n: Size, b: Size) -> tuple[Operand, Extent]:
+    """Lays a tensor out as the input of the smallest extent that can hold it: 3-D if it differs between samples."""
     for axis, stride in enumerate(strides_of(operand.node) if not operand.steps else ()):
         if stride == 0 and frame.axes[axis]:
             operand = operand.slice(axis, 0, 1)
@@ -91,19 +96,20 @@ def flatten(operand: Operand, frame: Frame, m: Size, n: Size) -> tuple[Operand, 
     factors, extent = frame.factors, frame.extent()
     if any(factor.along == REPEAT for factor in factors):
         raise ProgramError("its other operand varies along an axis that is not one of the product's")
+    samples = _with_gaps(frame.along(SAMPLES), 1, b) if frame.along(SAMPLES) else []
     rows = _with_gaps(frame.along(ROWS), 1, m) if extent.rows else []
     columns = _with_gaps(frame.along(COLUMNS), extent.span, n) if extent.span else []
-    wanted = rows + columns
+    wanted = samples + rows + columns
     if wanted != factors:
         operand = operand.reshape([factor.size for factor in factors])
         operand = operand.permute([factors.index(factor) for factor in wanted if factor.along != REPEAT])
         operand = _repeat(operand, wanted)
-    return operand.reshape(extent_shape(extent, m, n)), extent
+    return operand.reshape((b,) * bool(samples) + extent_shape(extent, m, n)), extent
 
 
 def unflatten(operand: Operand, frame: Frame, shape: Shape) -> Operand:
-    """The inverse of `flatten`: a region's 2-D output as the tensor that the graph expects."""
-    stored = frame.along(ROWS) + frame.along(COLUMNS)
+    """The inverse of `flatten`: a region's output as the tensor that the graph expects."""
+    stored = frame.along(SAMPLES) + frame.along(ROWS) + frame.along(COLUMNS)
     if stored != frame.factors:
         operand = operand.reshape([factor.size for factor in stored])
         operand = operand.permute([stored.index(factor) for factor in frame.factors if factor.along != REPEAT])

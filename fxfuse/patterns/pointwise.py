@@ -64,7 +64,7 @@ def lift_pointwise(scope: Scope, node: fx.Node) -> Placed:
 
 def _are_summed(scope: Scope, tiles: set[Value], inside: list[Placed]) -> bool:
     """Whether the tiles are the left operand, and algebra would leave a sweep over that in place of the matmul."""
-    bases = {value: nodes.under_views(operand.node) for (operand, _), value in scope.inputs.items()}
+    bases = {value: nodes.under_views(operand.node) for value, operand in scope.operands().items()}
     lefts = {base for value, base in bases.items() if value.extent == LEFT}
     return {bases[tile] for tile in tiles} <= lefts and bool(algebra.without_matmul([each.value for each in inside]))
 
@@ -115,10 +115,11 @@ class _Producers:
 
     def _load(self, node: fx.Node, frame: Frame) -> Value:
         scope = self.scope
-        operand, extent = flatten(Operand.of(node), frame, scope.m, scope.n)
+        operand, extent = flatten(Operand.of(node), frame, scope.m, scope.n, scope.b)
         if node.meta["val"].device != scope.device:  # a 0-d tensor on the CPU, as Dynamo makes of a Python float
             operand = dataclasses.replace(operand, moves_to=scope.device)
         if extent == TILE and operand.example(scope.symbols)[1]:
+            scope.suggest_cuts(frame.factors)
             raise ProgramError("its other operand would have to be copied to line up with the product")
         value = scope.input(operand, extent)
         if value not in scope.loaded:

@@ -15,22 +15,36 @@ from fxfuse.ir.idioms import apply
 from fxfuse.ir.ops import EXACT_IN_FLOAT, FLOAT, INTEGER
 from fxfuse.ir.value import KINDS, Value
 from fxfuse.patterns import nodes
-from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, Frame, merged, outermost_first
+from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, SAMPLES, Frame, merged, outermost_first
 from fxfuse.patterns.pointwise import read_outside
-from fxfuse.patterns.scope import Placed, Scope
+from fxfuse.patterns.scope import Across, Placed, Scope
 from fxfuse.patterns.sizes import product, quotient, shape_of, size_of
+
+aten = torch.ops.aten
+_IN_REGISTERS = 64  # the kernels reduce groups that divide this many columns without storing the tile
+_SHORT_SAMPLE = 16  # with no more columns than this, a sample would leave most of each tile empty
+
+
+def spills(span: int) -> bool:
+    """Whether the kernels store the tile in order to reduce groups of this many columns."""
+    return span != WHOLE and _IN_REGISTERS % span != 0
 
 
 class _Axes:
-    """Some axes of a tensor in the region, as at most two reductions of its Value: along N, then along M."""
+    """Some axes of a tensor in the region, as at most two reductions of its Value: along N, then along M.
 
-    def __init__(self, scope: Scope, placed: Placed, axes: int | Sequence[int] | None) -> None:
+    With `partial` they may cross samples. The frame then keeps those samples, and `across` lists their axes.
+    """
+
+    def __init__(self, scope: Scope, placed: Placed, axes: int | Sequence[int] | None, partial: bool = False) -> None:
         self.scope, (self.value, frame) = scope, placed
         rank = len(frame.axes)
         listed = [axes] if isinstance(axes, int) else axes or range(rank)
         chosen = {axis % rank for axis in listed} if rank else set()
         self.factors = merged(factor for axis in sorted(chosen) for factor in frame.axes[axis])
-        self.frame = Frame(tuple(() if i in chosen else axis for i, axis in enumerate(frame.axes)))
+        kept = (merged(f for f in axis if i not in chosen or f.along == SAMPLES) for i, axis in enumerate(frame.axes))
+        self.frame = Frame(tuple(kept))
+        self.across = tuple(axis for axis in sorted(chosen) if self.frame.axes[axis])
         self.steps: list[Extent] = []
 
         if any(factor.along == REPEAT for factor in self.factors):
@@ -40,14 +54,20 @@ class _Axes:
             if len(columns) > 1 or columns[0].step != extent.span:
                 raise ProgramError("it reduces columns that are not adjacent")
             span = WHOLE if columns[0].reach == scope.n else columns[0].reach
+            if not isinstance(span, int) or (spills(span) and span > _SHORT_SAMPLE):
+                scope.suggest_cuts([columns[0]._replace(size=span, step=1)])
             if not isinstance(span, int):
                 raise ProgramError("the size of its groups changes between calls")
             extent = Extent(extent.rows, span)
             self.steps.append(extent)
         if any(factor.along == ROWS for factor in self.factors):
             if self.frame.along(ROWS):
+                if self.value.extent.span != WHOLE:  # one number for each row is cheap to leave to Inductor
+                    scope.suggest_cuts(factor for factor in self.factors if factor.along == ROWS)
                 raise ProgramError("it reduces only some of the leading axes")
             self.steps.append(Extent(False, extent.span))
+        if self.across and not (partial and self.steps):
+            raise ProgramError("it reduces across samples")
 
     def floats(self) -> Value:
         return self.value if self.value.kind == FLOAT else ir.cast(self.value, torch.float32)
@@ -130,6 +150,13 @@ _OVER_AXES: dict[str, Callable[[_Axes, dict[str, Any]], list[Value]]] = {
     "aten.var_mean": lambda axes, named: [axes.variance(named["correction"]), axes.fold("mean", axes.value)],
     "prims.prepare_softmax_online": _softmax_statistics,
 }
+# The reductions that can be taken within each sample first, each with the operator that then combines the samples.
+_ACROSS_SAMPLES = {
+    "aten.sum": aten.sum.dim_IntList,
+    "aten.mean": aten.mean.dim,
+    **dict.fromkeys(("aten.amax", "aten.max"), aten.amax.default),
+    **dict.fromkeys(("aten.amin", "aten.min"), aten.amin.default),
+}
 _POOLS = {
     "aten.avg_pool2d": "mean",
     "aten._adaptive_avg_pool2d": "mean",
@@ -159,8 +186,12 @@ def lift_reduction(scope: Scope, node: fx.Node) -> dict[fx.Node, Placed]:
             raise ProgramError(f"{node.target} is not supported")
         if name == "aten.any" and named.get("dim") in ([], ()):
             raise ProgramError("it reduces no axis")
-        axes = _Axes(scope, placed, named.get("dim"))
+        axes = _Axes(scope, placed, named.get("dim"), partial=name in _ACROSS_SAMPLES and nodes.is_tensor(node))
         values = _OVER_AXES[name](axes, named)
+        if axes.across:
+            unrounded = scope.checked(values[0], axes.frame)
+            scope.unfinished[node] = Across(_ACROSS_SAMPLES[name], axes.across)
+            return {node: unrounded}
 
     results = {node: 0} if nodes.is_tensor(node) else {user: user.args[1] for user in node.users}
     lifted = {}

@@ -23,6 +23,7 @@ from fxfuse.patterns.frame import Frame
 from fxfuse.patterns.growth import Growth
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.outputs import choose_outputs, outside_readers
+from fxfuse.patterns.scope import Across
 from fxfuse.patterns.sizes import Size, Symbols
 
 _ALIGNMENT = 16  # the bytes that a row should be a multiple of
@@ -36,12 +37,14 @@ class Result:
     node: fx.Node
     output: int
     frame: Frame
+    across: Across | None = None
 
 
 @dataclass(frozen=True)
 class Region:
     program: Program
     matmuls: tuple[fx.Node, ...]
+    batch: Size  # how many products each of them is; 1 for a plain one, even if the Program cuts it into samples
     members: tuple[fx.Node, ...]
     inputs: tuple[Operand, ...]
     sizes: tuple[Size, ...]
@@ -70,14 +73,17 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
     scope, stored = growth.scope, choose_outputs(growth)
     members = nodes.ancestors(stored, growth.members)
     values = list(dict.fromkeys(scope.placed[node].value for node in stored))
-    results = [Result(node, values.index(scope.placed[node].value), scope.placed[node].frame) for node in stored]
+    results = [
+        Result(node, values.index(scope.placed[node].value), scope.placed[node].frame, scope.unfinished.get(node))
+        for node in stored
+    ]
     padded = [
         may_pad and _is_unaligned(value, scope.n) and all(strides_are_free(r.node) for r in results if r.output == i)
         for i, value in enumerate(values)
     ]
     values = algebra.without_matmul(values) or values
 
-    operands = {value: operand for (operand, _), value in scope.inputs.items()}
+    operands = scope.operands()
     values, used = ir.renumber_inputs(values)  # so that equal layers get equal Programs
     inputs = [_cheapest(growth, operands[value], may_pad and value.extent.span == DEPTH) for value in used]
     program = Program(tuple(map(Output, values, padded)), precision)
@@ -93,6 +99,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
     return Region(
         program=program,
         matmuls=tuple(matmul.node for matmul in growth.matmuls if matmul.node in members),
+        batch=growth.matmuls[0].b,
         members=tuple(node for node in growth.members if node in members),
         inputs=tuple(inputs),
         sizes=tuple(scope.sizes),
@@ -133,5 +140,5 @@ def _saves_traffic(growth: Growth, program: Program, stored: list[fx.Node]) -> b
     readers = [reader for node in stored for reader in outside_readers(growth, node)]
     if not all(map(nodes.fuses_producers, readers)) or any(v.op in (*REDUCTIONS, "dot_sum") for v in program.values):
         return True
-    tiles_read = sum(value.op == "input" and value.extent == TILE for value in program.values)
+    tiles_read = sum(v.op == "input" and v.extent == TILE and v.batched == program.batched for v in program.values)
     return sum(value.extent == TILE for value in program.results) < len(program.products) + tiles_read

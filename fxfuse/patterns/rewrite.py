@@ -114,7 +114,14 @@ class Emitter:
             shared = result.output in outputs
             if not shared:
                 outputs[result.output] = self.call(operator.getitem, call, result.output)
-            node = self.operand(unflatten(Operand.of(outputs[result.output]), result.frame, shape_of(result.node)))
+            output, shape = Operand.of(outputs[result.output]), shape_of(result.node)
+            if result.across:
+                parts = self.operand(unflatten(output, result.frame, result.frame.shape))
+                node = self.operand(
+                    Operand.of(self.call(result.across.op, parts, [*result.across.axes])).reshape(shape)
+                )
+            else:
+                node = self.operand(unflatten(output, result.frame, shape))
             if nodes.dtype_of(node) != nodes.dtype_of(result.node):
                 node = self.call(torch.ops.prims.convert_element_type.default, node, nodes.dtype_of(result.node))
             padded = region.program.outputs[result.output].padded

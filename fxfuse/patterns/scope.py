@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -12,15 +12,22 @@ from torch import fx
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import Extent, ProgramError
 from fxfuse.ir.value import Value
-from fxfuse.patterns.frame import Frame
+from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, SAMPLES, Cut, Factor, Frame
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.order import Order
-from fxfuse.patterns.sizes import Size, Symbols
+from fxfuse.patterns.sizes import Size, Symbols, quotient
 
 
 class Placed(NamedTuple):
     value: Value
     frame: Frame
+
+
+class Across(NamedTuple):
+    """The part of a reduction that crosses samples. Inductor does it, on the small result that the region leaves."""
+
+    op: Callable[..., Any]
+    axes: tuple[int, ...]
 
 
 @dataclass
@@ -29,11 +36,14 @@ class Scope:
     symbols: Symbols
     tied: Container[fx.Node]
     seed: fx.Node  # the first matmul
-    sizes: list[Size]  # M, N, and any other integers that the Program reads
+    sizes: list[Size]  # M, N, B if `batched`, and any other integers that the Program reads
+    batched: bool = False
     inputs: dict[tuple[Operand, Extent], Value] = field(default_factory=dict)
     loaded: set[Value] = field(default_factory=set)  # the inputs that are read besides the operands of the products
     placed: dict[fx.Node, Placed] = field(default_factory=dict)
     later: set[fx.Node] = field(default_factory=set)  # outside nodes that depend on a matmul after the seed
+    unfinished: dict[fx.Node, Across] = field(default_factory=dict)  # these are placed with one result for each sample
+    cuts: dict[Cut, None] = field(default_factory=dict)  # those that might have let the region do more
 
     @property
     def m(self) -> Size:
@@ -44,14 +54,31 @@ class Scope:
         return self.sizes[1]
 
     @property
+    def b(self) -> Size:
+        return self.sizes[2] if self.batched else 1
+
+    def total(self, along: str) -> Size:
+        return {SAMPLES: self.b, ROWS: self.m, COLUMNS: self.n}[along]
+
+    @property
     def device(self) -> torch.device:
         device: torch.device = self.seed.meta["val"].device
         return device
 
     def input(self, operand: Operand, extent: Extent) -> Value:
         if (operand, extent) not in self.inputs:
-            self.inputs[operand, extent] = ir.tensor(len(self.inputs), extent, operand.dtype)
+            self.inputs[operand, extent] = ir.tensor(len(self.inputs), extent, operand.dtype, len(operand.shape) == 3)
         return self.inputs[operand, extent]
+
+    def operands(self) -> dict[Value, Operand]:
+        return {value: operand for (operand, _), value in self.inputs.items()}
+
+    def suggest_cuts(self, factors: Iterable[Factor]) -> None:
+        """Notes a cut at each end of these factors, unless that is an end of the product too."""
+        for factor in factors:
+            for length in () if self.batched or factor.along == REPEAT else (factor.reach, factor.step):
+                if length != 1 and (count := quotient(self.total(factor.along), length)) not in (None, 1):
+                    self.cuts[Cut(factor.along, count, length)] = None
 
     def size(self, size: Size) -> Value:
         if isinstance(size, int):
@@ -62,6 +89,8 @@ class Scope:
         return ir.size(self.sizes.index(size))
 
     def checked(self, value: Value, frame: Frame) -> Placed:
-        if not frame.fills(value.extent, self.m, self.n):
+        if not frame.fills(value.extent, self.m, self.n, self.b):
             raise ProgramError("it combines elements from different places of the product")
+        if value.batched != self.batched:
+            raise ProgramError("its result is the same for all samples")
         return Placed(value, frame)

@@ -1,8 +1,8 @@
 """Moves slices of the product onto its operands.
 
-One slice of rows or columns makes the product smaller: that covers the sequence slices of language-model heads, and
-the slices by which Inductor undoes its own padding. Two slices of columns become two products: that covers gating
-on halves.
+One slice of samples, rows or columns makes the product smaller: that covers the sequence slices of language-model
+heads, and the slices by which Inductor undoes its own padding. Two slices of columns become two products: that covers
+gating on halves.
 """
 
 from __future__ import annotations
@@ -14,13 +14,13 @@ from typing import NamedTuple
 from torch import fx
 
 from fxfuse.ir import value as ir
-from fxfuse.ir.extent import DEPTH, RIGHT, TILE, Extent, ProgramError
+from fxfuse.ir.extent import RIGHT, TILE, ProgramError
 from fxfuse.ir.idioms import apply
 from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.value import Value
 from fxfuse.patterns import nodes
-from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, Factor, Frame, merged
-from fxfuse.patterns.operand import Operand
+from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, SAMPLES, Factor, Frame, merged
+from fxfuse.patterns.operand import Operand, varies
 from fxfuse.patterns.scope import Placed, Scope
 from fxfuse.patterns.sizes import Size, normal, product, quotient, shape_of, size_of
 
@@ -49,19 +49,20 @@ def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Pl
         raise ProgramError("it slices across the rows and columns of the product")
     (cut,) = frame.axes[axis]
     products = sum(v.op == "dot" for v in values) * len(windows)
-    if len(windows) > 1 and (not halves or cut.along == ROWS or products > 2):
+    if len(windows) > 1 and (not halves or cut.along != COLUMNS or products > 2):
         raise ProgramError("the product is cut into parts that are used apart")
     if any(nodes.name(reader) == "aten.as_strided" for window in windows for reader in nodes.readers(window.node)):
         raise ProgramError("the memory around the slice is read too")
 
-    side = 0 if cut.along == ROWS else 1
+    side = (ROWS, COLUMNS, SAMPLES).index(cut.along)
     outer = quotient(scope.sizes[side], cut.reach)
-    operands = {value: operand for (operand, _), value in scope.inputs.items()}
+    operands = scope.operands()
 
     def narrowed(old: Value, window: _Window) -> Value:
-        if old.op != "input" or not _varies(old.extent, cut.along):
+        if old.op != "input" or not (old.batched if cut.along == SAMPLES else varies(old.extent, cut.along)):
             return old
-        operand = _narrow(operands[old], side, (outer, cut.size, cut.step), window)
+        dim = 0 if cut.along == SAMPLES else old.batched + side
+        operand = _narrow(operands[old], dim, (outer, cut.size, cut.step), window)
         if old.extent in (RIGHT, TILE) and operand.example(scope.symbols)[1]:
             raise ProgramError("moving the slice onto an operand would copy the operand")
         return scope.input(operand, old.extent)
@@ -82,10 +83,6 @@ def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Pl
     lifted = {node: Placed(part, smaller.reshape(shape_of(node))) for node, part in parts.items()}
     scope.sizes[side] = product((outer, count, cut.step))
     return lifted
-
-
-def _varies(extent: Extent, along: str) -> bool:
-    return extent.rows if along != COLUMNS else extent.span == 1 or (extent.span == DEPTH and not extent.rows)
 
 
 def _narrow(operand: Operand, side: int, digits: tuple[Size, Size, Size], window: _Window) -> Operand:
