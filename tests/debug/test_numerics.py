@@ -113,7 +113,7 @@ def test_the_split_allowance_grows_with_what_follows_the_product(exact, product)
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_the_split_allowance_leaves_out_a_batch_of_products(exact):
+def test_the_split_allowance_counts_a_batch_of_products(exact):
     batch = torch.stack([exact, exact + 1])
-    assert split_allowance(lambda: batch @ batch.mT) == 0
+    assert split_allowance(lambda: batch @ batch.mT) == pytest.approx(SPLIT_ERROR, rel=0.3)
     assert split_allowance(lambda: batch.bmm(exact.T.expand(2, -1, -1))) == pytest.approx(SPLIT_ERROR, rel=0.3)

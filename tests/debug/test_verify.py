@@ -14,7 +14,10 @@ from fxfuse.backend import configure
 from fxfuse.debug import bounds, verify
 from fxfuse.debug.verify import fault_in
 from fxfuse.ir import reference
+from fxfuse.ir import value as ir
+from fxfuse.ir.extent import COLUMN, LEFT, RIGHT, ROW
 from fxfuse.ir.ops import POINTWISE
+from fxfuse.ir.program import Output, Program
 from fxfuse.runtime import op
 from tests.kernels.harness import Case
 from tests.kernels.programs import PROGRAMS, applying
@@ -33,13 +36,34 @@ def call(name, dtype, shape=SHAPE, device="cpu", precision=None):
 
 def as_a_kernel_may(program, inputs, sizes):
     """The reference with each product off by 2^-19, and every other value rounded to its dtype."""
-    interpreter, known = reference._Interpreter(inputs, sizes, F32), {}
-    for value in program.values:
-        result = interpreter.apply(value, [known[arg] for arg in value.args])
-        if value.op == "dot":
-            result = result * (1 + 2**-19 * torch.randn_like(result).sign() * (program.precision == "split"))
-        known[value] = result if value.op == "constant" else result.to(value.dtype).to(result.dtype)
+
+    class Kernel(reference._Evaluator):
+        def rounded(self, value, result):
+            if value.op == "dot":
+                result = result * (1 + 2**-19 * torch.randn_like(result).sign() * (program.precision == "split"))
+            return result.to(value.dtype).to(result.dtype)
+
+    known = Kernel(program, inputs, sizes, exact=False).run(program.values, {}, program.results)
     return [known[value].to(value.dtype) for value in program.results]
+
+
+@pytest.mark.parametrize("name", [name for name, op in POINTWISE.items() if op.arity == 1 and "f" in op.kinds])
+def test_a_range_holds_the_op_of_every_number_in_its_operands_range(name):
+    low = torch.arange(-4, 4, 0.13, dtype=torch.float64)[:, None]
+    value = ir.pointwise(name, ir.tensor(0, ROW, F32))
+    found = bounds._pointwise(value, [bounds.Range(low, low + 0.6)])
+    assert not found.excludes(POINTWISE[name].reference(low + torch.linspace(0, 0.599, 500))).any()
+
+
+def test_a_wrong_element_of_a_batch_is_placed(monkeypatch):
+    monkeypatch.setattr(bounds, "_CHUNK", 40)
+    tile = ir.dot(ir.tensor(0, LEFT, F32), ir.tensor(1, RIGHT, F32, batched=True))
+    program = Program((Output(ir.pointwise("sub", tile, ir.reduce("max", tile, COLUMN))),), "split")
+    inputs, sizes = [torch.randn(9, 16), torch.randn(3, 16, 8)], (9, 8, 3)
+    (output,) = reference.run(program, inputs, sizes)
+    assert fault_in(program, inputs, sizes, [output]) is None
+    output[2, 7, 5] += 1
+    assert "in 1 of 216 elements: at [2, 7, 5]" in fault_in(program, inputs, sizes, [output])
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])

@@ -1,4 +1,4 @@
-"""Random chains, shapes, dtypes and layouts. Each must fuse whole and meet the numerics test.
+"""Random chains, shapes, dtypes and layouts. Each must meet the numerics test, and most must fuse whole.
 
 FXFUSE_TEST_CHAINS sets how many are drawn, and FXFUSE_TEST_SEED the first seed. A test's id is its seed.
 """
@@ -9,8 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.chains import draw
+from tests.support.chains import ACROSS_SAMPLES, draw
 from tests.support.data import linear
+from tests.support.target import assert_fused, leftovers
 
 FIRST, COUNT = int(os.environ.get("FXFUSE_TEST_SEED", "0")), int(os.environ.get("FXFUSE_TEST_CHAINS", "30"))
 
@@ -19,7 +20,21 @@ FIRST, COUNT = int(os.environ.get("FXFUSE_TEST_SEED", "0")), int(os.environ.get(
 def test_random_chain(target, seed):
     chain, inputs = draw(seed)
     print(chain)  # shown if the test fails
-    target.check(chain.function(), *inputs)
+    tracer = target.check(chain.function(), *inputs, whole=False)
+    assert_fused(tracer.report)
+    # Wide groups may be cut into samples, which spares storing the tile and leaves what combines them to Inductor.
+    assert not leftovers(tracer) or tracer.report.regions[0].program.batched, tracer.report
+
+
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
+def test_random_batch(target, seed):
+    train = seed % 3 == 0
+    chain, inputs = draw(seed, train, batched=True)
+    print(chain)
+    tracer = target.check(chain.function(), *inputs, train=train, whole=False)
+    assert_fused(tracer.report)
+    if not train and chain.batch in ("both", "shared_left") and chain.steps[-1][0] not in ACROSS_SAMPLES:
+        assert not leftovers(tracer), tracer.report
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT // 2))

@@ -24,7 +24,8 @@ STOPS = {
     "not in the table": lambda y: y.relu().cumsum(1),
     "depends on this region": lambda y: y + y.cumsum(1),
     "different places of the product": lambda y: y.relu() + y.T,
-    "only some of the leading axes": lambda y: y.view(4, 6, N).relu().sum(1),
+    "only some of the leading axes": lambda y: y.view(4, 6, N).relu().sum(0),
+    "reduces across samples": lambda y: (y.view(4, 6, N) * torch.arange(4.0 * N).view(4, 1, N)).var((0, 1)),
     "columns that are not adjacent": lambda y: y.view(M, 4, 6).amax(1),
     "regroups elements": lambda y: y.view(16, 36).relu(),
     "windows overlap": lambda y: F.avg_pool1d(y, 4, 2),
@@ -36,7 +37,7 @@ STOPS = {
     "besides its slice": lambda y: (y[:, :4].relu(), y.sum()),
     "parts that are used apart": lambda y: [part.relu() for part in y.chunk(3, 1)],
     "depends on a reduction": lambda y: y.softmax(1)[:, 0],
-    "would have to be copied": lambda y: y.view(4, 6, N) + torch.arange(6.0 * N).view(6, N),
+    "would have to be copied": lambda y: y.view(2, 3, 4, N) + torch.arange(8.0 * N).view(2, 1, 4, N).cumsum(0),
 }
 
 
@@ -49,7 +50,7 @@ def test_every_stop_has_its_reason(reason):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: x.view(2, 12, K) @ x.view(2, K, 12), "a batch of matmuls"),
+        (lambda x: x.view(2, 12, K) @ x.view(2, K, 12), None),
         (lambda x: x.double() @ x.double().T, "float64"),
         (lambda x: torch.addmm(x[0, 0], x, x.T, alpha=0), "alpha is zero"),
         (lambda x: (x @ x[:1].T).argmax(1), None),
@@ -129,14 +130,14 @@ def stored_tiles(region):
 def test_the_narrowest_tensor_is_stored():
     def tail(y, side):
         wide = y.float()
-        return wide.tanh().view(4, 6, N).sum(1), wide.exp().view(4, 6, N).amax(1)
+        return wide.tanh().view(4, 6, N).sum(0), wide.exp().view(4, 6, N).amax(0)
 
     (region,) = after_linear(tail, torch.randn(N), dtype=BF16)
     assert stored_tiles(region) == [BF16] and not region.ops
 
 
 def test_a_tensor_that_must_be_stored_serves_its_other_readers():
-    (region,) = after_linear(lambda y: (h := y.relu(), h.float().exp().view(4, 6, N).sum(1)), dtype=BF16)
+    (region,) = after_linear(lambda y: (h := y.relu(), h.float().exp().view(4, 6, N).sum(0)), dtype=BF16)
     assert stored_tiles(region) == [BF16] and region.ops == ("relu",)
 
 

@@ -1,12 +1,13 @@
 """Draws random members of the family: a matmul, then a chain of steps, at a random shape, dtype and layout."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 
-# Each step maps a 2-D tensor y to another. `side(y, kind)` gives an input shaped like its "row", "column" or "tile".
+# Each step maps a matrix y, or a batch of them, to another. `side(y, kind)` gives an input shaped like its "row",
+# "column" or "tile".
 # None has a pole or a jump, so a small error in y stays small and the numerics test means something.
 POINTWISE = {
     "relu": lambda y, side: F.relu(y),
@@ -35,7 +36,7 @@ POINTWISE = {
     "mask": lambda y, side: y.masked_fill(side(y, "tile") > 1, -2),
     "where": lambda y, side: torch.where(side(y, "column") > 0, y, -y),
     "float": lambda y, side: y.float(),
-    "transpose": lambda y, side: y.T,
+    "transpose": lambda y, side: y.mT,
 }
 ALONG_AN_AXIS = {
     "sum": lambda y, dim: y.sum(dim, keepdim=True) / y.shape[dim] ** 0.5,
@@ -50,20 +51,33 @@ ALONG_AN_AXIS = {
     "log_softmax": lambda y, dim: y.log_softmax(dim),
     "normalize": lambda y, dim: F.normalize(y, dim=dim, eps=0.1),
     "centre": lambda y, dim: y - y.mean(dim, keepdim=True),
-    "layer_norm": lambda y, dim: F.layer_norm(y.transpose(dim, 1), [y.shape[dim]], eps=0.1).transpose(dim, 1),
-    "rms_norm": lambda y, dim: F.rms_norm(y.transpose(dim, 1), [y.shape[dim]], eps=0.1).transpose(dim, 1),
+    "layer_norm": lambda y, dim: F.layer_norm(y.transpose(dim, -1), [y.shape[dim]], eps=0.1).transpose(dim, -1),
+    "rms_norm": lambda y, dim: F.rms_norm(y.transpose(dim, -1), [y.shape[dim]], eps=0.1).transpose(dim, -1),
 }
 IN_GROUPS = {
     "max_pool": lambda y, size: F.max_pool1d(y, size),
     "avg_pool": lambda y, size: F.avg_pool1d(y, size),
-    "group_norm": lambda y, size: F.group_norm(y, y.shape[1] // size, eps=0.1),
-    "group_softmax": lambda y, size: y.unflatten(1, (-1, size)).softmax(2).flatten(1),
+    "group_norm": lambda y, size: F.group_norm(y.flatten(0, -2), y.shape[-1] // size, eps=0.1).view_as(y),
+    "group_softmax": lambda y, size: y.unflatten(-1, (-1, size)).softmax(-1).flatten(-2),
 }
+ACROSS_SAMPLES = {
+    "total": lambda y, dim: y.sum((0, dim)) / (len(y) * y.shape[dim]) ** 0.5,
+    "mean_of_all": lambda y, dim: y.abs().mean(),
+    "largest": lambda y, dim: y.amax((0, dim), keepdim=True),
+}
+# Each gives the [B,M,N] product of x and the transpose of w, and says which of the two differ between samples.
+BATCHES = {
+    "both": ("xw", lambda x, w: x @ w.mT),
+    "shared_left": ("w", lambda x, w: torch.bmm(x.expand(len(w), -1, -1), w.mT)),
+    "segments_of_rows": ("x", lambda x, w: F.linear(x, w)),
+    "segments_of_columns": ("w", lambda x, w: F.linear(x, w.flatten(0, 1)).unflatten(1, w.shape[:2]).transpose(0, 1)),
+}
+_REDUCING = ALONG_AN_AXIS | IN_GROUPS | ACROSS_SAMPLES
 LAYOUTS = {
     "plain": lambda x: x,
-    "transposed": lambda x: x.T.contiguous().T,
-    "padded": lambda x: F.pad(x, (0, 8))[:, :-8],
-    "misaligned": lambda x: F.pad(x, (1, 0))[:, 1:],
+    "transposed": lambda x: x.mT.contiguous().mT,
+    "padded": lambda x: F.pad(x, (0, 8))[..., :-8],
+    "misaligned": lambda x: F.pad(x, (1, 0))[..., 1:],
 }
 
 
@@ -75,16 +89,26 @@ class Chain:
     layouts: tuple[str, str]
     steps: tuple[tuple[str, int], ...]  # a name, and an axis or the size of a group
     escapes: int  # the index of a step whose input is returned too, or -1
+    batch: str | None = None  # a key of BATCHES
+    samples: int = 1
 
     def inputs(self):
         m, k, n = self.shape
-        tensors = torch.randn(m, k), torch.randn(n, k) / k**0.5, torch.randn(n), torch.randn(n, k) / k**0.5
+        xs, ws = ([self.samples] * bool(self.batch and name in BATCHES[self.batch][0]) for name in "xw")
+        tensors = (
+            torch.randn(*xs, m, k),
+            torch.randn(*ws, n, k) / k**0.5,
+            torch.randn(n),
+            torch.randn(*ws, n, k) / k**0.5,
+        )
         x, w, b, v = (tensor.to(self.dtype) for tensor in tensors)
         left, right = (LAYOUTS[name] for name in self.layouts)
         sides = []
 
         def side(y, kind):
-            shape = {"row": (y.shape[0], 1), "column": y.shape[1:], "tile": y.shape}[kind]
+            shape = {"row": (y.shape[-2], 1), "column": y.shape[-1:], "tile": y.shape[-2:]}[kind]
+            if self.batch and torch.rand(()) < 0.6:  # each sample has its own
+                shape = (len(y), *(1, *shape)[-2:])
             sides.append(torch.randn(shape).to(self.dtype))
             return sides[-1]
 
@@ -99,20 +123,21 @@ class Chain:
         return run
 
     def _run(self, x, w, b, v, side):
-        y = F.linear(x, w, None if self.product == "no_bias" else b)
+        multiply = BATCHES[self.batch][1] if self.batch else F.linear
+        y = multiply(x, w) if self.product == "no_bias" else multiply(x, w) + b if self.batch else F.linear(x, w, b)
         if self.product == "gated":
-            y = F.silu(y) * F.linear(x, v)
+            y = F.silu(y) * multiply(x, v)
         elif self.product == "halves":
             y = F.glu(y)
         results = []
         for i, (name, argument) in enumerate(self.steps):
             if i == self.escapes:
                 results.append(y)
-            y = POINTWISE[name](y, side) if name in POINTWISE else {**ALONG_AN_AXIS, **IN_GROUPS}[name](y, argument)
+            y = POINTWISE[name](y, side) if name in POINTWISE else _REDUCING[name](y, argument)
         return [*results, y]
 
 
-def draw(seed, train=False):
+def draw(seed, train=False, batched=False):
     """A chain and its inputs. Never one that cancels to zero, such as the mean of a centred row: that is all noise.
 
     With `train`, no gradient cancels to zero either.
@@ -120,7 +145,7 @@ def draw(seed, train=False):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     while True:
-        chain = _draw(rng)
+        chain = _batched(rng, _draw(rng)) if batched else _draw(rng)
         inputs = chain.inputs()
         if not _cancels(chain, [x.detach().float().requires_grad_(train) for x in inputs], train):
             return chain, inputs
@@ -131,6 +156,18 @@ def _cancels(chain, inputs, train):
     if train:
         results += torch.autograd.grad(results, inputs, [torch.rand_like(y) for y in results], allow_unused=True)
     return any(y is not None and y.abs().max() <= 1e-4 for y in results)
+
+
+def _batched(rng, chain):
+    m, k, n = chain.shape
+    grouped = any(name in IN_GROUPS for name, _ in chain.steps)
+    shape = rng.choice([m, m, 180]) if m < 300 else 200, k, n if grouped or n < 520 else rng.choice([180, 200])
+    batch, steps = rng.choice(list(BATCHES)), chain.steps
+    if batch == "segments_of_columns":  # they are cut only if no tile is stored
+        steps += ((rng.choice(["amax", "logsumexp", "norm"]), -1),)
+    if rng.random() < 0.25:
+        steps += ((rng.choice(list(ACROSS_SAMPLES)), rng.choice([-2, -1])),)
+    return replace(chain, shape=shape, steps=steps, batch=batch, samples=rng.choice([2, 3, 5]))
 
 
 def _draw(rng):
@@ -146,7 +183,7 @@ def _draw(rng):
             step = rng.choice(list(IN_GROUPS)), rng.choice(sizes)
             shape[1] //= step[1] if "pool" in step[0] else 1
         elif kind < 0.45:
-            step = rng.choice(list(ALONG_AN_AXIS)), rng.choice([0, 1, 1])
+            step = rng.choice(list(ALONG_AN_AXIS)), rng.choice([-2, -1, -1])
             shape = list(ALONG_AN_AXIS[step[0]](torch.ones(shape), step[1]).shape)
         else:
             step = rng.choice(list(POINTWISE)), 0
