@@ -19,7 +19,7 @@ from torch._inductor.runtime.benchmarking import benchmarker
 
 from fxfuse.ir.program import PRECISIONS
 
-_REGION = re.compile(rf"^\s*[^#\s].*['\"]program (?:{'|'.join(PRECISIONS)});", re.MULTILINE)
+_REGION = re.compile(rf"^\s*[^#\s].*['\"]program (?:{'|'.join(PRECISIONS)})[ ;]", re.MULTILINE)
 
 
 def count_regions(first_call: Callable[[], object]) -> int:

@@ -57,6 +57,7 @@ class Program:
 
     outputs: tuple[Output, ...]
     precision: str = "native"
+    optional: bool = False  # whether a call may leave the products to cuBLAS, at sizes where that is faster
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -115,7 +116,7 @@ class Program:
         return "; ".join(map(str.strip, str(self).splitlines()))
 
     def __str__(self) -> str:
-        lines = [f"program {self.precision}"]
+        lines = [f"program {self.precision}" + " optional" * self.optional]
         for value, name in self.names.items():
             operands = " ".join(self.names[arg] for arg in value.args) or repr(value.literal)
             dtype = str(value.dtype).removeprefix("torch.")
@@ -143,7 +144,7 @@ def parse(text: str) -> Program:
                 raise ValueError(line)
         returned = (item.split() for item in tail.removeprefix("return").split(","))
         outputs = tuple(Output(values[name], flags == ["padded"]) for name, *flags in returned)
-        return Program(outputs, head.removeprefix("program "))
+        return Program(outputs, head.removeprefix("program ").removesuffix(" optional"), head.endswith(" optional"))
     except (ValueError, KeyError, AttributeError) as error:
         raise ProgramError(f"not a Program: {error}") from error
 

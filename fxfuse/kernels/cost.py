@@ -11,6 +11,7 @@ from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import LEFT, RIGHT, ROW, TILE
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Output, Program
+from fxfuse.ir.unfused import Unfused, unfuse
 from fxfuse.ir.value import Value, dot, rounded, tensor
 from fxfuse.kernels.budget import is_element
 from fxfuse.kernels.choice import alignments_of, check_limits, choose
@@ -19,7 +20,7 @@ from fxfuse.kernels.lowering import lower, with_sums
 from fxfuse.kernels.plan import round_up
 from fxfuse.kernels.rates import Rates, rates_of, speeds_of
 from fxfuse.kernels.stages import cut
-from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout, is_empty
+from fxfuse.kernels.target import LINE_BYTES, VECTOR_BYTES, Gpu, Layout, is_empty
 
 # A region must win by more than the model can be wrong. These are shares of our time: where all rows start on lines of
 # L2 and all tiles are streamed; more if not the first; more if not the second; and on a GPU that has not been measured.
@@ -53,6 +54,9 @@ class Estimate:
     inductor_us: float
     pays: bool
     may_lose: bool = False  # by more than noise; a region may neither pay nor lose
+    unfused: bool = (
+        False  # whether an optional Program should leave its products to cuBLAS; `may_lose` is then for that
+    )
 
 
 def estimate(
@@ -64,7 +68,8 @@ def estimate(
         return Estimate(0, 0, pays=False)
     (m, n), rates = sizes[:2], rates_of(gpu)
     ours, sweeps, margin = _our_us(program, layouts, m, n, gpu)
-    ours += sum(_copy_us(layouts[position], 2, rates) for position in baseline.demanded)
+    demanded = sum(_copy_us(layouts[position], 2, rates) for position in baseline.demanded)
+    ours += demanded
     pairs = dict.fromkeys(value.args[:2] for value in program.values if value.op in ("dot", "dot_sum"))
     operands = [(layouts[left.position], layouts[right.position]) for left, right in pairs]
     cublas = sum(_cublas_us(left, right, program.precision, gpu, baseline.aligned) for left, right in operands)
@@ -79,7 +84,24 @@ def estimate(
     host = _FLOAT_HOST_US * (theirs < _HOST_BOUND_US and any(left.dtype == torch.float32 for left, _ in operands))
     # A gain in the matmul must not hide sweeps that lose to Inductor's: a smaller region would have the gain alone.
     pays = at_worst + host < theirs and sweeps < 1.2 * triton + 2 * rates.follow
-    return Estimate(ours, theirs, pays, may_lose=at_worst > theirs + max(_NOISE * theirs, _NOISE_US))
+    tolerable = theirs + max(_NOISE * theirs, _NOISE_US)
+    if at_worst > tolerable and program.optional and (parts := unfuse(program, len(layouts))):
+        # Inductor's padded copies are gone, so cuBLAS gets the operands as they are.
+        in_place = all(each.vectorizable or each.transposed.vectorizable for pair in operands for each in pair)
+        in_place &= n * operands[0][0].dtype.itemsize % VECTOR_BYTES == 0
+        apart = demanded + _sweeps_us(parts, layouts, m, n, rates)
+        apart += sum(_cublas_us(left, right, program.precision, gpu, in_place) for left, right in operands)
+        if apart < at_worst and (in_place or not baseline.aligned):
+            return Estimate(apart, theirs, pays=False, may_lose=apart > tolerable, unfused=True)
+    return Estimate(ours, theirs, pays, may_lose=at_worst > tolerable)
+
+
+def _sweeps_us(parts: Unfused, layouts: Sequence[Layout], m: int, n: int, rates: Rates) -> float:
+    if parts.rest is None:
+        return 0.0
+    products = (Layout(*product.output.layout((m, n))) for product in parts.products)
+    alignments = alignments_of(parts.rest, [*layouts, *products], (m, n))
+    return sum(sweep_us(sweep, m, n, alignments, rates) for sweep in cut(parts.rest, 1).sweeps)
 
 
 def _copy_us(layout: Layout, passes: int, rates: Rates) -> float:

@@ -86,7 +86,9 @@ def fuse(
             label = f"{entry.title}: {entry.dimensions}" + f", at {entry.source}" * bool(entry.source)
             return [verify.verified, *verify.arguments(judge.operator, label, options.dump_dir)]
 
-        made = rewrite(graph, context, [region for region in regions if not failures[id(region)]], call)
+        taken = [region for region in regions if not failures[id(region)]]
+        taken = taken if options.verify else [*map(judge.as_taken, taken)]  # it is the kernels that are to be checked
+        made = rewrite(graph, context, taken, call)
         if options.fp32 == "native" and judge.gpu is None:
             _forbid_splitting(graph)
         if dump and options.dump_dir:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -74,8 +75,15 @@ class Judge:
             return f"it would not pay: about {cost.ours_us:.0f} us, against Inductor's {cost.inductor_us:.0f} us"
         key = (program, layouts(region), region.baseline, tuple(operand.shape for operand in region.inputs))
         if key not in self._losses:
-            self._losses[key] = _loss_at_other_sizes(region, gpu)
+            self._losses[key] = _loss_at_other_sizes(self.as_taken(region), gpu)
         return self._losses[key]
+
+    def as_taken(self, region: Region) -> Region:
+        """With dynamic sizes a region meets calls at which it would lose, and may leave those to cuBLAS."""
+        dynamic = any(not isinstance(size, int) for operand in region.inputs for size in operand.shape)
+        if not dynamic or self.options.force or not self.uses_kernels:
+            return region
+        return dataclasses.replace(region, program=dataclasses.replace(region.program, optional=True))
 
     def prepare(self, regions: Sequence[Region]) -> list[str | None]:
         """Compiles the regions' kernels side by side. Returns, for each region, why it cannot run, or None."""

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from fxfuse.failure import warn_once
 from fxfuse.host.cuda import fp32_precision, reserved_multiprocessors
 from fxfuse.ir import reference
 from fxfuse.ir.program import Program, parse
+from fxfuse.ir.unfused import unfuse
+from fxfuse.kernels.cost import estimate
 from fxfuse.kernels.planner import plan
 from fxfuse.kernels.target import VECTOR_BYTES, Layout, is_empty
 from fxfuse.kernels.tiling import Tiling
@@ -55,11 +58,35 @@ def _runner(program: Program, inputs: Sequence[Tensor], sizes: tuple[int, ...], 
         raise ValueError("the inputs of a fused region must all be on one GPU")
     if not is_empty(layouts, sizes) and (current := settings.at_call(program, inputs)):
         try:
+            if current.optional and estimate(current, layouts, sizes, gpu_of(inputs[0].get_device())).unfused:
+                return unfused_runner(current, inputs, sizes)
             tiling = _tuned(current, inputs, sizes) if tune else None
             return prepare(current, layouts, sizes, inputs[0].get_device(), tiling).result()
         except Exception as error:  # the graph is compiled, so it is too late to leave this region to Inductor
             warn_once(f"a region runs unfused, because its kernels failed: {error}")
     return lambda tensors: reference.run(program, tensors, sizes)
+
+
+def unfused_runner(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int]) -> _Runner:
+    """cuBLAS for the products, and sweeps for the rest."""
+    parts, device = unfuse(program, len(inputs)), inputs[0].device
+    assert parts is not None
+    stored = [product.output.layout(sizes) for product in parts.products]
+    layouts = [*map(Layout.of, inputs), *(Layout(*each) for each in stored)]
+    rest = parts.rest and prepare(parts.rest, layouts, sizes, device.index).result()
+
+    def run(tensors: Sequence[Tensor]) -> list[Tensor]:
+        results = [torch.empty_strided(shape, strides, dtype=t, device=device) for shape, strides, t in stored]
+        for product, out in zip(parts.products, results, strict=True):
+            operands = tensors[product.left], tensors[product.right]
+            if product.bias is None:
+                torch.mm(*operands, out=out)
+            else:  # only a bias of one axis is added in cuBLAS's own epilogue
+                torch.addmm(tensors[product.bias][0].to(out.dtype), *operands, out=out)
+        results += rest([*tensors, *results]) if rest else []
+        return [results[position] for position in parts.returned]
+
+    return run
 
 
 def _tuned(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int]) -> Tiling | None:

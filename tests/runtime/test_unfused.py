@@ -1,0 +1,77 @@
+"""A region with dynamic sizes leaves its products to cuBLAS at the sizes where it would lose."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fxfuse.debug.verify import fault_in
+from fxfuse.ir import reference
+from fxfuse.ir.program import parse
+from fxfuse.ir.unfused import unfuse
+from fxfuse.kernels.cost import estimate
+from fxfuse.kernels.target import H100, Layout
+from fxfuse.runtime import op
+from tests.kernels.cases import BF16, F32
+from tests.kernels.harness import Case
+from tests.support.fake import trace_on_cuda
+
+PARTED = ["bare", "saved_gelu", "saved_relu", "saved_swiglu", "side_inputs", "add_norm", "cross_entropy", "pools"]
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("name", PARTED)
+def test_the_parts_give_the_programs_results(target, name, dtype, monkeypatch):
+    executor = pytest.importorskip("fxfuse.runtime.executor")
+
+    def interpreted(program, layouts, sizes, device):
+        assert not program.products
+        return SimpleNamespace(result=lambda: lambda inputs: reference.run(program, inputs, sizes))
+
+    if target.device == "cpu":
+        monkeypatch.setattr(executor, "prepare", interpreted)
+    case = Case(name, dtype, (70, 40, 208))
+    program, inputs = case.build(target.device)
+    outputs = executor.unfused_runner(program, inputs, case.sizes)(inputs)
+    assert [(x.shape, x.stride(), x.dtype) for x in outputs] == [each.layout(case.sizes) for each in program.outputs]
+    assert fault_in(program, inputs, case.sizes, outputs) is None
+
+
+@pytest.mark.parametrize("name", ["gelu_backward", "batch_norm", "algebra"])
+def test_a_reduction_down_the_columns_is_not_parted(name):
+    program, inputs = Case(name, BF16, (70, 40, 208)).build("meta")
+    assert unfuse(program, len(inputs)) is None
+
+
+def test_only_an_optional_program_is_parted_and_only_where_it_would_lose():
+    def parted(rows, optional):
+        case = Case("gelu", BF16, (rows, 4096, 14336))
+        program, inputs = case.build("meta")
+        program = parse(dataclasses.replace(program, optional=optional).line)
+        return estimate(program, [*map(Layout.of, inputs)], case.sizes, H100).unfused
+
+    assert [parted(292, True), parted(292, False), parted(8192, True)] == [True, False, False]
+
+
+def programs_for_dynamic_rows(function, k, n, least=None, **options):
+    x, w = torch.empty(8192, k, dtype=BF16, device="meta"), torch.empty(n, k, dtype=BF16, device="meta")
+    tracer = trace_on_cuda(function, x, w, dynamic_rows=least or 2, **options)
+    calls = [node for gm in tracer.graphs for node in gm.graph.find_nodes(op="call_function", target=op.fused)]
+    return [parse(node.args[2]) for node in calls], tracer.report
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_dynamic_region_is_optional_unless_it_is_forced(force):
+    (program,), _ = programs_for_dynamic_rows(lambda x, w: F.gelu(x @ w.T), 4096, 14336, force=force)
+    assert program.optional != force
+
+
+def test_a_dynamic_region_that_cannot_be_parted_is_declined_until_its_size_is_bounded():
+    def function(x, w):
+        return F.gelu(x @ w.T).amax(0)
+
+    programs, report = programs_for_dynamic_rows(function, 2048, 14336)
+    assert not programs and "might lose" in report.regions[0].reason and "mark_dynamic" in str(report)
+    assert programs_for_dynamic_rows(function, 2048, 14336, least=4096)[0]
