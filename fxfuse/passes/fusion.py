@@ -92,6 +92,7 @@ def fuse(
         return [verify.verified, *verify.arguments(judge.operator, label, options.dump_dir)]
 
     taken = [region for region in regions if not failures[id(region)]]
+    taken = taken if options.verify else [*map(judge.as_taken, taken)]  # it is the kernels that are to be checked
     made = rewrite(graph, context, taken, call)
     if options.fp32 == "native" and judge.gpu is None:
         _forbid_splitting(graph)
