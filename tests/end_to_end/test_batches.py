@@ -224,6 +224,11 @@ def test_reports_count_every_sample():
     assert f"cut into {B} samples, each {M} x {N}" in str(cut)
 
 
+def test_a_dump_holds_the_batched_program(target, tmp_path):
+    target.check(masked_mean, *tensors("bmk nk bm1"), dump_dir=str(tmp_path))
+    assert any("[B,M,N]" in path.read_text() for path in tmp_path.rglob("*") if path.is_file())
+
+
 def test_maxsim_at_full_size_is_cut_into_pages():
     def model(queries, pages):
         return torch.einsum("qid,pjd->qpij", queries, pages).amax(-1).sum(-1)

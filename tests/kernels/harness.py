@@ -96,9 +96,7 @@ class Case:
         program, inputs = self.build(device, exact)
         change(inputs)
         got = run_poisoned(self.executable(program, inputs), inputs)
-        # TF32 holds multiples of 1/8 exactly, so they need none of its wide ranges.
-        judged = Program(program.outputs, "native") if exact and program.precision == "tf32" else program
-        fault = fault_in(judged, inputs, self.sizes, got)
+        fault = fault_in(program, inputs, self.sizes, got)
         assert fault is None, fault
         wanted = reference.run(program, inputs, self.sizes)
         truths = reference.evaluate(program, inputs, self.sizes, exact=True)

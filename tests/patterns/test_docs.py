@@ -3,7 +3,7 @@
 import pytest
 
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
-from fxfuse.patterns import growth, order, pointwise, reductions
+from fxfuse.patterns import growth, matcher, order, pointwise, reductions
 
 KINDS = {"f": "float", "i": "int64", "b": "bool"}
 
@@ -37,5 +37,5 @@ def test_the_table_of_reductions(page):
 
 
 def test_the_limits(page):
-    limits = [growth.MAX_NODES, growth.MAX_INPUTS, order.REACH, pointwise.MAX_PRODUCER_DEPTH]
+    limits = [growth.MAX_NODES, growth.MAX_INPUTS, order.REACH, pointwise.MAX_PRODUCER_DEPTH, matcher.MAX_CUTS]
     assert [int(row.split("|")[2]) for row in rows(page, "Limits")] == limits

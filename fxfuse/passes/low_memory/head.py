@@ -71,6 +71,8 @@ def softmax_after(tensor: fx.Node, backward: Container[fx.Node]) -> fx.Node | No
 
 
 def find(matmul: Matmul) -> Head:
+    if matmul.b != 1:
+        raise ProgramError("its matmul is a batch that does not fold into one product")
     head = Head(matmul, {matmul.node: ()})
     stack = [matmul.node]
     while stack and len(head.wide) < MAX_NODES:
