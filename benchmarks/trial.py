@@ -91,12 +91,7 @@ class Trial:
         return result
 
     def _compiled(self, **arguments: Any) -> Step:
-        def forward(model: torch.nn.Module, *inputs: Tensor, **keywords: Any) -> Any:
-            return model(*inputs, **keywords)
-
-        # Dynamo keeps its cache on the code object, so with a shared one a call would check its rivals' entries.
-        own = types.FunctionType(forward.__code__.replace(), forward.__globals__)
-        return step(self.workload, self.case.train, torch.compile(own, dynamic=False, **arguments))
+        return step(self.workload, self.case.train, compiled_apart(dynamic=False, **arguments))
 
     def _load_libraries(self) -> None:
         """Runs a small copy of the case, so that CUDA loads kernels now and not while other workers wait."""
@@ -125,6 +120,16 @@ class Trial:
             return {}
         call()
         return {"cublas": call}
+
+
+def compiled_apart(**arguments: Any) -> Callable[..., Any]:
+    """`forward(model, ...)`, compiled with these arguments."""
+
+    def forward(model: torch.nn.Module, *inputs: Tensor, **keywords: Any) -> Any:
+        return model(*inputs, **keywords)
+
+    # Dynamo keeps its cache on the code object, so with a shared one a call would check its rivals' entries.
+    return torch.compile(types.FunctionType(forward.__code__.replace(), forward.__globals__), **arguments)
 
 
 def step(workload: Workload, train: bool, forward: Callable[..., Any] = torch.nn.Module.__call__) -> Step:

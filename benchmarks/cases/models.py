@@ -32,7 +32,7 @@ def vit(size: Size) -> Workload:
     return Workload(model.eval(), (torch.randn(size(64), 3, pixels, pixels),))
 
 
-def gpt2(size: Size) -> Workload:
+def gpt2(size: Size, whole_graph: bool = True) -> Workload:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     width, vocabulary = size(768), size(50257)
@@ -49,7 +49,8 @@ def gpt2(size: Size) -> Workload:
         use_cache=False,
     )
     model = GPT2LMHeadModel(config)
-    model.loss_type = "ForCausalLM"  # otherwise it logs a warning, which breaks the graph before the loss
+    if whole_graph:  # otherwise it logs a warning, which breaks the graph before the loss
+        model.loss_type = "ForCausalLM"
     return _scoring(model, torch.randint(vocabulary, (8, size(1024))))
 
 

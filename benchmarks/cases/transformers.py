@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.case import Caller, Case, Must, Size, Workload, upcast
+from benchmarks.cases import models
 
 _TRUNK_VOCABULARY = 1024
 _IGNORED = -100  # the label of padding
@@ -105,18 +106,6 @@ def vit_train(size: Size) -> Workload:
     return Workload(model.train(), inputs, pieces=4, caller=caller)
 
 
-def gpt2_train(size: Size) -> Workload:
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    width, vocabulary = size(768), size(50257)
-    last = vocabulary - 1  # the default, but within a small vocabulary too
-    config = GPT2Config(
-        n_embd=width, n_head=width // 64, n_layer=4, vocab_size=vocabulary, bos_token_id=last, eos_token_id=last
-    )
-    ids = torch.randint(vocabulary, (8, size(1024)))
-    return Workload(GPT2LMHeadModel(config).train(), (ids, ids), caller=_passing("input_ids", "labels", result="loss"))
-
-
 def _decoder(
     size: Size, width: int, mlp: int, heads: int, head_width: int, layers: int, vocabulary: int
 ) -> dict[str, Any]:
@@ -181,4 +170,5 @@ def cases() -> Iterator[Case]:
     bert = "BERT-base classifier, 4 layers, padded 64 x 256, `problem_type` set"
     yield train("bert-train", "autocast", bert, bert_train, 4, Must(1.10), dropout=True)
     yield train("vit-train", "autocast", "timm's ViT-B/16, 4 blocks, 128 images", vit_train, 4.5, Must(1.14))
-    yield train("gpt2-train", "bf16", "GPT-2, 4 layers, 8 x 1024", gpt2_train, 8, Must(1.4), dropout=True)
+    gpt2 = "GPT-2, 4 layers, 8 x 1024, loss only, no dropout"
+    yield train("gpt2-train", "bf16", gpt2, functools.partial(models.gpt2, whole_graph=False), 8, Must(1.4))

@@ -15,62 +15,73 @@ CACHE_MEGABYTES = 40
 class Rates:
     """Microseconds, unless it says otherwise."""
 
+    # Launches
     launch: float = 5.52  # of the first kernel, with its first loads
     follow: float = 1.92  # of each later one
-    memory: float = 0.323  # for a MB of device memory
+    pack: float = 2.51  # of one that copies an operand
+    copy: float = 0.369  # for a MB that it moves
+
+    # Device memory
+    memory: float = 0.323  # for a MB
     evict: float = 0.0904  # more for each of the first MBs, which push written lines out of L2
+    sharing: float = 0.0867  # more for each of the first MBs of weights, where several clusters read each one
+    across: float = 0.279  # the share of the left operand that is read again, where several tiles lie side by side
+    reread: float = 1.11  # times the memory's time, if K is split and several clusters read each weight
+    scatter: float = 1.03  # times the memory's time, if K is split in a swapped tile
+    overread: float = 0.747  # the share by which a tile's row costs more to read, if it lies across two lines of L2
+    overwrite: float = 0.176  # the same, to write
+    ragged: float = 0.962  # the share by which a tile costs more to write, if its rows are not even 16-byte aligned
+    halves: float = 3.95  # the same, if its elements go straight from registers
+    clash: float = 0.153  # the share of the shorter of arithmetic and memory that the longer does not hide
+    tail: float = 0.444  # from 0 to 1, how far the last wave of tiles runs on its own
+
+    # One stage of the main loop
+    multiply: float = 0.266  # for a 128 x 256 tile
+    read: float = 0.00394  # more, for a KB that the tensor cores read from shared memory
+    split: float = 1.4  # times `multiply`, for split float32
+    turn: float = 0.163  # more for split float32, whose warpgroups wait for each other
+    portable: float = 2.4  # times the tensor cores' time, through mma.sync
+    unaligned: float = 0.0741  # for a KB that the portable loop loads element by element
     cache: float = 0.073  # for a MB from L2, all multiprocessors together
+    straddle: float = 0.959  # the share by which a row of a box costs L2 more, if it lies across two lines
+    sector: float = 0.3  # more still, if half the rows start in the middle of a sector
     load: float = 0.00926  # for a KB into one multiprocessor
     latency: float = 0.901  # of a stage's loads
-    multiply: float = 0.266  # one stage of a 128 x 256 tile
-    split: float = 1.4  # times that, for split float32
-    read: float = 0.00394  # for a KB that the tensor cores read from shared memory
-    turn: float = 0.163  # for each stage of split float32, which the warpgroups wait for
-    instruction: float = 0.229  # for each element of a 128 x 256 tile, with both warpgroups at work
-    alone: float = 1.7  # times that, beside the other warpgroup's main loop
-    coupling: float = 0.0532  # the share by which multicast lengthens that
     drift: float = 0.0414  # the share by which CTAs that do not multicast slow a long kernel's main loop
+
+    # The epilogue
+    instruction: float = 0.229  # for an instruction on each element of a 128 x 256 tile, with both warpgroups at work
+    alone: float = 1.7  # times that, for one warpgroup beside the other's main loop
+    coupling: float = 0.0532  # the share by which multicast lengthens that
     drag: float = 0.0637  # the share of an epilogue that ping-pong does not hide
-    patch: float = 138.0  # the same, for each row of a patch
-    direct: float = 0.552  # the same, for each byte of an element that is loaded or stored directly
-    burst: float = 0.151  # for a MB that an epilogue stores while no main loop runs
-    wait: float = 0.221  # the same, for a MB that it loads
-    second: float = 0.625  # instructions, in effect, for a second pass over a tile in registers
-    clash: float = 0.153  # the share of the shorter of arithmetic and memory that the longer does not hide
-    gather: float = 0.605  # for a split K
-    partial: float = 0.027  # for each KB of accumulators that a warpgroup then receives
-    sharing: float = 0.0867  # more for each of the first MBs of weights, where several clusters read each one
-    reread: float = 1.11  # times the memory's time, if K is split too
-    exchange: float = 0.528  # for the CTAs that share a tile's rows to hear from each other
     spill: float = 1.69  # the slowdown of an epilogue that runs out of registers
-    fetch: float = 0.0572  # the slowdown of an epilogue for each KiB of its code past the instruction cache, in tenths
-    portable: float = 2.4  # times the tensor cores' time, through mma.sync
-    unaligned: float = 0.0741  # for a KB of a stage that is loaded element by element
-    sweep: float = 0.0135  # for an instruction on each of a million elements
-    straddle: float = 0.959  # the share by which a row of a box costs more if it lies across two lines of L2
-    sector: float = 0.3  # the same, if half the rows also start in the middle of a sector
-    overread: float = 0.747  # the share by which such a row of a tile costs more to read from memory
-    overwrite: float = 0.176  # the same, to write
-    halves: float = 3.95  # the same, if its elements are stored one by one
-    slot: float = 0.0201  # for each partial state of a column
-    row: float = 0.171  # for a thousand elements of one row, in each pass of a sweep
-    miss: float = 0.278  # for each chunk that waits for its direct loads
-    ragged: float = 0.962  # the same, if its rows are not even 16-byte aligned
-    scatter: float = 1.03  # times the memory's time, where a swapped tile splits K
-    tail: float = 0.444  # how far the last wave is on its own
-    across: float = 0.279  # the share of the left operand that is read again, where several tiles lie side by side
-    pack: float = 2.51  # for each operand that is copied first
-    copy: float = 0.369  # for a MB that this moves
+    fetch: float = 0.0572  # its slowdown for each 10 KiB of code past the instruction cache
+    burst: float = 0.151  # for a MB that it stores while no main loop runs
+    wait: float = 0.221  # the same, for a MB that it loads
+    miss: float = 0.278  # for each chunk that waits for direct loads
     merge: float = 0.0775  # for each reduction of a tile
-    rowwise: float = 4.73  # instructions, in effect, for an element of a patch that TMA cannot store
-    fetched: float = 1.1  # as `direct`, for a load
-    single_load: float = 0.184  # the share by which that costs more in unaligned rows
+    exchange: float = 0.528  # for the CTAs that share a tile's rows to hear from each other
+    gather: float = 0.605  # for those that split K
+    partial: float = 0.027  # more, for each KB of accumulators that a warpgroup then receives
+
+    # What an epilogue's other work is worth in instructions, for each element
+    patch: float = 138.0  # over the columns of a chunk, to go through a patch
+    rowwise: float = 4.73  # more, if TMA cannot store the patch
+    fetched: float = 1.1  # for each byte that is loaded directly
+    direct: float = 0.552  # for each byte that is stored directly
+    single_load: float = 0.184  # the share by which a direct load costs more in unaligned rows
     single_store: float = 0.18  # the same, for a store
-    streaming: float = 0.329  # for a MB that a sweep moves
+    second: float = 0.625  # for a second pass over a tile in registers
+
+    # Sweeps
+    streaming: float = 0.329  # for a MB
     scalar: float = 1.39  # the share by which that costs more in unaligned rows
-    serial: float = 0.316  # for a thousand elements that one CTA sweeps
-    merging: float = 0.0756  # for each reduction that a sweep answers from partial states
-    sweeping: float = 0.0871  # for each pass of a sweep over a tile
+    sweep: float = 0.0135  # for an instruction on each of a million elements
+    sweeping: float = 0.0871  # for each pass over a tile
+    row: float = 0.171  # for a thousand elements of one row, in each pass
+    serial: float = 0.316  # for a thousand elements that one CTA reduces to a scalar
+    merging: float = 0.0756  # for each reduction that is answered from partial states
+    slot: float = 0.0201  # for each partial state of a column
 
     def memory_us(self, megabytes: float) -> float:
         return self.memory * megabytes + self.evict * min(megabytes, CACHE_MEGABYTES)
