@@ -1,4 +1,4 @@
-// Runs geometry.cuh on the host, for test_geometry.py. The arguments are a kernel's, in raw bytes on standard input.
+// Runs scheduler.cuh on the host, for test_geometry.py. The arguments are a kernel's, in raw bytes on standard input.
 //
 //     walk divide                   reads pairs of a number and a Divisor; prints quotients and remainders
 //     walk TILING BLOCKS CLUSTER    reads a Problem; prints the part that each warpgroup finishes, in its own order
@@ -10,22 +10,21 @@
 #define asm(...)
 float __uint_as_float(unsigned);
 unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
-struct { unsigned x; } blockIdx;
+struct { unsigned x; } blockIdx, gridDim;
 
-#include "geometry.cuh"
+#include "scheduler.cuh"
 using namespace fxfuse;
 
-// These loops stand for those of gemm.cuh and portable.cuh, which are too close to the hardware to compile here.
 template <class G> void walk(const Problem& problem, u32 blocks, u32 cluster) {
-  const u32 stride = blocks / cluster, turns = G::PINGPONG ? 2 : 1;
+  gridDim.x = blocks;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-    for (u32 group = 0; group < 2; ++group) {
-      if (G::SPLIT_K && blockIdx.x % cluster != group) continue;  // it sends its sums to another CTA
-      for (u32 tile = blockIdx.x / cluster + group % turns * stride; tile < problem.tiles; tile += turns * stride) {
-        auto [i, j] = problem.corner<G>(tile, blockIdx.x % G::MULTICAST);
-        if (!G::PINGPONG) i += group * G::I;
+    const int splits = G::SPLIT_K ? cluster : 1, split = blockIdx.x % splits;
+    for (int group = 0; group < 2; ++group) {
+      if (G::SPLIT_K && split != group) continue;  // it sends its sums to another CTA
+      Scheduler<G>(problem, splits, split).each_part(group, [&](const Work& work, u32) {
+        const auto [i, j] = work.corner;
         printf("%u %d %d\n", 2 * blockIdx.x + group, G::SWAPPED ? j : i, G::SWAPPED ? i : j);
-      }
+      });
     }
   }
 }

@@ -54,11 +54,7 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
   Ring<G> ring{shared_address(shared.stages), shared_address(shared.barriers)};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;  // the shuffle shows that it is uniform
 
-  // With SPLIT_K the grid has a cluster for every tile, and no more splits than blocks of K.
-  const int splits = G::SPLIT_K ? cluster_size() : 1, split = G::SPLIT_K ? cluster_rank() : 0;
-  const int rank = blockIdx.x % G::MULTICAST, depth = (problem.k + G::BLOCK_K - 1) / G::BLOCK_K;
-  const int first_block = depth * split / splits, last_block = depth * (split + 1) / splits;
-  const u32 ctas = G::MULTICAST * G::ROW_CTAS * splits, first_tile = blockIdx.x / ctas, stride = gridDim.x / ctas;
+  const Scheduler<G> scheduler(problem, G::SPLIT_K ? cluster_size() : 1, G::SPLIT_K ? cluster_rank() : 0);
 
   const u32 barriers = ring.barriers + Ring<G>::BARRIER_BYTES;
   if (threadIdx.x < EPILOGUE_BARRIERS<G>) mbarrier_init(barriers + 8 * threadIdx.x, 1), publish_mbarriers();
@@ -71,9 +67,7 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
   if (group == 2) {
     release_registers<24>();
     if (threadIdx.x == 2 * GROUP_THREADS) {
-      for (u32 index = first_tile; index < problem.tiles; index += stride) {
-        load_tile(ring, maps, problem.policies, problem.corner<G>(index, rank), first_block, last_block, rank);
-      }
+      scheduler.each_tile([&](const Work& work) INLINE { load_tile(ring, maps, problem.policies, work, scheduler.rank); });
       // A neighbour may still arrive on this CTA's barriers, which must outlive that.
       for (int s = 0; G::MULTICAST > 1 && s < G::STAGES; ++s, ring.advance()) ring.await_empty();
     }
@@ -83,26 +77,23 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
     Own own{ring.stages + G::STAGES * G::STAGE_BYTES + warp * WARP_PATCH_BYTES<G>,
             barriers + 8 * (4 + warp * STREAM_PATCHES<G>), barriers + 16 * group};
     // In ping-pong the warpgroups take turns at the tensor cores, so one's epilogue hides under the other's products.
-    for (u32 turn = G::PINGPONG ? group : 0; first_tile + turn * stride < problem.tiles; turn += G::PINGPONG ? 2 : 1) {
-      const u32 index = first_tile + turn * stride;
-      Corner corner = problem.corner<G>(index, rank);
-      if constexpr (!G::PINGPONG) corner.i += group * G::I;
-      Tile<G> tile(problem, corner, warp, own);
+    scheduler.each_part(group, [&](const Work& work, u32 turn) INLINE {
+      Tile<G> tile(problem, work, warp, own);
       const auto pass_turn = [&] {
-        if (G::PINGPONG && index + stride < problem.tiles) barrier_arrive<2 * GROUP_THREADS>(TURN_BARRIER + 1 - group);
+        if (G::PINGPONG && scheduler.has_turn_after(turn)) barrier_arrive<2 * GROUP_THREADS>(TURN_BARRIER + 1 - group);
       };
       epilogue(tile, shared.scratch[group], [&] {
         if constexpr (G::PINGPONG) {
-          ring.seek(turn * depth);
+          ring.seek(turn * work.blocks());
           if (turn > 0) barrier_sync<2 * GROUP_THREADS>(TURN_BARRIER + group);
         }
-        if constexpr (G::SPLIT) multiply_split(tile.acc, ring, group, last_block - first_block, pass_turn);
-        else multiply_shared(tile.acc, ring, group, last_block - first_block, pass_turn);
+        if constexpr (G::SPLIT) multiply_split(tile.acc, ring, group, work.blocks(), pass_turn);
+        else multiply_shared(tile.acc, ring, group, work.blocks(), pass_turn);
         if constexpr (G::SPLIT_K) return gather_splits<G>(tile.acc, shared.stages, own.cluster_barriers, group);
         else return true;
       });
       ++own.tiles;
-    }
+    });
     if constexpr (G::STORE_PATCHES > 0) await_tma_stores<0>();
   }
 }

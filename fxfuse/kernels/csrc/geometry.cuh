@@ -1,4 +1,4 @@
-// How the product is cut into tiles, and the order in which CTAs take them.
+// How the product is cut into tiles.
 //
 // Tensor cores compute A * Bᵀ. The accumulator's axis I runs along A, and J along B. Normally A is the left operand,
 // so I is the product's rows; when SWAPPED, A is the right operand and I is the product's columns.
@@ -40,29 +40,6 @@ template <class Tiling> struct Geometry : Tiling {
   // Where A's slabs lie in a stage: the first of a warpgroup, and the distance to its next.
   DEVICE static int first_slab(int group) { return T::PINGPONG ? 0 : group * I * 128; }
   static constexpr int SLAB_STRIDE = (A_PRODUCTS == 2 ? CTA_I : 64) * 128;
-};
-
-struct Corner { int i, j; };
-
-// How soon L2 may evict each kind of data, as `createpolicy` encodes it.
-struct Policies { u64 a, b, streams, stores; };
-
-// The clusters' tiles are numbered down a band of rows before going across, so that a wave shares its operands in L2.
-struct Problem {
-  Policies policies;
-  int m, n, k;
-  u32 tiles;
-  Divisor band_tiles, band_height, last_height;  // the last band may be lower than the rest
-
-  // The corner of the part that the CTA of this multicast rank computes.
-  template <class G> DEVICE Corner corner(u32 tile, int rank) const {
-    const u32 band = tile / band_tiles, rest = tile % band_tiles;
-    const bool last = (band + 1) * band_tiles.value > tiles;
-    const u32 across = last ? rest / last_height : rest / band_height;
-    const u32 down = band * band_height.value + rest - across * (last ? last_height.value : band_height.value);
-    const int j = (G::SWAPPED ? down : across + blockIdx.x % G::ROW_CTAS) * G::J;
-    return {int(G::SWAPPED ? across : down) * G::CLUSTER_I + rank * G::CTA_I, j};
-  }
 };
 
 }  // namespace fxfuse

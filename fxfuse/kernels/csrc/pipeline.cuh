@@ -1,7 +1,7 @@
 // A ring of stages in shared memory. One thread fills them through TMA, and the consumer warps drain them.
 #pragma once
-#include "geometry.cuh"
 #include "ptx.cuh"
+#include "scheduler.cuh"
 
 namespace fxfuse {
 
@@ -54,9 +54,9 @@ DEVICE void load_block(u32 to, const TensorMap* map, u32 barrier, int position, 
 }
 
 template <class G>
-DEVICE void load_tile(Ring<G>& ring, const OperandMaps& maps, const Policies& policies, Corner corner, int first,
-                      int last, int rank) {
-  ROLLED for (int k = first * G::BLOCK_K; k < last * G::BLOCK_K; k += G::BLOCK_K) {
+DEVICE void load_tile(Ring<G>& ring, const OperandMaps& maps, const Policies& policies, const Work& work, int rank) {
+  const Corner corner = work.corner;
+  ROLLED for (int k = work.first_block * G::BLOCK_K; k < work.end_block * G::BLOCK_K; k += G::BLOCK_K) {
     const u32 a = ring.tile(), b = a + G::A_BYTES, barrier = ring.full(ring.stage);
     ring.await_empty();
     mbarrier_expect(barrier, G::STAGE_BYTES);

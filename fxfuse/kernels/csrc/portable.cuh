@@ -114,23 +114,21 @@ DEVICE void gemm(const Problem& problem, const Operands& operands, Epilogue epil
   follow_previous_kernel();
 
   // The loads run STAGES - 1 blocks ahead, from one tile into the next, so they are in flight during an epilogue.
-  u32 next_tile = blockIdx.x, stage = 0;
-  int next_k = 0;
-  Corner next_corner = problem.corner<G>(next_tile, 0);
+  const Scheduler<G> scheduler(problem);
+  u32 next_tile = scheduler.first_tile, stage = 0;
+  Work next = scheduler.work(next_tile);  // what is left of it to load
   const auto load = [&](u32 to) INLINE {
-    if (next_tile < problem.tiles) copy_stage<G>(address(to), operands, next_corner, next_k);
+    if (scheduler.exists(next_tile)) copy_stage<G>(address(to), operands, next.corner, next.first_block * G::BLOCK_K);
     commit_copies();
-    if ((next_k += G::BLOCK_K) >= problem.k) next_k = 0, next_corner = problem.corner<G>(next_tile += gridDim.x, 0);
+    if (++next.first_block >= next.end_block) next = scheduler.work(next_tile += scheduler.stride);
   };
   ROLLED for (int s = 0; s < G::STAGES - 1; ++s) load(s);
 
   Own none{};
-  for (u32 index = blockIdx.x; index < problem.tiles; index += gridDim.x) {
-    Corner corner = problem.corner<G>(index, 0);
-    corner.i += group * G::I;
-    Tile<G> tile(problem, corner, warp, none);
+  scheduler.each_part(group, [&](const Work& work, u32) INLINE {
+    Tile<G> tile(problem, work, warp, none);
     epilogue(tile, shared.scratch[group], [&]() INLINE {
-      ROLLED for (int k = 0; k < problem.k; k += G::BLOCK_K) {
+      ROLLED for (int block = work.first_block; block < work.end_block; ++block) {
         await_copies<G::STAGES - 2>();
         __syncthreads();  // this stage has landed, and every warp has left the one before it
         load(stage ? stage - 1 : G::STAGES - 1);
@@ -140,7 +138,7 @@ DEVICE void gemm(const Problem& problem, const Operands& operands, Epilogue epil
       }
       return true;
     });
-  }
+  });
 }
 
 }  // namespace fxfuse

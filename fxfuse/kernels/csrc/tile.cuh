@@ -9,8 +9,8 @@
 //
 // A value that a group of columns shares is held by every element of the group.
 #pragma once
-#include "geometry.cuh"
 #include "ptx.cuh"
+#include "scheduler.cuh"
 
 namespace fxfuse {
 
@@ -54,14 +54,15 @@ template <class Geo> struct Tile {
   static constexpr int SLABS = G::I / 64, CHUNK_SIZE = CHUNK_J / 2;
 
   const Problem& problem;
+  const int sample;
   const Corner corner;
   const int warp;  // 0 to 7, the same in all lanes
   Own& own;
   // Left undefined, the last tile's would count as live, and an epilogue could not reuse the registers it has drained.
   typename G::Accumulators acc = {};
 
-  DEVICE Tile(const Problem& problem, Corner corner, int warp, Own& own)
-      : problem(problem), corner(corner), warp(warp), own(own) {}
+  DEVICE Tile(const Problem& problem, const Work& work, int warp, Own& own)
+      : problem(problem), sample(work.sample), corner(work.corner), warp(warp), own(own) {}
 
   template <Axis AXIS> DEVICE int origin() const { return Direction<G, AXIS>::IS_J ? corner.j : corner.i; }
   template <Axis AXIS> DEVICE int limit() const { return AXIS == ROWS ? problem.m : problem.n; }
