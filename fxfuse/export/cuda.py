@@ -84,11 +84,11 @@ def _struct(name: str, argument: Struct) -> str:
 
 
 def _tensor_map(name: str, argument: TensorMap) -> str:
-    (rows, columns), itemsize = argument.view.layout.shape, argument.view.layout.dtype.itemsize
-    geometry = f"{rows}, {columns}, {argument.pitch}, {argument.box_rows}, {argument.box_bytes // itemsize}"
+    arrays = argument.shape, argument.pitches, argument.box
+    geometry = ", ".join(f"{{{', '.join(map(str, each))}}}" for each in arrays)
     geometry += f", CU_TENSOR_MAP_SWIZZLE_{argument.box_bytes}B, {argument.promotion}"
     pointer = _pointer(argument.view.address)
-    return f"auto {name} = host::tensor_map({argument.element}, {pointer}, {geometry});"
+    return f"auto {name} = host::tensor_map<{argument.rank}>({argument.element}, {pointer}, {geometry});"
 
 
 def _pointer(address: Address) -> str:

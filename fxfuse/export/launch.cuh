@@ -14,9 +14,11 @@ inline void check(cudaError_t status, const char* what) {
   throw std::runtime_error(std::string(what) + " failed: " + cudaGetErrorString(status));
 }
 
-inline CUtensorMap tensor_map(CUtensorMapDataType type, void* data, cuuint64_t rows, cuuint64_t columns,
-                              cuuint64_t pitch, cuuint32_t box_rows, cuuint32_t box_columns,
-                              CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion) {
+// Axes are listed innermost first: columns, rows and, at rank 3, samples.
+template <int RANK>
+CUtensorMap tensor_map(CUtensorMapDataType type, void* data, const cuuint64_t (&shape)[RANK],
+                       const cuuint64_t (&pitches)[RANK - 1], const cuuint32_t (&box)[RANK], CUtensorMapSwizzle swizzle,
+                       CUtensorMapL2promotion promotion) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
@@ -24,11 +26,10 @@ inline CUtensorMap tensor_map(CUtensorMapDataType type, void* data, cuuint64_t r
     if (!function) throw std::runtime_error("the CUDA driver has no cuTensorMapEncodeTiled");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t shape[] = {columns, rows};
-  const cuuint32_t box[] = {box_columns, box_rows}, steps[] = {1, 1};
+  const cuuint32_t steps[] = {1, 1, 1};
   alignas(64) CUtensorMap map;
   const CUresult status =
-      encode(&map, type, 2, data, shape, &pitch, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+      encode(&map, type, RANK, data, shape, pitches, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed: " + std::to_string(status));
   return map;

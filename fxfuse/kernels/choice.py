@@ -12,14 +12,15 @@ from fxfuse.ir.value import Value
 from fxfuse.kernels.budget import Budget, budget, is_element
 from fxfuse.kernels.durations import Alignments, gemm_us, sweep_us
 from fxfuse.kernels.operands import sides
-from fxfuse.kernels.plan import ceil_div
+from fxfuse.kernels.plan import ceil_div, round_up
 from fxfuse.kernels.rates import Rates, rates_of
 from fxfuse.kernels.stages import Stages, cut, cut_whole_rows
-from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout
+from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout, samples_of
 from fxfuse.kernels.tiling import MAX_CLUSTER, Matmul, Schedule, Tiling, candidates
 
 MAX_DIMENSION = 2**30 - 2**16  # positions are 32-bit, a split operand is twice as deep, and tiles overhang the edge
 MAX_ELEMENTS = 2**40  # so that tiles and CTAs can be numbered in 31 bits
+_PADDING = 128  # a small sample takes tiles and CTAs as if its sides were a multiple of this
 MAX_VALUES = 512
 MAX_TENSORS = 24  # so that a kernel's arguments fit 4 KB
 
@@ -56,16 +57,18 @@ class Choice:
 
 
 def check_limits(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> None:
-    shapes = [(sizes[0], sizes[1]), *(layout.shape for layout in layouts)]
-    if any(max(shape) > MAX_DIMENSION or shape[0] * shape[1] > MAX_ELEMENTS for shape in shapes):
-        raise ProgramError(f"the kernels take dimensions up to {MAX_DIMENSION}, and matrices of up to 2^40 elements")
+    shapes = [(samples_of(layouts), sizes[0], sizes[1]), *((layout.copies, *layout.shape) for layout in layouts)]
+    for samples, rows, columns in shapes:
+        elements = samples * round_up(rows, _PADDING) * round_up(columns, _PADDING)
+        if max(rows, columns) > MAX_DIMENSION or elements > MAX_ELEMENTS:
+            raise ProgramError(f"the kernels take dimensions up to {MAX_DIMENSION}, and tensors of up to 2^40 elements")
     if len(program.values) > MAX_VALUES or len(layouts) + len(program.outputs) > MAX_TENSORS:
         raise ProgramError(f"a region may have up to {MAX_VALUES} values, and {MAX_TENSORS} inputs and outputs")
 
 
 def matmul_of(program: Program, layouts: Sequence[Layout]) -> Matmul:
     rights = tuple(layouts[product.args[1].position].transposed for product in program.products)
-    return Matmul(layouts[program.products[0].args[0].position], rights, program.precision)
+    return Matmul(layouts[program.products[0].args[0].position], rights, program.precision, samples_of(layouts))
 
 
 def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> list[Choice]:
@@ -82,7 +85,8 @@ def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling
 def alignments_of(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> Alignments:
     """Of the inputs and the outputs. One whose rows are not contiguous counts as unaligned."""
     placed = {value: layouts[value.position] for value in program.values if value.op == "input"}
-    placed |= {output.value: Layout(*output.layout(sizes)) for output in program.outputs}
+    sizes = (*sizes[:2], samples_of(layouts))
+    placed |= {output.value: Layout.strided(*output.layout(sizes)) for output in program.outputs}
     return {
         value: each.row_alignment if each.vectorizable else 1 for value, each in placed.items() if is_element(value)
     }

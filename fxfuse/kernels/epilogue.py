@@ -104,9 +104,10 @@ class EpilogueWriter:
                 arguments = _axis(value) + f", {value.extent.span}" * (value.extent.span > 1)
                 self.source.line(f"const auto {name}_fetched = fetch<{arguments}>(tile, {self._input(value)});")
             elif value in self.budget.streams:
-                stream = f"Stream<G, {ELEMENT_TYPES[value.dtype]}, {self.budget.streams.index(value)}>"
-                tensor_map = self.source.tensor_map(f"{name}_map", self._patch_map(self.frame.view(value)))
-                self.source.line(f"const {stream} {name}_stream(tile, {tensor_map});")
+                tensor_map, number = self._patch_map(self.frame.view(value)), self.budget.streams.index(value)
+                stream = f"Stream<G, {ELEMENT_TYPES[value.dtype]}, {number}, {tensor_map.rank}>"
+                parameter = self.source.tensor_map(f"{name}_map", tensor_map)
+                self.source.line(f"const {stream} {name}_stream(tile, {parameter});")
             elif value.extent == TILE and self.frame.view(value).layout.vectorizable:
                 self.source.line(f"prefetch(tile, {self._input(value)});")
 

@@ -14,7 +14,7 @@ from fxfuse.ir.value import Value
 from fxfuse.kernels.plan import Address, Struct, View, Workspace, divisor
 from fxfuse.kernels.source import Source, expression, rounding
 from fxfuse.kernels.stages import STATE_BYTES, Accumulator, Stages
-from fxfuse.kernels.target import Gpu
+from fxfuse.kernels.target import Gpu, samples_of
 
 
 @dataclass
@@ -35,6 +35,10 @@ class Frame:
         products, tf32 = self.program.products, self.program.precision == "tf32"
         return not products or (products[0].args[0].dtype == torch.float32 and not tf32)
 
+    @property
+    def samples(self) -> int:
+        return samples_of(view.layout for view in self.inputs)
+
     def name(self, value: Value) -> str:
         return self.program.names[value]
 
@@ -52,10 +56,10 @@ class Frame:
         if value not in self._spills:
             dtype = value.dtype if self.is_rounded(value) or value.kind != FLOAT else torch.float32
             shape = value.extent.shape(*self.sizes[:2])
-            narrow = value.extent.span == WHOLE
-            self._spills[value] = (
-                self.workspace.vector(shape[0], dtype) if narrow else self.workspace.tensor(shape, dtype)
-            )
+            if value.extent.span == WHOLE:
+                self._spills[value] = self.workspace.vector(shape[0], dtype, self.samples)
+            else:
+                self._spills[value] = self.workspace.tensor(shape, dtype, self.samples)
         return self._spills[value]
 
     def is_rounded(self, value: Value) -> bool:
@@ -77,11 +81,12 @@ class Frame:
 
     def reserve_partials(self, accumulator: Accumulator, slots: int) -> None:
         rows, columns = accumulator.to.shape(*self.sizes[:2])
-        address = self.workspace.reserve(slots * rows * columns * STATE_BYTES[accumulator.state])
+        address = self.workspace.reserve(self.samples * slots * rows * columns * STATE_BYTES[accumulator.state])
         self.partials[accumulator] = (address, slots, rows * columns)
 
     def partials_parameter(self, source: Source, accumulator: Accumulator) -> str:
         name = f"partials{list(self.partials).index(accumulator)}"
         address, slots, length = self.partials[accumulator]
         argument = Struct("Q4I", (address, *divisor(slots), length))
-        return source.parameter(name, f"Partials<{accumulator.state}>", argument)
+        stride = slots * length if self.samples > 1 else 0
+        return source.of_sample(name, f"Partials<{accumulator.state}>", argument, stride)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fxfuse.kernels import operands
@@ -11,7 +12,7 @@ from fxfuse.kernels.frame import Frame
 from fxfuse.kernels.operands import Side
 from fxfuse.kernels.plan import Launch, Struct, TensorMap, View, divisor
 from fxfuse.kernels.source import ELEMENT_TYPES, Source, kernel_name
-from fxfuse.kernels.target import LINE_BYTES
+from fxfuse.kernels.target import LINE_BYTES, Layout
 from fxfuse.kernels.tiling import ROW_BYTES, Schedule
 
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
@@ -28,18 +29,12 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
     a_packs, a_matrices = operands.prepare(a, a_views, frame.workspace)
     b_packs, b_matrices = operands.prepare(b, b_views, frame.workspace)
 
-    source = Source("portable.cuh" if tiling.portable else "gemm.cuh", frame.precise)
-    (down, across), band = schedule.grid, schedule.band
-    divisors = (*divisor(band * across), *divisor(band), *divisor(down % band or band))
-    source.parameter(
-        "problem", "Problem", Struct("4Q3i11I", (*_policies(schedule), *matmul.shape, schedule.tiles, *divisors, 0))
-    )
-    a_names = _operand_parameters(source, "a", a, a_matrices, schedule)
-    b_names = _operand_parameters(source, "b", b, b_matrices, schedule)
-    holder = "Operands<decltype(a0), decltype(b0)>" if tiling.portable else "OperandMaps"
-    source.line(f"const {holder} operands{{{a_names}, {b_names}}};")
+    source = Source("portable.cuh" if tiling.portable else "gemm.cuh", frame.precise, "tile.sample")
+    source.parameter("problem", "Problem", _problem(schedule, [frame.view(value).layout for value in budget.streams]))
+    a_side = _operand_parameters(source, "a", a, a_matrices, schedule)
+    b_side = _operand_parameters(source, "b", b, b_matrices, schedule)
     epilogue = EpilogueWriter(frame, source, schedule, budget)
-    head = "gemm<G, Scratch>(problem, operands, [&](Tile<G>& tile, Scratch& scratch, auto multiply) INLINE"
+    head = f"gemm<G, Scratch>(problem, {a_side}, {b_side}, [&](Tile<G>& tile, Scratch& scratch, auto multiply) INLINE"
     with source.block(head, "});"):
         epilogue.write()
     operand = "split_f32" if matmul.split else "tf32" if matmul.tf32 else ELEMENT_TYPES[matmul.dtype]
@@ -51,6 +46,7 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
         _constants(SWAPPED=tiling.swapped, PINGPONG=tiling.pingpong, SPLIT_K=tiling.splits > 1),
         _constants(ROW_CTAS=max(tiling.row_ctas, 1), CHUNK_J=tiling.chunk_j),
         _constants(A_K_MAJOR=a.k_major, B_K_MAJOR=b.k_major),
+        _constants(BATCHED=matmul.samples > 1, SIDE_BY_SIDE=schedule.side_by_side),
         _constants(STAGES=budget.stages, STORE_PATCHES=budget.store_patches),
         _constants(STREAMS=len(budget.streams), STREAM_DEPTH=budget.stream_depth),
         "};",
@@ -68,31 +64,47 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
     return [*a_packs, *b_packs, replace(launch, elastic=tiling.row_ctas > 2)]
 
 
-def _policies(schedule: Schedule) -> tuple[int, ...]:
-    """For A, B, the streams and the stores. What is used only once should not push anything else out of L2."""
+def _problem(schedule: Schedule, streams: list[Layout]) -> Struct:
+    """The Problem of `scheduler.cuh`."""
+    (down, across), band = schedule.whole_grid, schedule.band
+    sample_length = schedule.grid[1 if schedule.side_by_side else 0]
+    divisors = (field for each in (band * across, band, down % band or band, sample_length) for field in divisor(each))
+    return Struct("4Q3i13I", (*_policies(schedule, streams), *schedule.matmul.shape, schedule.tiles, *divisors))
+
+
+def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:
+    """How soon L2 may evict A, B, the streams and the stores. What is used only once goes first."""
     (down, across), tiling, matmul = schedule.grid, schedule.tiling, schedule.matmul
     m, n, _ = matmul.shape
-    # A far larger operand is left alone: its lines would evict each other before their second halves were read.
-    left = across == 1 and tiling.row_ctas <= 1 and matmul.left.bytes < 3 * _CACHE_BYTES
-    right = down == 1 and sum(each.bytes for each in matmul.rights) < 3 * _CACHE_BYTES
+
+    def unshared(layouts: Sequence[Layout]) -> bool:
+        return all(layout.copies == matmul.samples for layout in layouts)
+
+    def read_once(operands: Sequence[Layout], readers: int) -> bool:
+        # An operand far larger than L2 is left alone: its lines would evict each other before they were fully read.
+        return readers == 1 and unshared(operands) and sum(each.bytes for each in operands) < 3 * _CACHE_BYTES
+
+    left, right = read_once([matmul.left], across * max(tiling.row_ctas, 1)), read_once(matmul.rights, down)
     whole_lines = n * 2 % LINE_BYTES == 0  # otherwise neighbouring tiles share a line of each row
-    stores = whole_lines and m * n * matmul.dtype.itemsize > 2 * _CACHE_BYTES
-    once = (*((right, left) if tiling.swapped else (left, right)), whole_lines, stores)
+    stores = whole_lines and matmul.samples * m * n * matmul.dtype.itemsize > 2 * _CACHE_BYTES
+    once = (*((right, left) if tiling.swapped else (left, right)), whole_lines and unshared(streams), stores)
     return tuple(_EVICT_FIRST if flag else _EVICT_NORMAL for flag in once)
 
 
 def _operand_parameters(source: Source, letter: str, side: Side, matrices: list[View], schedule: Schedule) -> str:
+    """Adds a parameter for each of a side's matrices, and returns the expression of their Side."""
     tiling, names = schedule.tiling, [f"{letter}{number}" for number in range(len(matrices))]
     length, sharers = (tiling.i * tiling.groups, 1) if letter == "a" else (tiling.j, tiling.multicast)
     for name, view in zip(names, matrices, strict=True):
         layout = view.layout
         if tiling.portable:
             cuda_type = f"Matrix<{ELEMENT_TYPES[layout.dtype]}, {str(side.aligned).lower()}>"
-            source.parameter(name, cuda_type, Struct("Qqqii", (view.address, *layout.strides, *layout.shape)))
+            argument = Struct("Qqqii", (view.address, *layout.strides, *layout.shape))
+            source.of_sample(name, cuda_type, argument, layout.sample_stride)
         else:
             rows = length if side.k_major else ROW_BYTES // layout.dtype.itemsize
             source.tensor_map(name, TensorMap(view, rows // sharers, schedule.matmul.tf32))
-    return f"{{&{names[0]}, &{names[-1]}}}"
+    return f"side({names[0]}, {names[-1]})"
 
 
 def _constants(**values: int) -> str:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-
 from fxfuse.kernels.plan import Launch, View, Workspace, ceil_div, round_up
 from fxfuse.kernels.source import Source
 from fxfuse.kernels.target import LINE_BYTES, Layout
@@ -80,14 +78,13 @@ def prepare(side: Side, views: Sequence[View], workspace: Workspace) -> tuple[li
 
 def _pack(view: View, split: bool, workspace: Workspace) -> tuple[Launch, View]:
     (length, depth), strides = view.layout.shape, view.layout.strides
-    if split:
-        packed = workspace.tensor((length, 2 * round_up(depth, ROW_BYTES // 4)), torch.float32)
-    else:
-        packed = workspace.tensor((length, depth), view.layout.dtype)
-    source = Source("pack.cuh")
+    copies, squares = view.layout.copies, ceil_div(length, _PACK_SIDE) * ceil_div(depth, _PACK_SIDE)
+    columns = 2 * round_up(depth, ROW_BYTES // 4) if split else depth
+    packed = workspace.tensor((length, columns), view.layout.dtype, copies)
+    source = Source("pack.cuh", sample="blockIdx.x / squares")
     tensors = source.tensor("from", view), source.tensor("to", packed, aligned=True)
     sizes = source.integer("length", length), source.integer("depth", depth)
+    square = f"blockIdx.x % {source.integer('squares', squares)}" if copies > 1 else "blockIdx.x"
     flags = ", ".join(str(flag).lower() for flag in (split, 0 < strides[0] < strides[1]))
-    source.line(f"pack_operand<{flags}>({', '.join((*tensors, *sizes))});")
-    blocks = ceil_div(length, _PACK_SIDE) * ceil_div(depth, _PACK_SIDE)
-    return source.launch("fxfuse_split" if split else "fxfuse_pack", blocks, _PACK_THREADS), packed
+    source.line(f"pack_operand<{flags}>({', '.join((*tensors, *sizes, square))});")
+    return source.launch("fxfuse_split" if split else "fxfuse_pack", copies * squares, _PACK_THREADS), packed

@@ -22,7 +22,7 @@ class Address:
 
 @dataclass(frozen=True)
 class View:
-    """A 2-D tensor in one of the call's buffers."""
+    """A tensor in one of the call's buffers."""
 
     address: Address
     layout: Layout
@@ -42,7 +42,7 @@ class Struct:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A TMA descriptor for a view with contiguous rows. Its boxes are swizzled at their own width."""
+    """A TMA descriptor for a view with contiguous rows. A box is swizzled at its width, and lies in one sample."""
 
     view: View
     box_rows: int
@@ -64,11 +64,26 @@ class TensorMap:
         return f"CU_TENSOR_MAP_L2_PROMOTION_L2_{256 if self.view.layout.row_alignment == LINE_BYTES else 128}B"
 
     @property
-    def pitch(self) -> int:
-        """Bytes from one row to the next. TMA wants an aligned number even where there is no next row."""
+    def shape(self) -> tuple[int, ...]:
+        """Innermost first, as TMA counts: columns, rows and, if the view is batched, samples."""
         layout = self.view.layout
-        elements = layout.strides[0] if layout.shape[0] > 1 else layout.shape[1]
-        return round_up(elements * layout.dtype.itemsize, VECTOR_BYTES)
+        return (*layout.shape[::-1], layout.samples)[: self.rank]
+
+    @property
+    def pitches(self) -> tuple[int, ...]:
+        """Bytes from one row, and one sample, to the next. TMA wants an aligned number even if there is no next row."""
+        layout = self.view.layout
+        row = layout.strides[0] if layout.shape[0] > 1 else layout.shape[1]
+        pitches = round_up(row * layout.dtype.itemsize, VECTOR_BYTES), layout.sample_stride * layout.dtype.itemsize
+        return pitches[: self.rank - 1]
+
+    @property
+    def box(self) -> tuple[int, ...]:
+        return (self.box_bytes // self.view.layout.dtype.itemsize, self.box_rows, 1)[: self.rank]
+
+    @property
+    def rank(self) -> int:
+        return 3 if self.view.layout.batched else 2
 
 
 Argument = Struct | TensorMap
@@ -108,14 +123,18 @@ class Workspace:
         self.bytes += round_up(count, _WORKSPACE_ALIGNMENT)
         return address
 
-    def tensor(self, shape: tuple[int, int], dtype: torch.dtype) -> View:
-        """A tensor whose rows, unless they are short, start on cache lines."""
+    def tensor(self, shape: tuple[int, int], dtype: torch.dtype, samples: int = 1) -> View:
+        """A tensor for each sample, whose rows, unless they are short, start on cache lines."""
         stride = round_up(shape[1], (LINE_BYTES if shape[1] >= 64 else VECTOR_BYTES) // dtype.itemsize)
-        return View(self.reserve(shape[0] * stride * dtype.itemsize), Layout(shape, (stride, 1), dtype))
+        return self._rows(samples, shape, stride, dtype)
 
-    def vector(self, length: int, dtype: torch.dtype) -> View:
-        """A contiguous [length, 1] tensor."""
-        return View(self.reserve(length * dtype.itemsize), Layout((length, 1), (1, 1), dtype))
+    def vector(self, length: int, dtype: torch.dtype, samples: int = 1) -> View:
+        """A contiguous [length, 1] tensor for each sample."""
+        return self._rows(samples, (length, 1), 1, dtype)
+
+    def _rows(self, samples: int, shape: tuple[int, int], stride: int, dtype: torch.dtype) -> View:
+        layout = Layout.strided((samples, *shape), (shape[0] * stride, stride, 1), dtype)
+        return View(self.reserve(samples * shape[0] * stride * dtype.itemsize), layout)
 
 
 def divisor(number: int) -> tuple[int, int, int]:

@@ -28,7 +28,7 @@ def plan(
     check_limits(program, layouts, sizes)
     inputs = [View(Address(number), layout) for number, layout in enumerate(layouts)]
     numbered = enumerate(program.outputs, len(inputs))
-    outputs = [View(Address(number), Layout(*output.layout(sizes))) for number, output in numbered]
+    outputs = [View(Address(number), Layout.strided(*output.layout(sizes))) for number, output in numbered]
     planner = _Planner(gpu, Workspace(len(inputs) + len(outputs)), tiling)
     planner.run(program, inputs, outputs, sizes)
     return Plan(tuple(planner.launches), planner.workspace.bytes)

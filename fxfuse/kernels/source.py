@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
+import struct
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -26,9 +27,10 @@ _NAMED_OPS = 5
 
 
 class Source:
-    """One kernel, as it is being written."""
+    """One kernel, as it is being written. `sample` is the expression that tells a thread which sample it works on."""
 
-    def __init__(self, header: str, precise: bool = True) -> None:
+    def __init__(self, header: str, precise: bool = True, sample: str = "0") -> None:
+        self._sample = sample
         self.preamble = [f"#define FXFUSE_PRECISE {int(precise)}", f'#include "{header}"', "using namespace fxfuse;"]
         self._parameters: dict[str, tuple[str, Argument]] = {}
         self._lines: list[str] = []
@@ -38,6 +40,13 @@ class Source:
         self._parameters[name] = (cuda_type, argument)
         return name
 
+    def of_sample(self, name: str, cuda_type: str, argument: Struct, stride: int) -> str:
+        """Adds a 2-D parameter, or with a `stride` a Batched one. Returns the expression of the thread's 2-D one."""
+        if not stride:
+            return self.parameter(name, cuda_type, argument)
+        self.parameter(name, f"Batched<{cuda_type}>", Struct(argument.format + "q", (*argument.fields, stride)))
+        return f"{name}.of({self._sample})"
+
     def integer(self, name: str, number: int, wide: bool = False) -> str:
         return self.parameter(name, "i64" if wide else "int", Struct("q" if wide else "i", (number,)))
 
@@ -45,10 +54,11 @@ class Source:
         layout = view.layout
         strides = (stride if size > 1 else 0 for size, stride in zip(layout.shape, layout.strides, strict=True))
         cuda_type = f"Tensor<{ELEMENT_TYPES[layout.dtype]}{', true' * aligned}>"
-        return self.parameter(name + "_aligned" * aligned, cuda_type, Struct("Qqq", (view.address, *strides)))
+        argument = Struct("Qqq", (view.address, *strides))
+        return self.of_sample(name + "_aligned" * aligned, cuda_type, argument, layout.sample_stride)
 
     def tensor_map(self, name: str, tensor_map: TensorMap) -> str:
-        return self.parameter(name, "TensorMap", tensor_map)
+        return self.parameter(name, f"TensorMap<{tensor_map.rank}>", tensor_map)
 
     def line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
@@ -74,9 +84,16 @@ class Source:
         parameters = (f"    const __grid_constant__ {kind} {name}" for name, (kind, _) in self._parameters.items())
         bounds = f"{threads}, 1" if alone or shared_bytes else str(threads)
         head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(\n' + ",\n".join(parameters) + ") {"
-        source = "\n".join([*self.preamble, "", head, *self._lines, "}", ""])
+        structs = {kind: each for kind, each in self._parameters.values() if isinstance(each, Struct)}
+        sizes = [size_check(kind, struct.calcsize(x.format)) for kind, x in structs.items() if len(x.fields) > 1]
+        source = "\n".join([*self.preamble, *sizes, "", head, *self._lines, "}", ""])
         arguments = tuple(argument for _, argument in self._parameters.values())
         return Launch(Kernel(name, source), arguments, blocks, threads, shared_bytes, cluster)
+
+
+def size_check(cuda_type: str, size: int) -> str:
+    """Python lays out arguments and reserves memory by these sizes, so the compiler is made to confirm them."""
+    return f"static_assert(sizeof({cuda_type}) == {size});"
 
 
 def kernel_name(role: str, values: Iterable[Value]) -> str:

@@ -34,8 +34,9 @@ def sweep_launch(frame: Frame, sweep: Sweep, follows: bool) -> Launch:
 class _Writer:
     def __init__(self, frame: Frame, sweep: Sweep, follows: bool) -> None:
         self.frame, self.sweep, self.segment, self.follows = frame, sweep, sweep.segment, follows
-        self.source = Source("sweep.cuh", frame.precise)
+        self.source = Source("sweep.cuh", frame.precise, "team.sample")
         self.shape = self.segment.shape(*frame.sizes[:2])
+        self.segments = frame.samples * self.shape[0] * self.shape[1]
         self.swept = [value for value in sweep.stores if value.extent != self.segment]
         self.team = self._choose_team()
         self.shared = {value for value in sweep.values if self.segment.covers(value.extent)}  # by the whole team
@@ -48,9 +49,10 @@ class _Writer:
         source, team = self.source, self.team
         rows = source.integer("rows", self.shape[0]) if self.segment.rows else 1
         columns = source.integer("columns", self.shape[1]) if self.segment.span else 1
-        source.line(
-            f"const Team<{team.size}, {team.threads}, {str(team.interleaved).lower()}> team({rows}, {columns});"
-        )
+        counts = f"{rows}, {columns}"
+        if self.frame.samples > 1:
+            counts += f", {source.integer('samples', self.frame.samples)}"
+        source.line(f"const Team<{team.size}, {team.threads}, {str(team.interleaved).lower()}> team({counts});")
         for accumulators in self._passes():
             self._reduce(accumulators)
         for extent in dict.fromkeys(value.extent for value in self.swept):
@@ -62,7 +64,7 @@ class _Writer:
                 name = self.frame.name(value)
                 source.line(f"team.store({source.tensor(f'{name}_out', self.frame.destination(value))}, {name});")
         name = kernel_name("finish", (value for value in self.sweep.values if value not in self.sweep.loads))
-        return source.launch(name, ceil_div(self.shape[0] * self.shape[1], team.threads // team.size), team.threads)
+        return source.launch(name, ceil_div(self.segments, team.threads // team.size), team.threads)
 
     def _wait(self) -> None:
         if not self.waited:
@@ -77,18 +79,20 @@ class _Writer:
     def _choose_team(self) -> _Team:
         """There are few classes, so that a new batch size seldom needs a new kernel."""
         extents = [value.args[0].extent for value in self.sweep.reductions] + [value.extent for value in self.swept]
+        resident, batched = self.frame.gpu.multiprocessors * 512, self.frame.samples > 1  # threads that fill the GPU
         if not extents:
             accumulators = (self.frame.stages.accumulators[value] for value in self.sweep.merges)
             slots = max((self.frame.partials[accumulator][1] for accumulator in accumulators), default=0)
-            if slots > 8 and self.shape[0] * self.shape[1] <= _FEW_SEGMENTS:
+            if slots > 8 and self.segments <= _FEW_SEGMENTS:
                 return _Team(16, 32, interleaved=True)  # only the latency counts, and one warp needs no barrier
-            return _Team(1 if slots == 0 else 8 if slots <= 64 else 32, _THREADS, interleaved=True)
-        if self.segment == SCALAR:
+            alone = slots == 0 or (batched and self.segments >= resident)
+            return _Team(1 if alone else 8 if slots <= 64 else 32, _THREADS, interleaved=True)
+        if self.segment == SCALAR and not batched:
             return _Team(_MAX_THREADS, _MAX_THREADS)
-        if any(extent.rows != self.segment.rows for extent in extents):
+        if self.segment != SCALAR and any(extent.rows != self.segment.rows for extent in extents):
             return _Team(32, _MAX_THREADS, interleaved=True)
         length = max(map(self._length, extents))
-        crowded = self.shape[0] * self.shape[1] * length >= self.frame.gpu.multiprocessors * 512 * _ELEMENTS_PER_THREAD
+        crowded = self.segments * length >= resident * _ELEMENTS_PER_THREAD
         size = min(1 << (ceil_div(length, _ELEMENTS_PER_THREAD if crowded else 8) - 1).bit_length(), _MAX_THREADS)
         size = max(size, min(length // 8, 4) // 2 * 2)  # neighbours should read whole sectors between them
         return _Team(size, max(size, _THREADS))
@@ -197,7 +201,7 @@ class _Writer:
                 source.line(f"const auto {name} = {f'{run}_{name}' if value in streamed else load(value)};")
             source.declare_arrays(computed, frame.name, str(vector * pieces))
             with source.block(f"UNROLL for (int e = 0; e < {vector * pieces}; ++e)"):
-                if self.segment == SCALAR and vector == 1 and pieces > 2:  # one CTA does it all: spare it the rest
+                if self.segment == SCALAR and vector == 1 and pieces > 2:  # few threads do it all: spare them the rest
                     source.line(f"if (!{run}.valid(e)) break;")
                 for value in computed:
                     source.line(f"{element(value)} = {frame.computed(source, value, [*map(element, value.args)])};")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -43,34 +43,50 @@ SMALLEST_SHARED_MEMORY = 101376  # of any supported GPU
 
 @dataclass(frozen=True)
 class Layout:
-    """A 2-D tensor without its data. Strides count elements."""
+    """A 2-D tensor, or one for each sample, without its data. Strides count elements."""
 
     shape: tuple[int, int]
     strides: tuple[int, int]
     dtype: torch.dtype
     aligned: bool = True  # whether the first element lies on a 16-byte boundary
+    samples: int = 1
+    sample_stride: int = 0  # 0 if there is one sample, or if the tensor was expanded to several
+
+    @staticmethod
+    def strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, aligned: bool = True) -> Layout:
+        """For [rows, columns] or [samples, rows, columns]."""
+        samples = shape[0] if len(shape) == 3 else 1
+        sample_stride = strides[0] if samples > 1 else 0
+        return Layout((shape[-2], shape[-1]), (strides[-2], strides[-1]), dtype, aligned, samples, sample_stride)
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Layout:
-        (rows, columns), (row_stride, column_stride) = tensor.shape, tensor.stride()
-        return Layout((rows, columns), (row_stride, column_stride), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES == 0)
+        return Layout.strided(tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES == 0)
 
     @staticmethod
     def of_example(tensor: torch.Tensor) -> Layout:
         """For a tensor with no data, whose storage will be aligned."""
-        (rows, columns), (row_stride, column_stride) = tensor.shape, tensor.stride()
         aligned = tensor.storage_offset() * tensor.dtype.itemsize % VECTOR_BYTES == 0
-        return Layout((rows, columns), (row_stride, column_stride), tensor.dtype, aligned)
+        return Layout.strided(tensor.shape, tensor.stride(), tensor.dtype, aligned)
+
+    @property
+    def batched(self) -> bool:
+        """Whether each sample has elements of its own. If not, a kernel sees one 2-D tensor that they all share."""
+        return self.sample_stride != 0
+
+    @property
+    def copies(self) -> int:
+        """How many 2-D tensors there are in memory."""
+        return self.samples if self.batched else min(self.samples, 1)
 
     @property
     def transposed(self) -> Layout:
-        return Layout(self.shape[::-1], self.strides[::-1], self.dtype, self.aligned)
+        return Layout(self.shape[::-1], self.strides[::-1], self.dtype, self.aligned, self.samples, self.sample_stride)
 
     @property
     def vectorizable(self) -> bool:
         """Whether every row is contiguous and starts on a 16-byte boundary."""
-        pitch = self.strides[0] * self.dtype.itemsize
-        return self.aligned and self.strides[1] == 1 and (self.shape[0] == 1 or pitch % VECTOR_BYTES == 0)
+        return self.aligned and self.strides[1] == 1 and self.row_alignment >= VECTOR_BYTES
 
     @property
     def fits_tma(self) -> bool:
@@ -79,14 +95,20 @@ class Layout:
 
     @property
     def row_alignment(self) -> int:
-        """The bytes, up to a line of L2, that the distance between rows is a multiple of."""
-        return math.gcd(self.strides[0] * self.dtype.itemsize * (self.shape[0] > 1), LINE_BYTES)
+        """The bytes, up to a line of L2, that the distance between any two rows is a multiple of."""
+        elements = math.gcd(self.strides[0] * (self.shape[0] > 1), self.sample_stride)
+        return math.gcd(elements * self.dtype.itemsize, LINE_BYTES)
 
     @property
     def bytes(self) -> int:
-        return self.shape[0] * self.shape[1] * self.dtype.itemsize
+        return self.copies * self.shape[0] * self.shape[1] * self.dtype.itemsize
+
+
+def samples_of(layouts: Iterable[Layout]) -> int:
+    """B, for a call with these inputs."""
+    return next((layout.samples for layout in layouts if layout.samples != 1), 1)
 
 
 def is_empty(layouts: Sequence[Layout], sizes: Sequence[int]) -> bool:
-    """Whether M, N or K is 0. No kernel runs such a call."""
+    """Whether B, M, N or K is 0. No kernel runs such a call."""
     return 0 in sizes[:2] or not all(layout.bytes for layout in layouts)

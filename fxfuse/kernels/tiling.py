@@ -24,10 +24,11 @@ class Matmul:
     left: Layout
     rights: tuple[Layout, ...]
     precision: str
+    samples: int = 1  # of the call: they may share either operand, or both
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """M, N and K."""
+        """M, N and K, of one sample."""
         return self.left.shape[0], self.rights[0].shape[0], self.left.shape[1]
 
     @property
@@ -130,13 +131,24 @@ class Schedule:
 
     @property
     def grid(self) -> tuple[int, int]:
-        """Clusters' tiles, down and across."""
+        """Clusters' tiles in one sample, down and across."""
         (m, n, _), (rows, columns) = self.matmul.shape, self.tiling.cluster_shape
         return ceil_div(m, rows), ceil_div(n, columns)
 
     @property
+    def side_by_side(self) -> bool:
+        """Whether samples are walked as if they lay side by side, and not one below the other; see `scheduler.cuh`."""
+        return self.matmul.samples > 1 and not self.matmul.left.batched
+
+    @property
+    def whole_grid(self) -> tuple[int, int]:
+        """The tiles of all samples, down and across."""
+        (down, across), samples = self.grid, self.matmul.samples
+        return (down, across * samples) if self.side_by_side else (down * samples, across)
+
+    @property
     def tiles(self) -> int:
-        return math.prod(self.grid)
+        return math.prod(self.whole_grid)
 
     @property
     def clusters(self) -> int:
@@ -156,7 +168,8 @@ class Schedule:
         """The height of a band, in tiles."""
         row_bytes = self.matmul.blocks * ROW_BYTES * (2 if self.matmul.split and self.tiling.swapped else 1)
         rows = min(_BAND_ROWS, max(_BAND_ROWS // 2, _BAND_BYTES // row_bytes))
-        return max(1, min(self.grid[0], rows // self.tiling.cluster_shape[0]))
+        shared = not any(right.batched for right in self.matmul.rights)  # if not, a band gains nothing by more samples
+        return max(1, min((self.whole_grid if shared else self.grid)[0], rows // self.tiling.cluster_shape[0]))
 
     def slots(self, axis: str) -> int:
         """Partial states for each result of a reduction over this axis; see TileReduction in `reductions.cuh`."""
@@ -165,7 +178,7 @@ class Schedule:
             return ceil_div(m, rows)
         # Along a row, tile numbers rise by the band's height, and a warpgroup takes every `workers`th number.
         workers = self.clusters * (2 if self.tiling.pingpong else 1)
-        period = workers // math.gcd(workers, self.band, self.grid[0] % self.band)
+        period = workers // math.gcd(workers, self.band, self.whole_grid[0] % self.band)
         return min(ceil_div(n, columns), period * self.tiling.cluster_shape[1] // columns)
 
 

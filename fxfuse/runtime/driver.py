@@ -127,16 +127,15 @@ def _tensor_map(argument: TensorMap, pointers: Sequence[int]) -> cu.CUtensorMap:
 
 @functools.lru_cache(maxsize=4096)
 def _encode(argument: TensorMap, pointer: int) -> cu.CUtensorMap:
-    shape, itemsize = argument.view.layout.shape, argument.view.layout.dtype.itemsize
     return _checked(
         cu.cuTensorMapEncodeTiled(
             getattr(cu.CUtensorMapDataType, argument.element),
-            2,
+            argument.rank,
             pointer,
-            [cu.cuuint64_t(shape[1]), cu.cuuint64_t(shape[0])],
-            [cu.cuuint64_t(argument.pitch)],
-            [cu.cuuint32_t(argument.box_bytes // itemsize), cu.cuuint32_t(argument.box_rows)],
-            [cu.cuuint32_t(1), cu.cuuint32_t(1)],
+            [*map(cu.cuuint64_t, argument.shape)],
+            [*map(cu.cuuint64_t, argument.pitches)],
+            [*map(cu.cuuint32_t, argument.box)],
+            [cu.cuuint32_t(1)] * argument.rank,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{argument.box_bytes}B"),
             getattr(cu.CUtensorMapL2promotion, argument.promotion),

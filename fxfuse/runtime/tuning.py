@@ -32,7 +32,7 @@ def tuned_tiling(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int
     if len(options) < 2:
         return None
     # Sizes within a sixteenth of each other share a choice, so that a varying batch is not tuned at every step.
-    kinds = [([*map(_bucket, each.shape)], each.fits_tma, each.transposed.fits_tma) for each in layouts]
+    kinds = [([*map(_bucket, (x.samples, *x.shape))], x.batched, x.fits_tma, x.transposed.fits_tma) for x in layouts]
     key = repr(("tiling", program.line, kinds, gpu, compiler.headers()))
     if (stored := (cache.read(key) or b"").decode()) in options:
         return options[stored]

@@ -2,6 +2,7 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <initializer_list>
@@ -12,8 +13,10 @@ inline CUresult encode(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t ra
                        const cuuint64_t* pitch, const cuuint32_t* box, const cuuint32_t* steps,
                        CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion,
                        CUtensorMapFloatOOBfill fill) {
-  const cuuint64_t words[16] = {type,   rank,     cuuint64_t(data), shape[0],   shape[1], pitch[0],  box[0],
-                                box[1], steps[0], steps[1],         interleave, swizzle,  promotion, fill};
+  cuuint64_t words[16] = {type | rank << 8, cuuint64_t(data)};
+  words[2] = interleave | swizzle << 8 | promotion << 16 | fill << 24;
+  cuuint64_t* next = std::copy_n(pitch, rank - 1, std::copy_n(shape, rank, words + 3));
+  std::copy_n(steps, rank, std::copy_n(box, rank, next));
   memcpy(map, words, sizeof words);
   return CUDA_SUCCESS;
 }

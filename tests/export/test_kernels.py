@@ -30,9 +30,10 @@ def own_build_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
 
 
-def encode_as_the_recorder_does(*arguments):
-    words = [int(word) for each in arguments for word in (each if isinstance(each, list) else [each])]
-    return driver.cu.CUresult.CUDA_SUCCESS, struct.pack("16Q", *words, 0, 0)
+def encode_as_the_recorder_does(element, rank, data, shape, pitches, box, steps, *flags):
+    words = [int(element) | rank << 8, data, int.from_bytes(bytes(map(int, flags)), "little")]
+    words += map(int, (*shape, *pitches, *box, *steps))
+    return driver.cu.CUresult.CUDA_SUCCESS, struct.pack(f"{len(words)}Q", *words).ljust(128, b"\0")
 
 
 def test_it_builds_and_launches_what_the_runtime_would(tmp_path, monkeypatch, capfd):

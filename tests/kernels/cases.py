@@ -1,6 +1,7 @@
 """The schedules, and the Programs that run on each. Sizes leave ragged edges on every axis."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import torch
 
@@ -116,4 +117,49 @@ def portable():
         yield _case("gelu", F32, (328, 200, 520), wide, layout=layout, precision="tf32")
 
 
-CASES = [*every_program(), *every_schedule(), *whole_rows(), *every_layout(), *portable()]
+def batched():
+    """Each Program once, on tilings, dtypes and ways to batch that go round at different rates; then the rest."""
+    schedules = [
+        (BF16, (200, 72, 360), PINGPONG, 75),
+        (F16, (180, 136, 333), COOPERATIVE, 37),
+        (F32, (100, 100, 333), SPLIT_SWAPPED, 37),
+        (BF16, (21, 520, 200), NARROW, 3),
+        (BF16, (180, 72, 200), Tiling(1, 128, portable=True), 37),
+    ]
+    batches = ["bbb", "b-h", "-bb", "ppp", "ehh", "bb-", "uuu"]
+    names = [name for name in PROGRAMS if not name.startswith("algebra")]
+    for name, (dtype, shape, tiling, samples), batch in zip(names, cycle(schedules), cycle(batches), strict=False):
+        yield _case(name, dtype, shape, tiling, samples=samples, batch=batch)
+
+    def case(name, dtype, shape, tiling, samples, batch, **rest):
+        return _case(name, dtype, shape, tiling, samples=samples, batch=batch, **rest)
+
+    # Rows so long that a warpgroup carries partial states along them, with the samples in either arrangement.
+    for batch in ("b--", "-b-"):
+        yield case("logsumexp", BF16, (200, 72, 20008), Tiling(1, 64, pingpong=True), 3, batch)
+    # Streams and patches, masks too, of tiles that are batched and that are shared.
+    yield case("side_inputs", BF16, (200, 72, 400), PINGPONG, 75, "bbb")
+    yield case("dropout_add", F16, (200, 72, 400), replace(COOPERATIVE, max_chunk=32), 75, "b-h")
+    yield case("saved_relu", BF16, (200, 72, 400), COOPERATIVE, 75, "ppp", layout="crr")
+    yield case("side_inputs", BF16, (200, 72, 400), Tiling(1, 128), 9, "--u")
+    yield case("modulated_norm", BF16, (200, 72, 760), Tiling(2, 192, pingpong=True, row_ctas=4), 75, "b-b")
+    yield case("argmax", BF16, (300, 128, 180), Tiling(2, 192, pingpong=True, row_ctas=1), 150, "-b-")
+    yield case("softmax", F32, (180, 72, 333), Tiling(1, 128, row_ctas=3), 37, "bbb")
+    yield case("softmax", BF16, (180, 72, 200), replace(PINGPONG, sweep_rows=True), 150, "bb-")
+    yield case("sum_of_maxima", BF16, (200, 72, 520), Tiling(1, 128, pingpong=True), 400, "bb-")
+    yield case("center", BF16, (5, 72, 9), None, 700, "bbb")
+    yield case("contrastive", BF16, (200, 328, 200), Tiling(1, 128, splits=2), 5, "bbb")
+    yield case("gelu", BF16, (72, 72, 200), Tiling(1, 64, swapped=True, pingpong=True), 75, "bbb", layout="crr")
+    # Two right operands, of which only one is batched.
+    yield case("swiglu", BF16, (200, 72, 200), COOPERATIVE, 9, "bh-", layout="rrr")
+    yield case("swiglu", F32, (200, 72, 200), SPLIT, 9, "-h-")
+    yield case("swiglu", BF16, (40, 72, 200), Tiling(1, 32, swapped=True, portable=True), 9, "ph-")
+    yield case("gelu", F32, (200, 100, 200), SPLIT, 37, "bb-", layout="rrr")
+    yield case("gelu", F32, (200, 100, 200), Tiling(1, 128, portable=True), 9, "ubb", layout="crr")
+    yield case("gelu", F32, (200, 100, 200), COOPERATIVE, 9, "bpb", layout="crr", precision="tf32")
+    yield case("add_norm", BF16, (1, 72, 200), None, 37, "bbb")
+    yield case("add_norm", BF16, (200, 72, 200), None, 9, "eee")
+    yield case("add_norm", BF16, (200, 72, 200), None, 1, "bbb")
+
+
+CASES = [*every_program(), *every_schedule(), *whole_rows(), *every_layout(), *portable(), *batched()]

@@ -16,6 +16,7 @@ from fxfuse.kernels.tiling import Tiling
 from tests.kernels.programs import build
 
 ALLOWANCE = {torch.float32: 2**-19, torch.bfloat16: 2**-7, torch.float16: 2**-10}
+_ROLES = {LEFT: 0, RIGHT: 1}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -57,7 +58,12 @@ def run_poisoned(executable, inputs):
 @dataclass(frozen=True)
 class Case:
     """`layout` has a letter for the left operand, the right one and the other inputs: r for row-major,
-    c for column-major, and o for rows that start one element off alignment."""
+    c for column-major, and o for rows that start one element off alignment.
+
+    With `samples`, `batch` has a letter for the same three: - if the samples share a 2-D tensor, b if they follow one
+    another, p if their rows are interleaved, u if they lie an odd distance apart, and e if one tensor is expanded to
+    all. With h, only the inputs at even positions are batched.
+    """
 
     program: object
     dtype: torch.dtype
@@ -65,19 +71,22 @@ class Case:
     tiling: Tiling | None = None
     layout: str = "rcr"
     precision: str | None = None
+    samples: int | None = None
+    batch: str = "bbb"
 
     def __str__(self):
         name = getattr(self.program, "__name__", self.program)
         parts = (name, self.precision or str(self.dtype)[6:], "x".join(map(str, self.shape)), self.layout, self.tiling)
+        parts += (self.samples and f"batch {self.samples} {self.batch}",)
         return "-".join(str(part).replace(" ", "_") for part in parts if part)
 
     @property
     def sizes(self):
-        return self.shape[0], self.shape[2]
+        return (self.shape[0], self.shape[2], self.samples)[: 3 if self.samples else 2]
 
     def build(self, device, exact=True):
         """With `exact`, floats are multiples of 1/8: every product is exact, so even an argmax has one right answer."""
-        program, values = build(self.program, self.dtype, self.precision)
+        program, values = build(self.program, self.dtype, self.precision, batched=self._is_batched)
         torch.manual_seed(0)
         return program, [self._input(value, device, exact) for value in values]
 
@@ -106,16 +115,26 @@ class Case:
             check_numerics(ours, theirs, truth, allowance=allowance or ALLOWANCE[self.dtype])
         return got
 
+    def _is_batched(self, extent, position):
+        spacing = self.batch[_ROLES.get(extent, 2)]
+        return bool(self.samples) and spacing != "-" and (spacing != "h" or position % 2 == 0)
+
     def _input(self, value, device, exact):
         m, k, n = self.shape
         shape = {LEFT: (m, k), RIGHT: (k, n)}.get(value.extent) or value.extent.shape(m, n)
-        order = self.layout[{LEFT: 0, RIGHT: 1}.get(value.extent, 2)]
-        if order == "c":
-            tensor = torch.empty(shape[::-1], dtype=value.dtype, device=device).T
-        else:
-            tensor = torch.empty(shape[0], shape[1] + (order == "o"), dtype=value.dtype, device=device)[:, -shape[1] :]
+        role = _ROLES.get(value.extent, 2)
+        order, spacing = self.layout[role], self.batch[role] if value.batched else "-"
+        rows, columns = shape[::-1] if order == "c" else shape
+        copies, pitch = 1 if spacing in "-e" else self.samples, columns + (order == "o")
+        strides = (pitch, copies * pitch, 1) if spacing == "p" else (rows * pitch + (spacing == "u"), pitch, 1)
+        tensor = torch.empty_strided((copies, rows, pitch), strides, dtype=value.dtype, device=device)[..., -columns:]
+        tensor = tensor.mT if order == "c" else tensor
         if value.dtype == torch.int64:
-            return tensor.random_(n if value.extent == ROW else m)
-        if value.dtype == torch.bool:
-            return tensor.random_(2)
-        return tensor.random_(-4, 5).div_(8) if exact else tensor.normal_(std=k**-0.5 if value.extent == RIGHT else 1)
+            tensor.random_(n if value.extent == ROW else m)
+        elif value.dtype == torch.bool:
+            tensor.random_(2)
+        elif exact:
+            tensor.random_(-4, 5).div_(8)
+        else:
+            tensor.normal_(std=k**-0.5 if value.extent == RIGHT else 1)
+        return tensor.expand(self.samples, -1, -1) if value.batched else tensor[0]

@@ -16,12 +16,14 @@ def program(function):
 
 
 class Builder:
-    def __init__(self, dtype):
-        self.dtype, self.inputs = dtype, []
+    def __init__(self, dtype, batched=lambda extent, position: False):
+        """`batched` says whether an input is, given its extent and its position."""
+        self.dtype, self.batched, self.inputs = dtype, batched, []
         self.left = self.input(LEFT)
 
     def input(self, extent, dtype=None):
-        self.inputs.append(v.tensor(len(self.inputs), extent, dtype or self.dtype))
+        position = len(self.inputs)
+        self.inputs.append(v.tensor(position, extent, dtype or self.dtype, self.batched(extent, position)))
         return self.inputs[-1]
 
     def dot(self):
@@ -52,8 +54,8 @@ class Builder:
         return self.op("mul", v.pointwise("sub", x, v.reduce("mean", x, to)), scale)
 
 
-def build(name, dtype, precision=None):
-    builder = Builder(dtype)
+def build(name, dtype, precision=None, **keywords):
+    builder = Builder(dtype, **keywords)
     results = (PROGRAMS[name] if isinstance(name, str) else name)(builder)
     outputs = tuple(each if isinstance(each, Output) else Output(each) for each in results)
     return Program(outputs, precision or ("split" if dtype == torch.float32 else "native")), builder.inputs
@@ -184,6 +186,17 @@ def gated_norm(b):
     x = b.op("add", b.linear(), skip)
     gated = b.op("mul", b.normalize(x, ROW, v.size(1)), b.op("add", skip, b.input(ROW)))
     return [x, gated, b.reduce("max", x, ROW), v.reduce("mean", x, ROW)]
+
+
+@program
+def modulated_norm(b):
+    x = b.op("add", b.op("mul", b.linear(), b.input(COLUMN)), b.input(TILE))
+    return [x, b.op("add", b.op("mul", b.normalize(x, ROW, v.size(1)), b.input(COLUMN)), b.input(COLUMN))]
+
+
+@program
+def sum_of_maxima(b):
+    return [b.reduce("sum", b.reduce("max", b.linear(bias=False), ROW), SCALAR)]
 
 
 @program

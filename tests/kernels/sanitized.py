@@ -12,14 +12,16 @@ from tests.kernels.cases import CASES
 
 
 def launches():
-    """One case for each tiling and dtype, and each Program in both orientations."""
+    """One case for each tiling and dtype, batched and not, and each Program in both orientations."""
     seen = set()
     for case in CASES:
         m, k, n = case.shape
-        kinds = {(case.tiling, case.dtype.itemsize), (case.program, bool(case.tiling and case.tiling.swapped))}
+        swapped, batched = bool(case.tiling and case.tiling.swapped), bool(case.samples)
+        kinds = {(case.tiling, case.dtype.itemsize, batched), (case.program, swapped)}
         if not kinds <= seen:
             seen |= kinds
-            small = replace(case, shape=(min(m, 601), k, n if n < 2001 else 1056))
+            samples = case.samples and min(case.samples, 5)
+            small = replace(case, shape=(min(m, 601), k, n if n < 2001 else 1056), samples=samples)
             program, inputs = small.build("cuda" if torch.cuda.is_available() else "meta")
             yield program, small.plan(program, inputs, replace(H100, multiprocessors=8)), small.sizes, inputs
 

@@ -7,7 +7,17 @@ import pytest
 from fxfuse.ir.ops import BOOLEAN, FLOAT, POINTWISE
 from fxfuse.kernels.target import H100, SMALLEST_SHARED_MEMORY, Gpu
 from fxfuse.runtime.device import unavailable
-from tests.kernels.cases import BF16, COOPERATIVE, F32, HALF_TILINGS, NARROW, PINGPONG, SPLIT_TILINGS, every_program
+from tests.kernels.cases import (
+    BF16,
+    COOPERATIVE,
+    F32,
+    HALF_TILINGS,
+    NARROW,
+    PINGPONG,
+    SPLIT_TILINGS,
+    batched,
+    every_program,
+)
 from tests.kernels.harness import Case
 from tests.kernels.programs import applying
 
@@ -50,6 +60,26 @@ def test_common_epilogues_fit_beside_the_largest_tiles(program, tiling):
     assert not any(binary.spill_bytes for binary in compiled(Case(program, BF16, (4096, 768, 3072), tiling)))
 
 
+@pytest.mark.parametrize("case", [*batched()], ids=str)
+def test_every_batched_case(case):
+    compiled(case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("sum_of_maxima", BF16, (2048, 128, 180), samples=2048, batch="-b-"),
+        Case("sum_of_maxima", BF16, (1024, 128, 1024), samples=512),
+        Case("modulated_norm", BF16, (256, 1152, 1152), samples=64, batch="b-b"),
+        Case("modulated_norm", BF16, (256, 4608, 1152), samples=64, batch="b-b"),
+        Case("gelu", F32, (1024, 1024, 1024), layout="rrr", samples=32),
+    ],
+    ids=str,
+)
+def test_common_batches_without_spills(case):
+    assert not any(binary.spill_bytes for binary in compiled(case))
+
+
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 def test_every_op_of_the_table(dtype):
     names = [name for name, op in POINTWISE.items() if FLOAT in op.kinds or BOOLEAN in op.kinds]
@@ -62,4 +92,5 @@ def test_other_gpus(gpu):
     compiled(Case("cross_entropy", BF16, (4096, 512, 4096)), gpu)
     compiled(Case("add_norm", F32, (512, 512, 4096)), gpu)
     compiled(Case("swiglu", F32, (8, 514, 4096), precision="tf32"), gpu)
+    compiled(Case("contrastive", F32, (180, 512, 200), samples=9), gpu)
     compiled(Case("algebra", BF16, (512, 512, 4096)), gpu)

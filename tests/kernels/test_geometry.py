@@ -31,16 +31,19 @@ class Matmul:
         return re.search(r"struct Tiling \{.*?\};", self.launch.kernel.source, re.DOTALL).group()
 
     def arguments(self, cuda_type):
-        types = re.findall(r"__grid_constant__ (\w+)", self.launch.kernel.source)
+        types = re.findall(r"__grid_constant__ (?:Batched<)?(\w+)", self.launch.kernel.source)
         return [each for kind, each in zip(types, self.launch.arguments, strict=True) if kind == cuda_type]
 
 
 def drawn():
     """Row reductions at any size and tiling. With few multiprocessors a warpgroup takes many tiles."""
     draw = random.Random(0)
-    for _ in range(150):
+    for number in range(200):
         shape = (draw.randint(1, draw.choice([100, 6000])), 520, draw.randint(1, draw.choice([1500, 30000])))
         case = Case("logsumexp", draw.choice([BF16, F32]), shape, layout=draw.choice(["rcr", "rcr", "oor"]))
+        if number >= 150:
+            shape, batch = (shape[0] // 4 + 1, *shape[1:]), draw.choice(["bb-", "b--", "-b-"])
+            case = replace(case, shape=shape, samples=draw.randint(2, 7), batch=batch)
         gpu = replace(H100, multiprocessors=draw.choice([132, 114, 16]))
         program, inputs = case.build("meta")
         yield replace(case, tiling=draw.choice(tilings(program, [*map(Layout.of, inputs)], case.sizes, gpu))), gpu
@@ -72,11 +75,11 @@ class Host:
         return [tuple(map(int, line.split())) for line in ran.stdout.splitlines()]
 
     def parts(self, matmul):
-        """The warpgroup, first row and first column of each part. A cluster's tile may hang over the edge."""
-        (problem,), launch, (m, n) = matmul.arguments("Problem"), matmul.launch, matmul.case.sizes
+        """The warpgroup, sample, first row and first column of each part. A cluster's tile may hang over the edge."""
+        (problem,), launch, (m, n, *_) = matmul.arguments("Problem"), matmul.launch, matmul.case.sizes
         data = struct.pack(problem.format, *problem.fields)
         parts = self.run(data, self.tilings.index(matmul.tiling), launch.blocks, launch.cluster)
-        return [(group, row, column) for group, row, column in parts if row < m and column < n]
+        return [(group, sample, row, column) for group, sample, row, column in parts if row < m and column < n]
 
 
 @pytest.fixture(scope="module")
@@ -86,9 +89,10 @@ def host(tmp_path_factory, matmuls):
 
 def test_every_tile_is_visited_exactly_once(host, matmuls):
     for matmul in matmuls:
-        (m, n), (rows, columns) = matmul.case.sizes, matmul.case.tiling.group_shape
+        (m, n, *_), (rows, columns) = matmul.case.sizes, matmul.case.tiling.group_shape
         visited = sorted(part[1:] for part in host.parts(matmul))
-        once = visited == list(itertools.product(range(0, m, rows), range(0, n, columns)))
+        samples = range(matmul.case.samples or 1)
+        once = visited == list(itertools.product(samples, range(0, m, rows), range(0, n, columns)))
         assert once, str(matmul.case)
 
 
@@ -101,11 +105,11 @@ def test_tiles_that_share_a_slot_belong_to_one_warpgroup_and_come_in_rising_orde
         (partials,), width = matmul.arguments("Partials"), matmul.case.tiling.group_shape[1]
         _, slots, *_ = partials.fields
         done = {}
-        for group, row, column in host.parts(matmul):
+        for group, sample, row, column in host.parts(matmul):
             if column >= slots * width:
                 shared += 1
-                assert done.get((row, column - slots * width)) == group, str(matmul.case)
-            done[row, column] = group
+                assert done.get((sample, row, column - slots * width)) == group, str(matmul.case)
+            done[sample, row, column] = group
     assert shared
 
 

@@ -10,7 +10,8 @@ from fxfuse.ir.extent import DEPTH, ProgramError
 from fxfuse.kernels.cost import estimate
 from fxfuse.kernels.frame import Frame
 from fxfuse.kernels.plan import Address
-from fxfuse.kernels.target import H100, SMALLEST_SHARED_MEMORY, Gpu, Layout
+from fxfuse.kernels.target import H100, SMALLEST_SHARED_MEMORY, Gpu, Layout, is_empty
+from fxfuse.kernels.tiling import Tiling
 from tests.kernels.cases import BF16, CASES, F32
 from tests.kernels.harness import Case
 
@@ -95,6 +96,27 @@ def test_split_float32_copies_only_the_smaller_operand():
 @pytest.mark.parametrize("layout", ["rcr", "rrr", "crr", "ccr"])
 def test_aligned_half_precision_operands_are_read_in_place(layout):
     assert plan_of("gelu", BF16, (4096, 1024, 4096), layout=layout).workspace_bytes == 0
+
+
+@pytest.mark.parametrize(("batch", "copies"), [("bb-", 8), ("b--", 1), ("be-", 1)])
+def test_a_shared_operand_is_split_once(batch, copies):
+    plan = plan_of("gelu", F32, (256, 512, 384), Tiling(1, 128), samples=8, batch=batch)
+    assert plan.workspace_bytes == copies * 2 * 512 * 384 * 4
+
+
+def test_a_reduction_of_many_samples_stores_no_tile():
+    assert plan_of("sum_of_maxima", BF16, (2048, 128, 180), samples=2048, batch="-b-").workspace_bytes < 40 * MIB
+
+
+def test_the_number_of_samples_is_not_in_the_source():
+    plans = [plan_of("gelu", BF16, (200, 72, 200), Tiling(1, 128), samples=samples) for samples in (2, 3, 1000)]
+    assert len({launch.kernel for plan in plans for launch in plan.launches}) == 1
+
+
+def test_too_many_samples_are_declined_and_none_is_an_empty_call():
+    with pytest.raises(ProgramError, match="2\\^40 elements"):
+        plan_of("gelu", BF16, (1, 8, 8), samples=2**31)
+    assert is_empty([Layout.of(torch.empty(0, 8, 8)), Layout.of(torch.empty(8, 8))], (8, 8, 0))
 
 
 def test_batch_sizes_share_a_few_kernels():

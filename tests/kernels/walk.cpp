@@ -23,7 +23,7 @@ template <class G> void walk(const Problem& problem, u32 blocks, u32 cluster) {
       if (G::SPLIT_K && split != group) continue;  // it sends its sums to another CTA
       Scheduler<G>(problem, splits, split).each_part(group, [&](const Work& work, u32) {
         const auto [i, j] = work.corner;
-        printf("%u %d %d\n", 2 * blockIdx.x + group, G::SWAPPED ? j : i, G::SWAPPED ? i : j);
+        printf("%u %d %d %d\n", 2 * blockIdx.x + group, work.sample, G::SWAPPED ? j : i, G::SWAPPED ? i : j);
       });
     }
   }

@@ -47,8 +47,9 @@ DEVICE bool gather_splits(typename G::Accumulators& acc, const char* stages, u32
   return true;
 }
 
-template <class G, class Scratch, class Epilogue>
-DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilogue) {
+// `a` and `b` are Sides of tensor maps.
+template <class G, class Scratch, class A, class B, class Epilogue>
+DEVICE void gemm(const Problem& problem, const A& a, const B& b, Epilogue epilogue) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<SharedMemory<G, Scratch>*>(memory);
   Ring<G> ring{shared_address(shared.stages), shared_address(shared.barriers)};
@@ -59,7 +60,7 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
   const u32 barriers = ring.barriers + Ring<G>::BARRIER_BYTES;
   if (threadIdx.x < EPILOGUE_BARRIERS<G>) mbarrier_init(barriers + 8 * threadIdx.x, 1), publish_mbarriers();
   if (threadIdx.x == 0) ring.initialize();
-  if (threadIdx.x == 2 * GROUP_THREADS) tma_prefetch(maps.a[0]), tma_prefetch(maps.b[0]);
+  if (threadIdx.x == 2 * GROUP_THREADS) tma_prefetch(a.first), tma_prefetch(b.first);
   __syncthreads();
   if constexpr (G::MULTICAST * G::ROW_CTAS > 1) cluster_meet();
   follow_previous_kernel();
@@ -67,7 +68,9 @@ DEVICE void gemm(const Problem& problem, const OperandMaps& maps, Epilogue epilo
   if (group == 2) {
     release_registers<24>();
     if (threadIdx.x == 2 * GROUP_THREADS) {
-      scheduler.each_tile([&](const Work& work) INLINE { load_tile(ring, maps, problem.policies, work, scheduler.rank); });
+      scheduler.each_tile([&](const Work& work) INLINE {
+        load_tile(ring, a, b, problem.policies, work, scheduler.rank);
+      });
       // A neighbour may still arrive on this CTA's barriers, which must outlive that.
       for (int s = 0; G::MULTICAST > 1 && s < G::STAGES; ++s, ring.advance()) ring.await_empty();
     }

@@ -21,6 +21,7 @@ struct split_f32 { u32 bits; };
 //     SPLIT_K                 whether the CTAs of a cluster share one tile, and divide K
 //     ROW_CTAS                CTAs that are neighbours along J and together hold whole rows; see rows.cuh
 //     A_K_MAJOR, B_K_MAJOR    whether an operand is contiguous along K
+//     BATCHED, SIDE_BY_SIDE   whether there are several samples, and how they are walked; see scheduler.cuh
 //     STAGES                  blocks of K in flight
 //     CHUNK_J                 16, 32 or 64; see tile.cuh
 //     STORE_PATCHES, STREAMS, STREAM_DEPTH    see patches.cuh
@@ -41,5 +42,21 @@ template <class Tiling> struct Geometry : Tiling {
   DEVICE static int first_slab(int group) { return T::PINGPONG ? 0 : group * I * 128; }
   static constexpr int SLAB_STRIDE = (A_PRODUCTS == 2 ? CTA_I : 64) * 128;
 };
+
+// The operands of A or of B: one, named twice, or one for each of two products. Their types differ if only one is
+// batched.
+template <class First, class Last> struct Side {
+  const First& first;
+  const Last& last;
+
+  // Calls `body(product, operand)` for each.
+  template <int PRODUCTS, class Body> DEVICE void each(Body body) const {
+    body(0, first);
+    if constexpr (PRODUCTS == 2) body(1, last);
+  }
+};
+template <class First, class Last> DEVICE Side<First, Last> side(const First& first, const Last& last) {
+  return {first, last};
+}
 
 }  // namespace fxfuse

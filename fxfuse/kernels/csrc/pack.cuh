@@ -7,13 +7,15 @@ namespace fxfuse {
 
 constexpr int PACK_SIDE = 64, PACK_THREADS = 256;
 
-// `from` is [length, depth]. A CTA moves one square; TRANSPOSE reads it along `length`, and turns it in shared memory.
+// `from` is [length, depth]. A CTA moves one square, and they are numbered row by row. TRANSPOSE reads it along
+// `length`, and turns it in shared memory. A thread has all its loads in flight at once.
 // A split row holds 32 high parts, then their 32 corrections, and so on, with zeros to fill the last block.
 template <bool SPLIT, bool TRANSPOSE, class T, bool ALIGNED, class Packed>
-DEVICE void pack_operand(const Tensor<T, ALIGNED>& from, const Tensor<Packed, true>& to, int length, int depth) {
+DEVICE void pack_operand(const Tensor<T, ALIGNED>& from, const Tensor<Packed, true>& to, int length, int depth,
+                         u32 number) {
   constexpr int STEP = PACK_THREADS / PACK_SIDE, COUNT = PACK_SIDE / STEP;
   const u32 across = (depth + PACK_SIDE - 1) / PACK_SIDE;
-  const int top = blockIdx.x / across * PACK_SIDE, left = blockIdx.x % across * PACK_SIDE;
+  const int top = number / across * PACK_SIDE, left = number % across * PACK_SIDE;
   const int fast = threadIdx.x % PACK_SIDE, slow = threadIdx.x / PACK_SIDE;
   follow_previous_kernel();
 

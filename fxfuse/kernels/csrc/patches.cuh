@@ -70,15 +70,18 @@ template <class T, class G, int SIZE> DEVICE u32 fill_patch(const Tile<G>& tile,
   return patch;
 }
 
-template <class T, class G, class Wide, int SIZE>
-DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const TensorMap& map, const Wide (&values)[SIZE]) {
+// The warp's chunk, as TMA addresses it.
+template <class G> DEVICE Box box_of(const Tile<G>& tile, Chunk chunk) {
+  return {tile.corner.j + tile.template start<COLUMNS>(chunk), tile.corner.i + tile.template start<ROWS>(chunk),
+          tile.sample};
+}
+
+template <class T, class G, int RANK, class Wide, int SIZE>
+DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const TensorMap<RANK>& map, const Wide (&values)[SIZE]) {
   const u32 patch = fill_patch<T>(tile, values);
   fence_before_tma();
   __syncwarp();
-  if (threadIdx.x % 32 == 0) {
-    tma_store(&map, patch, tile.corner.j + tile.template start<COLUMNS>(chunk),
-              tile.corner.i + tile.template start<ROWS>(chunk), tile.problem.policies.stores);
-  }
+  if (threadIdx.x % 32 == 0) tma_store(map, patch, box_of(tile, chunk), tile.problem.policies.stores);
 }
 
 // For rows that TMA refuses because they are not aligned.
@@ -108,16 +111,16 @@ DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const Tensor<T>& tenso
 //
 // An epilogue that is not hidden also has L2 fetch the rest. All CTAs do that at once, which holds up the operands of
 // a main loop, so in ping-pong it costs more than it saves.
-template <class G, class T, int NUMBER> struct Stream {
+template <class G, class T, int NUMBER, int RANK> struct Stream {
   const Tile<G>& tile;
-  const TensorMap& map;
+  const TensorMap<RANK>& map;
 
-  DEVICE Stream(const Tile<G>& tile, const TensorMap& map) : tile(tile), map(map) {
+  DEVICE Stream(const Tile<G>& tile, const TensorMap<RANK>& map) : tile(tile), map(map) {
     if (threadIdx.x % 32 != 0) return;
     UNROLL for (int ahead = 0; ahead < CHUNKS; ++ahead) {
       const Chunk chunk = after({0, 0}, ahead);
       if (ahead < G::STREAM_DEPTH) request(chunk);
-      else if (!G::PINGPONG) tma_prefetch_box(&map, column(chunk), row(chunk));
+      else if (!G::PINGPONG) tma_prefetch_box(map, box_of(tile, chunk));
     }
   }
 
@@ -137,8 +140,6 @@ template <class G, class T, int NUMBER> struct Stream {
   DEVICE static Chunk after(Chunk chunk, int steps) {
     return {chunk.slab + (chunk.along + steps) / ALONG, (chunk.along + steps) % ALONG};
   }
-  DEVICE int row(Chunk chunk) const { return tile.corner.i + tile.template start<ROWS>(chunk); }
-  DEVICE int column(Chunk chunk) const { return tile.corner.j + tile.template start<COLUMNS>(chunk); }
   // The stream's chunks, counted over all tiles, go round its patches.
   DEVICE u32 count(Chunk chunk) const { return tile.own.tiles * CHUNKS + chunk.slab * ALONG + chunk.along; }
   DEVICE u32 slot(Chunk chunk) const { return NUMBER * G::STREAM_DEPTH + count(chunk) % G::STREAM_DEPTH; }
@@ -147,7 +148,7 @@ template <class G, class T, int NUMBER> struct Stream {
 
   DEVICE void request(Chunk chunk) const {
     mbarrier_expect(barrier(chunk), 16 * G::CHUNK_J * sizeof(T));
-    tma_load<1>(patch(chunk), &map, barrier(chunk), column(chunk), row(chunk), tile.problem.policies.streams);
+    tma_load<1>(patch(chunk), map, barrier(chunk), box_of(tile, chunk), tile.problem.policies.streams);
   }
 };
 

@@ -5,9 +5,6 @@
 
 namespace fxfuse {
 
-// One map for each product of that side; a side with one product names its map twice.
-struct OperandMaps { const TensorMap *a[2], *b[2]; };
-
 template <class G> struct Ring {
   static constexpr int BARRIER_BYTES = 16 * G::STAGES;
   u32 stages, barriers;
@@ -40,36 +37,38 @@ template <class G> struct Ring {
 };
 
 // Loads LENGTH positions of one block of K. CTAS CTAs call this alike, and each loads its share for them all.
-template <class G, bool K_MAJOR, int LENGTH, int CTAS>
-DEVICE void load_block(u32 to, const TensorMap* map, u32 barrier, int position, int k, int rank, u64 policy) {
+template <class G, bool K_MAJOR, int LENGTH, int CTAS, class Map>
+DEVICE void load_block(u32 to, const Map& map, u32 barrier, int sample, int position, int k, int rank, u64 policy) {
   constexpr int SHARE = (K_MAJOR ? LENGTH : G::BLOCK_K) / CTAS;  // rows of 128 bytes
   to += rank * SHARE * 128;
   if constexpr (K_MAJOR) {
-    tma_load<CTAS>(to, map, barrier, k, position + rank * SHARE, policy);
+    tma_load<CTAS>(to, map, barrier, {k, position + rank * SHARE, sample}, policy);
   } else {
     UNROLL for (int p = 0; p < LENGTH; p += G::BLOCK_K) {
-      tma_load<CTAS>(to + p * 128, map, barrier, position + p, k + rank * SHARE, policy);
+      tma_load<CTAS>(to + p * 128, map, barrier, {position + p, k + rank * SHARE, sample}, policy);
     }
   }
 }
 
-template <class G>
-DEVICE void load_tile(Ring<G>& ring, const OperandMaps& maps, const Policies& policies, const Work& work, int rank) {
-  const Corner corner = work.corner;
+template <class G, class A, class B>
+DEVICE void load_tile(Ring<G>& ring, const A& a_maps, const B& b_maps, const Policies& policies, const Work& work,
+                      int rank) {
   ROLLED for (int k = work.first_block * G::BLOCK_K; k < work.end_block * G::BLOCK_K; k += G::BLOCK_K) {
     const u32 a = ring.tile(), b = a + G::A_BYTES, barrier = ring.full(ring.stage);
     ring.await_empty();
     mbarrier_expect(barrier, G::STAGE_BYTES);
-    UNROLL for (int p = 0; p < G::A_PRODUCTS; ++p) {
-      load_block<G, G::A_K_MAJOR, G::CTA_I, 1>(a + p * G::CTA_I * 128, maps.a[p], barrier, corner.i, k, 0, policies.a);
-    }
+    a_maps.template each<G::A_PRODUCTS>([&](int p, const auto& map) INLINE {
+      load_block<G, G::A_K_MAJOR, G::CTA_I, 1>(a + p * G::CTA_I * 128, map, barrier, work.sample, work.corner.i, k, 0,
+                                               policies.a);
+    });
     // A split B holds each block's high parts, then its corrections.
     constexpr int PARTS = G::SPLIT ? 2 : 1;
     UNROLL for (int part = 0; part < PARTS; ++part) {
-      UNROLL for (int p = 0; p < G::B_PRODUCTS; ++p) {
-        load_block<G, G::B_K_MAJOR, G::J, G::MULTICAST>(b + part * G::B_BYTES + p * G::J * 128, maps.b[p], barrier,
-                                                        corner.j, k * PARTS + part * G::BLOCK_K, rank, policies.b);
-      }
+      b_maps.template each<G::B_PRODUCTS>([&](int p, const auto& map) INLINE {
+        load_block<G, G::B_K_MAJOR, G::J, G::MULTICAST>(b + part * G::B_BYTES + p * G::J * 128, map, barrier,
+                                                        work.sample, work.corner.j, k * PARTS + part * G::BLOCK_K, rank,
+                                                        policies.b);
+      });
     }
     ring.advance();
   }

@@ -12,13 +12,11 @@ namespace fxfuse {
 constexpr int PORTABLE_THREADS = 2 * GROUP_THREADS;
 
 // [length, K] if it is K-major, and otherwise [K, length].
-template <class T, bool ALIGNED> struct Matrix {
-  Tensor<T, ALIGNED> tensor;
+template <class T, bool ALIGNED> struct Matrix : Tensor<T, ALIGNED> {
   int rows, columns;
-};
 
-// One matrix for each product of that side; a side with one product names its matrix twice.
-template <class A, class B> struct Operands { const A* a[2]; const B* b[2]; };
+  DEVICE const Matrix& of(int) const { return *this; }  // all samples share one that is not Batched
+};
 
 template <class G, class Scratch> struct SharedMemory {
   char stages[G::STAGES * G::STAGE_BYTES];
@@ -37,10 +35,10 @@ DEVICE void copy_block(u32 to, const Matrix<T, ALIGNED>& from, int position, int
     const int column = (K_MAJOR ? k : position + line / G::BLOCK_K * G::BLOCK_K) + unit * COUNT;
     const int count = row < from.rows ? min(max(from.columns - column, 0), COUNT) : 0;
     if constexpr (ALIGNED) {
-      copy_async(to + swizzled(line, unit), count ? &from.tensor.at(row, column) : from.tensor.data, count * sizeof(T));
+      copy_async(to + swizzled(line, unit), count ? &from.at(row, column) : from.data, count * sizeof(T));
     } else {
       T elements[COUNT];
-      UNROLL for (int e = 0; e < COUNT; ++e) elements[e] = e < count ? from.tensor.at(row, column + e) : T{};
+      UNROLL for (int e = 0; e < COUNT; ++e) elements[e] = e < count ? from.at(row, column + e) : T{};
       uint4 words;
       memcpy(&words, elements, 16);
       *static_cast<uint4*>(__cvta_shared_to_generic(to + swizzled(line, unit))) = words;
@@ -48,16 +46,18 @@ DEVICE void copy_block(u32 to, const Matrix<T, ALIGNED>& from, int position, int
   }
 }
 
-template <class G, class Operands> DEVICE void copy_stage(u32 a, const Operands& operands, Corner corner, int k) {
-  UNROLL for (int p = 0; p < G::A_PRODUCTS; ++p) {
-    copy_block<G, G::A_K_MAJOR, G::CTA_I>(a + p * G::CTA_I * 128, *operands.a[p], corner.i, k);
-  }
+// Copies the first of the work's blocks of K.
+template <class G, class A, class B> DEVICE void copy_stage(u32 stage, const A& a, const B& b, const Work& work) {
+  const int k = work.first_block * G::BLOCK_K;
+  a.template each<G::A_PRODUCTS>([&](int p, const auto& matrix) INLINE {
+    copy_block<G, G::A_K_MAJOR, G::CTA_I>(stage + p * G::CTA_I * 128, matrix.of(work.sample), work.corner.i, k);
+  });
   constexpr int PARTS = G::SPLIT ? 2 : 1;  // a split B holds each block's high parts, then its corrections
   UNROLL for (int part = 0; part < PARTS; ++part) {
-    UNROLL for (int p = 0; p < G::B_PRODUCTS; ++p) {
-      copy_block<G, G::B_K_MAJOR, G::J>(a + G::A_BYTES + part * G::B_BYTES + p * G::J * 128, *operands.b[p], corner.j,
-                                        k * PARTS + part * G::BLOCK_K);
-    }
+    b.template each<G::B_PRODUCTS>([&](int p, const auto& matrix) INLINE {
+      copy_block<G, G::B_K_MAJOR, G::J>(stage + G::A_BYTES + part * G::B_BYTES + p * G::J * 128, matrix.of(work.sample),
+                                        work.corner.j, k * PARTS + part * G::BLOCK_K);
+    });
   }
 }
 
@@ -103,8 +103,9 @@ template <class G> DEVICE void multiply_split_stage(typename G::Accumulators& ac
   }
 }
 
-template <class G, class Scratch, class Operands, class Epilogue>
-DEVICE void gemm(const Problem& problem, const Operands& operands, Epilogue epilogue) {
+// `a` and `b` are Sides of matrices.
+template <class G, class Scratch, class A, class B, class Epilogue>
+DEVICE void gemm(const Problem& problem, const A& a, const B& b, Epilogue epilogue) {
   static_assert(!G::PINGPONG && G::MULTICAST == 1 && !G::SPLIT_K && G::ROW_CTAS == 1 && G::STORE_PATCHES == 0 &&
                 G::STREAMS == 0);
   extern __shared__ __align__(128) char memory[];
@@ -118,7 +119,7 @@ DEVICE void gemm(const Problem& problem, const Operands& operands, Epilogue epil
   u32 next_tile = scheduler.first_tile, stage = 0;
   Work next = scheduler.work(next_tile);  // what is left of it to load
   const auto load = [&](u32 to) INLINE {
-    if (scheduler.exists(next_tile)) copy_stage<G>(address(to), operands, next.corner, next.first_block * G::BLOCK_K);
+    if (scheduler.exists(next_tile)) copy_stage<G>(address(to), a, b, next);
     commit_copies();
     if (++next.first_block >= next.end_block) next = scheduler.work(next_tile += scheduler.stride);
   };

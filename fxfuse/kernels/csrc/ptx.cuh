@@ -4,7 +4,8 @@
 
 namespace fxfuse {
 
-struct alignas(64) TensorMap { u64 opaque[16]; };
+// RANK is 2, or 3 for a batched tensor.
+template <int RANK> struct alignas(64) TensorMap { u64 opaque[16]; };
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
@@ -123,33 +124,62 @@ DEVICE void mbarrier_arrive_in(int rank, u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(address_in(rank, barrier)) : "memory");
 }
 
-// TMA. A box that overhangs the tensor is filled with zeros on a load, and clipped on a store.
+// TMA. A box that overhangs the tensor is filled with zeros on a load, and clipped on a store. It lies within one
+// sample, so that holds at the edges of each.
 
-DEVICE void tma_prefetch(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }
+// Where a box starts. A map of rank 2 serves every sample.
+struct Box { int inner, outer, sample; };
 
-DEVICE void tma_prefetch_box(const TensorMap* map, int inner, int outer) {
+template <int RANK> DEVICE void tma_prefetch(const TensorMap<RANK>& map) {
+  asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory");
+}
+
+DEVICE void tma_prefetch_box(const TensorMap<2>& map, Box box) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];"
-               :: "l"(map), "r"(inner), "r"(outer) : "memory");
+               :: "l"(&map), "r"(box.inner), "r"(box.outer) : "memory");
+}
+DEVICE void tma_prefetch_box(const TensorMap<3>& map, Box box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               :: "l"(&map), "r"(box.inner), "r"(box.outer), "r"(box.sample) : "memory");
 }
 
 // The box lands at the same offset in each of the cluster's first CTAS members, and counts on each one's barrier.
 // `policy` says how soon L2 may evict it.
-template <int CTAS> DEVICE void tma_load(u32 to, const TensorMap* map, u32 barrier, int inner, int outer, u64 policy) {
+template <int CTAS> DEVICE void tma_load(u32 to, const TensorMap<2>& map, u32 barrier, Box box, u64 policy) {
   if constexpr (CTAS == 1) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1, {%3, %4}], [%2], %5;"
-                 :: "r"(to), "l"(map), "r"(barrier), "r"(inner), "r"(outer), "l"(policy) : "memory");
+                 :: "r"(to), "l"(&map), "r"(barrier), "r"(box.inner), "r"(box.outer), "l"(policy) : "memory");
   } else {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  ".L2::cache_hint [%0], [%1, {%3, %4}], [%2], %5, %6;"
-                 :: "r"(to), "l"(map), "r"(barrier), "r"(inner), "r"(outer), "h"(u16((1 << CTAS) - 1)), "l"(policy)
+                 :: "r"(to), "l"(&map), "r"(barrier), "r"(box.inner), "r"(box.outer), "h"(u16((1 << CTAS) - 1)),
+                    "l"(policy) : "memory");
+  }
+}
+template <int CTAS> DEVICE void tma_load(u32 to, const TensorMap<3>& map, u32 barrier, Box box, u64 policy) {
+  if constexpr (CTAS == 1) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+                 :: "r"(to), "l"(&map), "r"(barrier), "r"(box.inner), "r"(box.outer), "r"(box.sample), "l"(policy)
                  : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6, %7;"
+                 :: "r"(to), "l"(&map), "r"(barrier), "r"(box.inner), "r"(box.outer), "r"(box.sample),
+                    "h"(u16((1 << CTAS) - 1)), "l"(policy) : "memory");
   }
 }
 DEVICE void fence_before_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-DEVICE void tma_store(const TensorMap* map, u32 from, int inner, int outer, u64 policy) {
+DEVICE void tma_store(const TensorMap<2>& map, u32 from, Box box, u64 policy) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3}], [%1], %4;"
-               " cp.async.bulk.commit_group;" :: "l"(map), "r"(from), "r"(inner), "r"(outer), "l"(policy) : "memory");
+               " cp.async.bulk.commit_group;"
+               :: "l"(&map), "r"(from), "r"(box.inner), "r"(box.outer), "l"(policy) : "memory");
+}
+DEVICE void tma_store(const TensorMap<3>& map, u32 from, Box box, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4}], [%1], %5;"
+               " cp.async.bulk.commit_group;"
+               :: "l"(&map), "r"(from), "r"(box.inner), "r"(box.outer), "r"(box.sample), "l"(policy) : "memory");
 }
 DEVICE void skip_tma_store() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until all but the last PENDING stores have read their shared memory.

@@ -47,7 +47,7 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
   struct alignas(16) Shared { State states[Kept::LENGTH][4]; };
 
   const Tile<G>& tile;
-  const Partials<State>& partials;
+  const Partials<State> partials;  // a copy, because one sample's is a temporary
   Shared& shared;
   State carried[Kept::PER_THREAD], lines[Kept::COUNT];
 

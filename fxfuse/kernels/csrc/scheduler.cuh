@@ -7,6 +7,9 @@
 //      1  3  5  7
 //      8  9 10 11       the last band may be lower
 //
+// No tile crosses samples. Their grids of tiles are walked as one grid, in which they lie one below the other, or
+// SIDE_BY_SIDE if they share the left operand. Either way L2 serves a shared operand as it would in one large product.
+//
 // Nothing here touches the hardware, so the tests run it on the host.
 #pragma once
 #include "geometry.cuh"
@@ -18,9 +21,10 @@ struct Policies { u64 a, b, streams, stores; };
 
 struct Problem {
   Policies policies;
-  int m, n, k;
-  u32 tiles;
+  int m, n, k;  // of one sample
+  u32 tiles;    // of all samples
   Divisor band_tiles, band_height, last_height;
+  Divisor sample_length;  // the height of one sample's grid, or its width if SIDE_BY_SIDE
 };
 
 struct Corner { int i, j; };
@@ -55,12 +59,18 @@ template <class G> struct Scheduler {
   DEVICE Work work(u32 tile) const {
     const u32 band = tile / problem.band_tiles, rest = tile % problem.band_tiles;
     const bool last = (band + 1) * problem.band_tiles.value > problem.tiles;
-    const u32 across = last ? rest / problem.last_height : rest / problem.band_height;
-    const u32 down = band * problem.band_height.value + rest -
-                     across * (last ? problem.last_height.value : problem.band_height.value);
+    const u32 height = last ? problem.last_height.value : problem.band_height.value;
+    u32 across = last ? rest / problem.last_height : rest / problem.band_height;
+    u32 down = band * problem.band_height.value + rest - across * height;
+    int sample = 0;
+    if constexpr (G::BATCHED) {
+      u32& position = G::SIDE_BY_SIDE ? across : down;
+      sample = position / problem.sample_length;
+      position = position % problem.sample_length;
+    }
     const int j = (G::SWAPPED ? down : across + blockIdx.x % G::ROW_CTAS) * G::J;
     const int i = int(G::SWAPPED ? across : down) * G::CLUSTER_I + rank * G::CTA_I;
-    return {0, {i, j}, first_block, end_block};
+    return {sample, {i, j}, first_block, end_block};
   }
 
   // Calls `body(work)` for each of the CTA's tiles.

@@ -1,5 +1,5 @@
-// The kernels that follow the matmul. A team of threads owns one segment of the product: a row, a column, a group of
-// columns in a row, or everything. It merges the segment's partial states, and sweeps over its elements.
+// The kernels that follow the matmul. A team of threads owns one segment of a sample's product: a row, a column, a
+// group of columns in a row, or everything. It merges the segment's partial states, and sweeps over its elements.
 #pragma once
 #include "ptx.cuh"
 #include "states.cuh"
@@ -102,15 +102,19 @@ template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
 // to adjacent segments: whichever makes neighbours read neighbouring memory.
 template <int SIZE, int THREADS, bool INTERLEAVED> struct Team {
   static constexpr int TEAMS = THREADS / SIZE, SPACING = INTERLEAVED ? TEAMS : 1;
-  int member, row, column;
+  int member, sample, row, column;
   bool present;  // a team past the last segment repeats it, to keep the barriers whole, and writes nothing
 
-  DEVICE Team(int rows, int columns) : member(threadIdx.x / SPACING % SIZE) {
+  // Each sample has `rows` x `columns` segments.
+  DEVICE Team(int rows, int columns, int samples = 1) : member(threadIdx.x / SPACING % SIZE) {
     // Backwards: the rows that the matmul wrote last are still in L2, and the next one will start with the first.
     const u64 wanted =
         u64(gridDim.x - 1 - blockIdx.x) * TEAMS + (INTERLEAVED ? threadIdx.x % TEAMS : threadIdx.x / SIZE);
-    present = wanted < u64(rows) * columns;
-    const u64 segment = present ? wanted : u64(rows) * columns - 1;
+    const u64 each = u64(rows) * columns, all = each * samples;
+    present = wanted < all;
+    const u64 number = present ? wanted : all - 1;
+    sample = samples == 1 ? 0 : number / each;
+    const u64 segment = number - sample * each;
     row = columns == 1 ? segment : rows == 1 ? 0 : segment / u32(columns);
     column = columns == 1 ? 0 : segment - u64(row) * columns;
   }

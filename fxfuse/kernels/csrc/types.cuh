@@ -93,6 +93,18 @@ template <class T, bool ALIGNED = false> struct Tensor {
   }
 };
 
+// One T for each sample, `stride` elements apart. T is 2-D, and has a pointer named `data`.
+template <class T> struct Batched {
+  T first;
+  i64 stride;
+
+  DEVICE T of(int sample) const {
+    T one = first;
+    one.data += sample * stride;
+    return one;
+  }
+};
+
 // Divides numbers below 2^31 in three instructions, by constants that the planner worked out.
 struct Divisor {
   u32 value, multiplier, shift;
