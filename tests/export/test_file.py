@@ -58,6 +58,14 @@ def test_a_founding_model_gets_the_launches_that_the_backend_makes(name, exporte
     assert ours == theirs
 
 
+def test_a_batch_of_products_is_exported_with_the_strides_of_its_samples(exported):
+    forward, inputs = "return (x @ y.permute(1, 2, 0)).amax(2)", "torch.randn(5, 150, 72), torch.randn(90, 5, 72)"
+    export = exported(forward=forward, parameters="x, y", inputs=inputs)
+    ((_, layouts, _, _),) = export.planned
+    assert [layout.sample_stride for layout in layouts] == [150 * 72, 72]
+    assert_accurate(export)
+
+
 def test_it_stands_alone_and_is_constructed_as_the_model_is(exported):
     export = exported()
     imports = [node for node in ast.walk(ast.parse(export.text)) if isinstance(node, ast.Import | ast.ImportFrom)]

@@ -80,6 +80,7 @@ class Exported:
             for got, wanted in zip(map(Layout.of, inputs), layouts, strict=True):
                 axes = zip(got.shape, got.strides, wanted.strides, strict=True)
                 assert all(size == 1 or ours == theirs for size, ours, theirs in axes)
+                assert got.sample_stride == wanted.sample_stride
                 assert got.aligned or not wanted.aligned
             for output, result in zip(outputs, reference.run(program, inputs, sizes), strict=True):
                 assert output.stride() == result.stride()
