@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._inductor import select_algorithm, utils
 from torch._inductor.runtime.benchmarking import benchmarker
 
-from fxfuse.ir.program import PRECISIONS
+from fxfuse.ir.dtypes import PRECISIONS
 
 _REGION = re.compile(rf"^\s*[^#\s].*['\"]program (?:{'|'.join(PRECISIONS)})[ ;]", re.MULTILINE)
 

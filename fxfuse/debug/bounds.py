@@ -18,6 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fxfuse.ir.dtypes import PRECISIONS
 from fxfuse.ir.extent import ROW
 from fxfuse.ir.ops import FLOAT, POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Program
@@ -30,8 +31,6 @@ _APPROXIMATION = 2.0**-17  # the kernels' own exp, erf, tanh and the like are go
 _TINY = 2.0**-125  # some instructions flush subnormal numbers to zero
 _CUBE_OVERFLOWS = 1e12  # past this, a polynomial inside an op may give NaN in float32, as it does in eager
 _SUM = 2.0**-18  # of the sum of the terms' magnitudes
-# For each precision: the same for a product, and what each step along K adds, as tensor cores truncate their sums.
-_PRODUCT = {"native": (2.0**-20, 2.0**-26), "tf32": (2.0**-9, 2.0**-25), "split": (2.0**-17, 2.0**-30)}
 _EXACT = {"cast", "round", "expand", "neg", "abs", "sign", "floor", "ceil", "relu", "maximum", "minimum", "where"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "fma"}
 _SCALING = {"exp", "exp2", "sqrt", "rsqrt", "reciprocal", "pow"}  # their error shrinks with their result
@@ -117,9 +116,9 @@ class _Bounder(Interpreter[Range]):
         left, right = args[0].low, args[1].low
         depth = left.shape[-1]
         if value.op == "dot":
-            base, growth = _PRODUCT[self.precision]
+            error = PRECISIONS[self.precision].error + PRECISIONS[self.precision].error_for_each_term * depth
             # Below 1e-34 a split product keeps fewer bits.
-            return _around(left @ right, (left.abs() + 1e-32) @ (right.abs() + 1e-32), base + growth * depth)
+            return _around(left @ right, (left.abs() + 1e-32) @ (right.abs() + 1e-32), error)
         weights, terms = args[2], depth + self.sizes[1 if value.extent == ROW else 0]
         doubt = (weights.high - weights.low) / 2 + weights.magnitude * _sum_error(terms)
         middle = dot_sum(left, right, (weights.low + weights.high) / 2, value.extent)

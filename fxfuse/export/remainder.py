@@ -10,13 +10,14 @@ from torch import fx
 from fxfuse.host import dispatch
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import COLUMN, ROW, TILE
+from fxfuse.ir.ops import FLOAT
 from fxfuse.ir.program import Output, Program
 from fxfuse.patterns import nodes
 from fxfuse.runtime import op
 
 aten = torch.ops.aten
 _ARITHMETIC = {aten.add.Tensor: "add", aten.sub.Tensor: "sub", aten.mul.Tensor: "mul", aten.div.Tensor: "div"}
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_FLOATS = [dtype for dtype, kind in ir.KINDS.items() if kind == FLOAT]
 _LARGE = range(1 << 20, 1 << 31)  # elements: enough to outweigh a launch from Python, and few enough for the kernels
 
 

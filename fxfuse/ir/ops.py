@@ -1,4 +1,4 @@
-"""The table of ops. One row adds a pointwise op. For a reduction, see "Adding an op" in docs/patterns.md."""
+"""The table of ops. One row adds a pointwise op; one row and a struct in `states.cuh` add a reduction."""
 
 from __future__ import annotations
 
@@ -30,13 +30,31 @@ class Pointwise:
 
 
 @dataclass(frozen=True)
+class State:
+    """A struct of `states.cuh`, in which a reduction accumulates."""
+
+    name: str
+    bytes: int
+    cost: float = 1  # instructions to add an element, roughly
+    kind: str = FLOAT  # of the elements
+
+
+@dataclass(frozen=True)
 class Reduction:
     name: str
     reference: Callable[..., Tensor]  # (tensor, dim) -> tensor, with the dimension kept
-    states: tuple[str, ...]  # the structs that can answer it through a method of its name, cheapest first
+    states: tuple[State, ...]  # those that can answer it through a method of its name, cheapest first
     cost: int = 1
-    kinds: str = FLOAT
     index: bool = False  # whether the result is a position along the reduced axis
+    targets: str = ""  # the operators that mean just this, over any axes; `patterns/reductions.py` has the others
+
+    @property
+    def kinds(self) -> str:
+        return "".join(dict.fromkeys(state.kind for state in self.states))
+
+
+def _kept(reduce: Callable[..., Tensor]) -> Callable[[Tensor, int], Tensor]:
+    return lambda x, dim: reduce(x, dim, keepdim=True)
 
 
 def _sumexp(x: Tensor, dim: int) -> Tensor:
@@ -101,20 +119,25 @@ _POINTWISE = (
     Pointwise("where", "aten.where", torch.where, "{0} ? {1} : {2}", kinds="fib"),
 )
 
+# The states that answer more than one reduction.
+_ARG_MAX, _ARG_MIN = State("ArgMax", 8, 5), State("ArgMin", 8, 5)
+_MAX_SUM_EXP, _MOMENTS = State("MaxSumExp", 8, 7), State("Moments", 12, 4)
+
 _REDUCTIONS = (
-    Reduction("sum", lambda x, dim: x.sum(dim, keepdim=True), ("Sum",), kinds="fi"),
-    Reduction("max", lambda x, dim: x.amax(dim, keepdim=True), ("Max", "ArgMax", "MaxSumExp")),
-    Reduction("min", lambda x, dim: x.amin(dim, keepdim=True), ("Min", "ArgMin")),
-    Reduction("argmax", lambda x, dim: x.argmax(dim, keepdim=True), ("ArgMax",), 3, index=True),
-    Reduction("argmin", lambda x, dim: x.argmin(dim, keepdim=True), ("ArgMin",), 3, index=True),
+    Reduction("sum", _kept(torch.sum), (State("Sum", 4), State("IntegerSum", 8, 3, INTEGER))),
+    Reduction("max", _kept(torch.amax), (State("Max", 4), _ARG_MAX, _MAX_SUM_EXP), targets="aten.amax"),
+    Reduction("min", _kept(torch.amin), (State("Min", 4), _ARG_MIN), targets="aten.amin"),
+    Reduction("argmax", _kept(torch.argmax), (_ARG_MAX,), 3, index=True),
+    Reduction("argmin", _kept(torch.argmin), (_ARG_MIN,), 3, index=True),
     # sum(exp(x - shift)) in one pass, where shift is max(x), or 0 if that is infinite.
-    Reduction("sumexp", _sumexp, ("MaxSumExp",), 7),
-    Reduction("mean", lambda x, dim: x.mean(dim, keepdim=True), ("Mean", "Moments")),
+    Reduction("sumexp", _sumexp, (_MAX_SUM_EXP,), 7),
+    Reduction("mean", _kept(torch.mean), (State("Mean", 4), _MOMENTS)),
     # sum((x - mean(x))²) in one pass.
-    Reduction("deviation", _deviation, ("Moments",), 4),
+    Reduction("deviation", _deviation, (_MOMENTS,), 4),
     # The element at an index, which is the second operand. An index out of range is an error.
-    Reduction("pick", lambda x, dim, index: x.gather(dim, index), ("Pick",), 0),
+    Reduction("pick", lambda x, dim, index: x.gather(dim, index), (State("Pick", 4, 0.5),), 0),
 )
 
 POINTWISE = {op.name: op for op in _POINTWISE}
 REDUCTIONS = {op.name: op for op in _REDUCTIONS}
+STATES = {state.name: state for op in _REDUCTIONS for state in op.states}

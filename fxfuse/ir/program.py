@@ -25,12 +25,11 @@ from dataclasses import dataclass
 
 import torch
 
+from fxfuse.ir.dtypes import PRECISIONS
 from fxfuse.ir.extent import LEFT, RIGHT, WHOLE, Extent, ProgramError
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.value import Value, ancestry, intern
 
-# How float32 operands reach the tensor cores. Half-precision products are always "native".
-PRECISIONS = ("native", "tf32", "split")
 ROW_PADDING = 64  # elements
 
 _OPS = {"input", "size", "constant", "dot", "dot_sum", "cast", "round", "expand", *POINTWISE, *REDUCTIONS}

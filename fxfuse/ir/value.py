@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fxfuse.ir.dtypes import DTYPES
 from fxfuse.ir.extent import (
     COLUMN,
     DEPTH,
@@ -28,13 +29,7 @@ from fxfuse.ir.extent import (
 )
 from fxfuse.ir.ops import BOOLEAN, FLOAT, INTEGER, POINTWISE, REDUCTIONS
 
-KINDS = {
-    torch.float32: FLOAT,
-    torch.bfloat16: FLOAT,
-    torch.float16: FLOAT,
-    torch.int64: INTEGER,
-    torch.bool: BOOLEAN,
-}
+KINDS = {dtype: row.kind for dtype, row in DTYPES.items()}
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,28 +1,39 @@
-"""Divides a CTA's shared memory between the ring of operands and what the epilogue needs."""
+"""Divides a CTA's shared memory between the ring of operands and what the epilogue needs.
+
+    stages     the ring: blocks of K on their way to the tensor cores, as many as the rest leaves room for
+    patches    where each warp's chunks of outputs and of streamed inputs meet TMA; see `patches.cuh`
+    scratch    each warpgroup's vectors, such as a bias, and its partial states
+    barriers
+
+This mirrors SharedMemory in `gemm.cuh`. Each kernel asserts that it fits in the bytes that are counted here.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from fxfuse.ir.extent import SCALAR, TILE, WHOLE
-from fxfuse.ir.ops import FLOAT
+from fxfuse.ir.ops import FLOAT, STATES
 from fxfuse.ir.value import Value, ancestry
 from fxfuse.kernels.plan import round_up
-from fxfuse.kernels.stages import STATE_BYTES, Epilogue
+from fxfuse.kernels.stages import Epilogue
 from fxfuse.kernels.target import Layout
 from fxfuse.kernels.tiling import Schedule, Tiling
 
-_BARRIER_BYTES = 16
-_STREAMED_COLUMNS = 128  # of a chunk, over all the streams
+_BARRIER_BYTES = 16  # a pair: each stage has one, and so has each warpgroup
+_WARPS, _PATCH_ROWS = 8, 16  # consumer warps, and the height of each one's chunk
+_STREAMED_COLUMNS = 128  # the widths of all streams' chunks together; further inputs are loaded directly
 _MIN_STAGES, _ENOUGH_STAGES, _MAX_STAGES = 2, 4, 12
+# Each warp's patches for its outputs, and for each stream, from the most generous to the least.
+_PATCH_COUNTS = ((4, 2), (2, 2), (1, 2), (1, 1))
 
 
 @dataclass(frozen=True)
 class Budget:
     stages: int
-    store_patches: int
+    store_patches: int  # of each warp
     streams: tuple[Value, ...]  # the inputs that are read ahead through shared memory
-    stream_depth: int
+    stream_depth: int  # chunks that each stream has in flight
     bytes: int
 
 
@@ -32,6 +43,7 @@ def is_vector(value: Value) -> bool:
 
 
 def is_element(value: Value) -> bool:
+    """Whether a value varies along both axes: a tile, or groups of its columns."""
     return value.extent.rows and value.extent.span > 0
 
 
@@ -43,6 +55,7 @@ def shared_vectors(epilogue: Epilogue) -> list[Value]:
 
 
 def uses_patches(value: Value, tiling: Tiling) -> bool:
+    """Whether a value is stored through shared memory. Wider elements fill whole sectors straight from registers."""
     return tiling.has_patches and value.extent == TILE and value.dtype.itemsize <= 2
 
 
@@ -52,35 +65,41 @@ def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) 
     stage = tiling.stage_bytes(schedule.matmul.split) + _BARRIER_BYTES
     scratch = 2 * (_scratch_bytes(epilogue, tiling) + _BARRIER_BYTES)
     stores = any(uses_patches(value, tiling) for value in epilogue.all_stores)
+    # A stream is read once, so it serves only the first pass over the tile.
     reduced = [each.operands[0] for each in epilogue.accumulators]
     first_pass = ancestry([*epilogue.stores, *filter(None, [epilogue.kept]), *reduced])
     inputs = [value for value in first_pass if _may_stream(value, tiling, layouts)]
     streams = tuple(inputs[: _STREAMED_COLUMNS // tiling.chunk_columns])
-    patch = 8 * 16 * tiling.chunk_columns * 2  # one for each consumer warp
-    for store_patches, depth in ((4, 2), (2, 2), (1, 2), (1, 1))[tiling.chunk_columns == 64 :]:
-        fixed = scratch + store_patches * stores * patch + len(streams) * depth * (patch + 8 * 8)
+    patch = _WARPS * _PATCH_ROWS * tiling.chunk_columns * 2  # one for each warp
+    # Patches are given up until the ring is deep enough. Only narrow ones are small enough to be worth having four.
+    for store_patches, depth in _PATCH_COUNTS[1:] if tiling.chunk_columns == 64 else _PATCH_COUNTS:
+        streamed = len(streams) * depth * (patch + _WARPS * _BARRIER_BYTES // 2)  # each patch has one barrier
+        fixed = scratch + store_patches * stores * patch + streamed
         stages = min((schedule.gpu.shared_memory - fixed) // stage, _ENOUGH_STAGES if tiling.portable else _MAX_STAGES)
         if stages >= _ENOUGH_STAGES:
             break
-    if stages < _MIN_STAGES or stages * (stage - _BARRIER_BYTES) < tiling.gathered_bytes:  # they land in the ring
+    # Where K is split, the other CTAs' sums are received in the ring, once it is drained.
+    if stages < _MIN_STAGES or stages * (stage - _BARRIER_BYTES) < tiling.gathered_bytes:
         return None
     return Budget(stages, store_patches * stores, streams, depth, fixed + stages * stage)
 
 
 def _may_stream(value: Value, tiling: Tiling, layouts: tuple[Layout, ...]) -> bool:
-    # Of the CTAs that split K not all finish the tile, and the rest could not leave with loads in flight.
+    # Where K is split, most CTAs skip the epilogue, and a CTA may not exit while a stream's loads are in flight.
     if value.op != "input" or not tiling.has_patches or tiling.splits > 1:
         return False
     return value.extent == TILE and value.dtype.itemsize <= 2 and layouts[value.position].fits_tma
 
 
 def _scratch_bytes(epilogue: Epilogue, tiling: Tiling) -> int:
+    """The size of one warpgroup's Scratch: its SharedVectors, and the Shared of each reduction."""
     rows, columns = tiling.group_shape
     sizes = [
         (rows if value.extent.rows else columns) * (4 if value.kind == FLOAT else value.dtype.itemsize)
         for value in shared_vectors(epilogue)
     ]
-    sizes += [(rows if each.to.rows else columns) * 4 * STATE_BYTES[each.state] for each in epilogue.reductions]
+    # A TileReduction has four states for each result. A RowReduction has two inboxes, with a state from each CTA.
+    sizes += [(rows if each.to.rows else columns) * 4 * STATES[each.state].bytes for each in epilogue.reductions]
     if epilogue.finish:
-        sizes += [2 * tiling.row_ctas * rows * STATE_BYTES[each.state] for each in epilogue.finish.reductions]
+        sizes += [2 * tiling.row_ctas * rows * STATES[each.state].bytes for each in epilogue.finish.reductions]
     return max(16, sum(round_up(size, 16) for size in sizes))

@@ -1,4 +1,17 @@
-"""Writes a Program's own lines: the epilogue that the matmul kernel calls for each tile."""
+"""Writes a Program's own lines: the epilogue that the matmul kernel calls for each tile.
+
+An epilogue has these parts, in this order:
+
+    1. Ask for the inputs, so that they arrive during the main loop.
+    2. `multiply()`, which is the main loop.
+    3. Compute the scalars, and the vectors: values that vary along one axis only, such as a bias. Each position of a
+       vector is computed by one thread, which publishes it in shared memory.
+    4. Pass over the tile a chunk at a time: compute the elements, store them, and add them to the reductions.
+    5. Only where a cluster holds whole rows: merge the rows' states, and pass over the tile again to use them.
+    6. Leave the partial states of the other reductions in global memory, for a sweep.
+
+`tile.cuh` says what a chunk is. In a pass, each value is an array of a thread's SIZE elements of the chunk.
+"""
 
 from __future__ import annotations
 
@@ -35,11 +48,11 @@ class EpilogueWriter:
         self.scalars = [value for value in self.epilogue.values if value.extent == SCALAR]
         self.scratch: list[str] = []  # the members of struct Scratch
         answered = [value for value, each in frame.stages.accumulators.items() if each in self.epilogue.partials]
-        self.named = [*self.epilogue.values, *answered]
-        # Of the pass over the chunks that is being written:
-        self.known: set[Value] = set()
-        self.groups: dict[Accumulator, str] = {}
-        self.accumulated = frame.program.products
+        self.named = [*self.epilogue.values, *answered]  # what the kernel is named after
+        # These describe the pass over the chunks that is being written.
+        self.known: set[Value] = set()  # the values that already have a line in it
+        self.groups: dict[Accumulator, str] = {}  # the names of the states of reductions within a chunk
+        self.accumulated = frame.program.products  # the values that it finds in the accumulators
         self.streams = budget.streams
 
     def write(self) -> None:
@@ -50,7 +63,8 @@ class EpilogueWriter:
         self._define(self.scalars, "0")
         for axis in ("ROWS", "COLUMNS"):
             self._publish(axis)
-        # The first barrier also parts this tile's partial states from the last one's, and the second its vectors.
+        # The first barrier follows the writes of the vectors, and the second those of the partial states. Each also
+        # keeps a fast warp from overwriting the other kind while a slow warp is still reading it.
         synchronized = bool(self.vectors or self.reductions)
         if synchronized:
             line("tile.sync();")
@@ -64,10 +78,12 @@ class EpilogueWriter:
             line(f"{self.reductions[accumulator]}.finish();")
 
     def _pass(self, flags: str) -> AbstractContextManager[None]:
+        """Opens a pass over the chunks. `flags` are MASKED, which reductions need at the edges, and KEEPS."""
         self.known = set(self.scalars)
         return self.source.block(f"tile.each_chunk<{flags}>([&](auto chunk) INLINE", "});")
 
     def _finish_rows(self) -> None:
+        """Part 5. What follows from the rows' states is computed and published as any other vector is."""
         source, finish = self.source, self.finish
         source.line(f"await_rows(tile, {', '.join(self.reductions[each] for each in finish.reductions)});")
         shared = [value for value in self.vectors if value in finish.values]
@@ -125,6 +141,7 @@ class EpilogueWriter:
             self.source.line(f"{cuda_type} {name}(tile, {partials}, scratch.{name});")
 
     def _define(self, values: list[Value], index: str) -> None:
+        """Writes scalars, or the `index`th of a thread's positions of some vectors."""
         for value in values:
             if value.op == "input":
                 text = f"{self.name(value)}_fetched[{index}]"
@@ -136,6 +153,7 @@ class EpilogueWriter:
             self.source.line(f"const {COMPUTE_TYPES[value.kind]} {self.name(value)} = {text};")
 
     def _publish(self, axis: str) -> None:
+        """Part 3, for the vectors along this axis that wait for no reduction."""
         early = [v for v in self.epilogue.values if is_vector(v) and _axis(v) == axis and v not in self.finish.values]
         shared = [value for value in early if value in self.vectors]
         if not shared:
@@ -150,7 +168,7 @@ class EpilogueWriter:
         self.source.line(f"scratch.{self.name(vector)}.publish({index}, {self.name(vector)});")
 
     def _chunk(self) -> None:
-        """Each result leaves as soon as it is known, and each input is read at its first use: registers are scarce."""
+        """Part 4. Registers are scarce, so a result leaves once it is known, and an input is read at its first use."""
         for value in self.epilogue.stores:
             self._compute([value])
             self._store(value)
@@ -172,6 +190,7 @@ class EpilogueWriter:
         self.source.line(f"pick<{accumulator.axis}, {value.extent.span}>({arguments});")
 
     def _compute(self, roots: Sequence[Value]) -> None:
+        """Writes these values for the chunk, with whatever they need that this pass has not yet computed."""
         leaves = {*self.known, *self.vectors, *self.accumulated}
         missing = [value for value in ancestry(roots, leaves) if value not in self.known]
         self.known.update(missing)
@@ -184,6 +203,7 @@ class EpilogueWriter:
             self.source.line(f"const auto {self.name(value)} = {load};")
         computed = [value for value in missing if value not in loads]
         self.source.declare_arrays(computed, self.name, "SIZE")
+        # Pointwise values share one loop. A reduction of groups needs its whole operand, so it starts a new loop.
         for reduces, run in itertools.groupby(computed, lambda value: value.op in REDUCTIONS and value not in leaves):
             values = list(run)
             for value in values if reduces else ():
@@ -200,6 +220,7 @@ class EpilogueWriter:
             self.source.line(f"reduce_groups<G, {spans}>({name}, {self.name(accumulator.operands[0])});")
 
     def _element(self, value: Value) -> str:
+        """The expression of element `e` of the chunk."""
         if value in self.vectors:
             return f"scratch.{self.name(value)}.at(tile, chunk, e)"
         if value in self.accumulated:

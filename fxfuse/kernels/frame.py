@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 
 import torch
 
+from fxfuse.ir.dtypes import PRECISIONS
 from fxfuse.ir.extent import WHOLE
-from fxfuse.ir.ops import FLOAT
+from fxfuse.ir.ops import FLOAT, STATES
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value
 from fxfuse.kernels.plan import Address, Struct, View, Workspace, divisor
 from fxfuse.kernels.source import Source, expression, rounding
-from fxfuse.kernels.stages import STATE_BYTES, Accumulator, Stages
+from fxfuse.kernels.stages import Accumulator, Stages
 from fxfuse.kernels.target import Gpu, samples_of
 
 
@@ -32,8 +33,8 @@ class Frame:
     @property
     def precise(self) -> bool:
         """Whether math must be good to float32's last bits: it need not, after a product that has only 11."""
-        products, tf32 = self.program.products, self.program.precision == "tf32"
-        return not products or (products[0].args[0].dtype == torch.float32 and not tf32)
+        products, precision = self.program.products, PRECISIONS[self.program.precision]
+        return not products or (products[0].args[0].dtype == torch.float32 and precision.precise)
 
     @property
     def samples(self) -> int:
@@ -81,7 +82,7 @@ class Frame:
 
     def reserve_partials(self, accumulator: Accumulator, slots: int) -> None:
         rows, columns = accumulator.to.shape(*self.sizes[:2])
-        address = self.workspace.reserve(self.samples * slots * rows * columns * STATE_BYTES[accumulator.state])
+        address = self.workspace.reserve(self.samples * slots * rows * columns * STATES[accumulator.state].bytes)
         self.partials[accumulator] = (address, slots, rows * columns)
 
     def partials_parameter(self, source: Source, accumulator: Accumulator) -> str:

@@ -1,22 +1,26 @@
-"""Writes the matmul kernel: its operands and template arguments, around the Program's epilogue."""
+"""Writes the matmul kernel: its operands and template arguments, around the Program's epilogue.
+
+The tensor cores' operands are called A and B. They are the left and the right one, or the reverse in a swapped tiling.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fxfuse.ir.ops import STATES
 from fxfuse.kernels import operands
 from fxfuse.kernels.budget import Budget
 from fxfuse.kernels.epilogue import EpilogueWriter
 from fxfuse.kernels.frame import Frame
 from fxfuse.kernels.operands import Side
 from fxfuse.kernels.plan import Launch, Struct, TensorMap, View, divisor
-from fxfuse.kernels.source import ELEMENT_TYPES, Source, kernel_name
+from fxfuse.kernels.source import ELEMENT_TYPES, Source, kernel_name, size_check
 from fxfuse.kernels.target import LINE_BYTES, Layout
 from fxfuse.kernels.tiling import ROW_BYTES, Schedule
 
-_EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
-_CACHE_BYTES = 50 << 20
+_EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what PTX's `createpolicy` would return
+_CACHE_BYTES = 50 << 20  # of an H100's L2
 
 
 def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Launch]:
@@ -37,11 +41,11 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
     head = f"gemm<G, Scratch>(problem, {a_side}, {b_side}, [&](Tile<G>& tile, Scratch& scratch, auto multiply) INLINE"
     with source.block(head, "});"):
         epilogue.write()
-    operand = "split_f32" if matmul.split else "tf32" if matmul.tf32 else ELEMENT_TYPES[matmul.dtype]
+    states = dict.fromkeys(each.state for each in epilogue.epilogue.accumulators)
     source.preamble += [
         "",
         "struct Tiling {",
-        f"  using Operand = {operand};",
+        f"  using Operand = {matmul.operand};",
         _constants(SLABS=tiling.slabs, WIDTH=tiling.width, PRODUCTS=tiling.products, MULTICAST=tiling.multicast),
         _constants(SWAPPED=tiling.swapped, PINGPONG=tiling.pingpong, SPLIT_K=tiling.splits > 1),
         _constants(ROW_CTAS=max(tiling.row_ctas, 1), CHUNK_J=tiling.chunk_j),
@@ -57,10 +61,12 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
         *(f"  {member};" for member in epilogue.scratch),
         "};",
         f"static_assert(sizeof(SharedMemory<G, Scratch>) <= {budget.bytes});",
+        *(size_check(state, STATES[state].bytes) for state in states),
     ]
     name = kernel_name("linear", epilogue.named)
-    threads = 256 if tiling.portable else 384
+    threads = 256 if tiling.portable else 384  # two warpgroups that multiply, and on Hopper a third that loads
     launch = source.launch(name, schedule.clusters * tiling.cluster, threads, budget.bytes, tiling.cluster)
+    # Only the driver knows how many clusters of over two CTAs run at once. If they hold whole rows, fewer will do.
     return [*a_packs, *b_packs, replace(launch, elastic=tiling.row_ctas > 2)]
 
 
@@ -85,7 +91,9 @@ def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:
         return readers == 1 and unshared(operands) and sum(each.bytes for each in operands) < 3 * _CACHE_BYTES
 
     left, right = read_once([matmul.left], across * max(tiling.row_ctas, 1)), read_once(matmul.rights, down)
-    whole_lines = n * 2 % LINE_BYTES == 0  # otherwise neighbouring tiles share a line of each row
+    # Unless rows of 16-bit elements are whole lines, neighbouring tiles share a line, which is then used twice.
+    whole_lines = n * 2 % LINE_BYTES == 0
+    # An output that L2 could hold much of is kept there for the next kernel.
     stores = whole_lines and matmul.samples * m * n * matmul.dtype.itemsize > 2 * _CACHE_BYTES
     once = (*((right, left) if tiling.swapped else (left, right)), whole_lines and unshared(streams), stores)
     return tuple(_EVICT_FIRST if flag else _EVICT_NORMAL for flag in once)
@@ -94,6 +102,7 @@ def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:
 def _operand_parameters(source: Source, letter: str, side: Side, matrices: list[View], schedule: Schedule) -> str:
     """Adds a parameter for each of a side's matrices, and returns the expression of their Side."""
     tiling, names = schedule.tiling, [f"{letter}{number}" for number in range(len(matrices))]
+    # A CTA needs `length` positions of this side. The CTAs that multicast B each load a share of its rows for all.
     length, sharers = (tiling.i * tiling.groups, 1) if letter == "a" else (tiling.j, tiling.multicast)
     for name, view in zip(names, matrices, strict=True):
         layout = view.layout
@@ -102,6 +111,7 @@ def _operand_parameters(source: Source, letter: str, side: Side, matrices: list[
             argument = Struct("Qqqii", (view.address, *layout.strides, *layout.shape))
             source.of_sample(name, cuda_type, argument, layout.sample_stride)
         else:
+            # A box's rows are 128 bytes long. There is one for each position if K-major, and else one for each k.
             rows = length if side.k_major else ROW_BYTES // layout.dtype.itemsize
             source.tensor_map(name, TensorMap(view, rows // sharers, schedule.matmul.tf32))
     return f"side({names[0]}, {names[-1]})"

@@ -9,19 +9,12 @@ import struct
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import torch
-
+from fxfuse.ir.dtypes import DTYPES
 from fxfuse.ir.ops import BOOLEAN, FLOAT, INTEGER, POINTWISE, REDUCTIONS
 from fxfuse.ir.value import Value
 from fxfuse.kernels.plan import Argument, Kernel, Launch, Struct, TensorMap, View
 
-ELEMENT_TYPES = {
-    torch.float32: "float",
-    torch.bfloat16: "bf16",
-    torch.float16: "f16",
-    torch.int64: "i64",
-    torch.bool: "bool",
-}
+ELEMENT_TYPES = {dtype: row.cuda for dtype, row in DTYPES.items()}
 COMPUTE_TYPES = {FLOAT: "float", INTEGER: "i64", BOOLEAN: "bool"}
 _NAMED_OPS = 5
 

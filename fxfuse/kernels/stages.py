@@ -14,15 +14,11 @@ from dataclasses import dataclass
 import networkx as nx
 
 from fxfuse.ir.extent import DEPTH, ROW, SCALAR, TILE, WHOLE, Extent
-from fxfuse.ir.ops import FLOAT, INTEGER, REDUCTIONS
+from fxfuse.ir.ops import FLOAT, REDUCTIONS, STATES
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value, ancestry
 
-STATE_BYTES = {
-    **dict.fromkeys(("Sum", "Mean", "Max", "Min", "Pick"), 4),
-    **dict.fromkeys(("IntegerSum", "ArgMax", "ArgMin", "MaxSumExp"), 8),
-    "Moments": 12,
-}
+STATE_BYTES = {name: state.bytes for name, state in STATES.items()}
 
 
 @dataclass(frozen=True)
@@ -205,16 +201,24 @@ def _cheapest_spills(program: Program, local: set[Value], wanted: list[Value], l
 
 def _share_states(reductions: Iterable[Value]) -> dict[Value, Accumulator]:
     """Gives each reduction a state, reusing one that another reduction of the same operand needs anyway."""
+
+    def states(value: Value) -> list[str]:
+        return [state.name for state in REDUCTIONS[value.op].states if state.kind == value.args[0].kind]
+
     chosen: dict[Value, Accumulator] = {}
-    for value in sorted(reductions, key=lambda value: len(REDUCTIONS[value.op].states)):
-        states = ("IntegerSum",) if value.args[0].kind == INTEGER else REDUCTIONS[value.op].states
-        options = [Accumulator(state, value.args, value.extent) for state in states]
+    for value in sorted(reductions, key=lambda value: len(states(value))):  # those with the least choice go first
+        options = [Accumulator(state, value.args, value.extent) for state in states(value)]
         chosen[value] = next((option for option in options if option in chosen.values()), options[0])
     return chosen
 
 
 def _sweeps(program: Program, stored: set[Value], local: set[Value], merged: list[Value]) -> tuple[Sweep, ...]:
-    # The nearest reductions that a value waits for, outside the epilogue.
+    """The kernels that compute what the epilogue leaves: the reductions that cross tiles, and all that needs them.
+
+    `local` is what the epilogue can compute, `stored` what it stores, and `merged` the reductions of which it leaves
+    partial states. Going forwards deals the work out to sweeps; going backwards finds what each loads and stores.
+    """
+    # For each value, the nearest reductions among its ancestors that a sweep has to finish first.
     waits: dict[Value, frozenset[Value]] = {}
     pending: list[Value] = []
     for value in program.values:
@@ -227,24 +231,28 @@ def _sweeps(program: Program, stored: set[Value], local: set[Value], merged: lis
     available = stored | {value for value in program.values if value.op == "input" and value.extent.span != DEPTH}
     drafts: list[tuple[Extent, list[Value], set[Value], set[Value]]] = []
     while pending or outputs:
+        # A sweep has one segment: the extent of a reduction that can start now, or else one that suits an output.
         ready = [value.extent for value in pending if waits[value] <= done]
         if not local and any(v.extent == SCALAR and not v.args[0].extent.rows and not waits[v] for v in pending):
-            ready = [SCALAR]  # the sum of a bias: with it known, one sweep can reduce the rows and finish them
+            ready = [SCALAR]  # such as the sum of a bias: once it is known, one sweep can reduce rows and finish them
         segment = min(ready, key=_urgency) if ready else ROW if outputs[0].extent.rows else outputs[0].extent
+        # It finishes each reduction to that extent, even one that waits for another that it finishes itself.
         finished = set()
         for value in pending:
             if value.extent == segment and waits[value] <= done:
                 finished.add(value)
                 done.add(value)
         pending = [value for value in pending if value not in done]
+        # It writes the outputs that no longer wait for anything, if its threads can write them efficiently.
         complete = {value for value in program.values if waits[value] <= done and value not in pending}
         written = [value for value in outputs if value in complete and _writes(segment, value.extent)]
         outputs = [value for value in outputs if value not in written]
+        # It owns the new values that have one element for each segment. Later sweeps load these, not compute them.
         owned = {v for v in complete if v.extent == segment and (v in finished or waits[v] & finished)}
         drafts.append((segment, written, owned, set(available)))
         available |= owned
 
-    # Backwards, because a sweep stores what it owns only if a later one reads it.
+    # A sweep stores a value that it owns only if a later one reads it, so the last sweep is settled first.
     sweeps: list[Sweep] = []
     read_later: set[Value] = set()
     for segment, written, owned, loadable in reversed(drafts):

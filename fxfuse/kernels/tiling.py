@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
+from fxfuse.ir.dtypes import DTYPES, PRECISIONS
 from fxfuse.kernels.plan import ceil_div
 from fxfuse.kernels.target import Gpu, Layout
 
@@ -35,13 +37,18 @@ class Matmul:
     def dtype(self) -> torch.dtype:
         return self.left.dtype
 
+    @functools.cached_property
+    def operand(self) -> str:
+        """The CUDA type that the main loop takes the operands for."""
+        return PRECISIONS[self.precision].operand if self.dtype == torch.float32 else DTYPES[self.dtype].cuda
+
     @property
     def tf32(self) -> bool:
-        return self.dtype == torch.float32 and self.precision == "tf32"
+        return self.operand == "tf32"
 
     @property
     def split(self) -> bool:
-        return self.dtype == torch.float32 and not self.tf32
+        return self.operand == "split_f32"
 
     @property
     def blocks(self) -> int:

@@ -12,7 +12,7 @@ from fxfuse.ir import idioms
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import WHOLE, Extent, ProgramError
 from fxfuse.ir.idioms import apply
-from fxfuse.ir.ops import EXACT_IN_FLOAT, FLOAT, INTEGER
+from fxfuse.ir.ops import EXACT_IN_FLOAT, FLOAT, INTEGER, REDUCTIONS
 from fxfuse.ir.value import KINDS, Value
 from fxfuse.patterns import nodes
 from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, SAMPLES, Frame, merged, outermost_first
@@ -121,6 +121,10 @@ def _sum(axes: _Axes, named: dict[str, Any]) -> list[Value]:
     return [axes.fold("sum", axes.floats() if dtype.is_floating_point else ir.cast(axes.value, dtype))]
 
 
+def _plain(name: str) -> Callable[[_Axes, dict[str, Any]], list[Value]]:
+    return lambda axes, _: [axes.fold(name, axes.value)]
+
+
 def _extreme(name: str) -> Callable[[_Axes, dict[str, Any]], list[Value]]:
     def lift(axes: _Axes, named: dict[str, Any]) -> list[Value]:
         if "other" in named:
@@ -139,8 +143,7 @@ def _softmax_statistics(axes: _Axes, _: dict[str, Any]) -> list[Value]:
 _OVER_AXES: dict[str, Callable[[_Axes, dict[str, Any]], list[Value]]] = {
     "aten.sum": _sum,
     "aten.mean": lambda axes, _: [axes.fold("mean", axes.floats())],
-    "aten.amax": lambda axes, _: [axes.fold("max", axes.value)],
-    "aten.amin": lambda axes, _: [axes.fold("min", axes.value)],
+    **{target: _plain(op.name) for op in REDUCTIONS.values() for target in op.targets.split()},
     "aten.max": _extreme("max"),
     "aten.min": _extreme("min"),
     "aten.argmax": lambda axes, _: [axes.position("max")],

@@ -72,7 +72,7 @@ def unfused_runner(program: Program, inputs: Sequence[Tensor], sizes: Sequence[i
     parts, device = unfuse(program, len(inputs)), inputs[0].device
     assert parts is not None
     stored = [product.output.layout(sizes) for product in parts.products]
-    layouts = [*map(Layout.of, inputs), *(Layout(*each) for each in stored)]
+    layouts = [*map(Layout.of, inputs), *(Layout.strided(*each) for each in stored)]
     rest = parts.rest and prepare(parts.rest, layouts, sizes, device.index).result()
 
     def run(tensors: Sequence[Tensor]) -> list[Tensor]:
