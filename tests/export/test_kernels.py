@@ -38,10 +38,10 @@ def encode_as_the_recorder_does(element, rank, data, shape, pitches, box, steps,
 
 def test_it_builds_and_launches_what_the_runtime_would(tmp_path, monkeypatch, capfd):
     parts = {
-        "init": "self.half_precision = nn.Linear(k, 768, dtype=torch.bfloat16)",
+        "init": "self.half_precision = nn.Linear(256, 768, dtype=torch.bfloat16)",
         "forward": "return self.linear(x).softmax(1), F.layer_norm(self.half_precision(y), [768]), (z @ z.mT).amax(2)",
         "parameters": "x, y, z",
-        "inputs": "torch.empty(64, 2048), torch.empty(16384, 2048).bfloat16(), torch.empty(9, 200, 64).bfloat16()",
+        "inputs": "torch.empty(64, 2048), torch.empty(16384, 256).bfloat16(), torch.empty(9, 200, 64).bfloat16()",
     }
     exported = Exported(model_file(tmp_path, k=2048, n=2048, **parts), monkeypatch)
     assert "variant1" in exported.text and "tensor_map<3>" in exported.text

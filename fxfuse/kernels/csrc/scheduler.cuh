@@ -59,9 +59,9 @@ template <class G> struct Scheduler {
   DEVICE Work work(u32 tile) const {
     const u32 band = tile / problem.band_tiles, rest = tile % problem.band_tiles;
     const bool last = (band + 1) * problem.band_tiles.value > problem.tiles;
-    const u32 height = last ? problem.last_height.value : problem.band_height.value;
     u32 across = last ? rest / problem.last_height : rest / problem.band_height;
-    u32 down = band * problem.band_height.value + rest - across * height;
+    u32 down = band * problem.band_height.value + rest -
+               across * (last ? problem.last_height.value : problem.band_height.value);
     int sample = 0;
     if constexpr (G::BATCHED) {
       u32& position = G::SIDE_BY_SIDE ? across : down;
