@@ -1,21 +1,26 @@
-"""Writes the matmul kernel: its operands and template arguments, around the Program's epilogue."""
+"""Writes the matmul kernel: its operands and template arguments, around the Program's epilogue.
+
+The tensor cores' operands are called A and B. They are the left and the right one, or the reverse in a swapped tiling.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from fxfuse.ir.ops import STATES
 from fxfuse.kernels import operands
 from fxfuse.kernels.budget import Budget
 from fxfuse.kernels.epilogue import EpilogueWriter
 from fxfuse.kernels.frame import Frame
 from fxfuse.kernels.operands import Side
 from fxfuse.kernels.plan import Launch, Struct, TensorMap, View, divisor
-from fxfuse.kernels.source import ELEMENT_TYPES, Source, kernel_name
-from fxfuse.kernels.target import LINE_BYTES
+from fxfuse.kernels.source import ELEMENT_TYPES, Source, kernel_name, size_check
+from fxfuse.kernels.target import LINE_BYTES, Layout
 from fxfuse.kernels.tiling import ROW_BYTES, Schedule
 
-_EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
-_CACHE_BYTES = 50 << 20
+_EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what PTX's `createpolicy` would return
+_CACHE_BYTES = 50 << 20  # of an H100's L2
 
 
 def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Launch]:
@@ -28,29 +33,24 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
     a_packs, a_matrices = operands.prepare(a, a_views, frame.workspace)
     b_packs, b_matrices = operands.prepare(b, b_views, frame.workspace)
 
-    source = Source("portable.cuh" if tiling.portable else "gemm.cuh", frame.precise)
-    (down, across), band = schedule.grid, schedule.band
-    divisors = (*divisor(band * across), *divisor(band), *divisor(down % band or band))
-    source.parameter(
-        "problem", "Problem", Struct("4Q3i11I", (*_policies(schedule), *matmul.shape, schedule.tiles, *divisors, 0))
-    )
-    a_names = _operand_parameters(source, "a", a, a_matrices, schedule)
-    b_names = _operand_parameters(source, "b", b, b_matrices, schedule)
-    holder = "Operands<decltype(a0), decltype(b0)>" if tiling.portable else "OperandMaps"
-    source.line(f"const {holder} operands{{{a_names}, {b_names}}};")
+    source = Source("portable.cuh" if tiling.portable else "gemm.cuh", frame.precise, "tile.sample")
+    source.parameter("problem", "Problem", _problem(schedule, [frame.view(value).layout for value in budget.streams]))
+    a_side = _operand_parameters(source, "a", a, a_matrices, schedule)
+    b_side = _operand_parameters(source, "b", b, b_matrices, schedule)
     epilogue = EpilogueWriter(frame, source, schedule, budget)
-    head = "gemm<G, Scratch>(problem, operands, [&](Tile<G>& tile, Scratch& scratch, auto multiply) INLINE"
+    head = f"gemm<G, Scratch>(problem, {a_side}, {b_side}, [&](Tile<G>& tile, Scratch& scratch, auto multiply) INLINE"
     with source.block(head, "});"):
         epilogue.write()
-    operand = "split_f32" if matmul.split else "tf32" if matmul.tf32 else ELEMENT_TYPES[matmul.dtype]
+    states = dict.fromkeys(each.state for each in epilogue.epilogue.accumulators)
     source.preamble += [
         "",
         "struct Tiling {",
-        f"  using Operand = {operand};",
+        f"  using Operand = {matmul.operand};",
         _constants(SLABS=tiling.slabs, WIDTH=tiling.width, PRODUCTS=tiling.products, MULTICAST=tiling.multicast),
         _constants(SWAPPED=tiling.swapped, PINGPONG=tiling.pingpong, SPLIT_K=tiling.splits > 1),
         _constants(ROW_CTAS=max(tiling.row_ctas, 1), CHUNK_J=tiling.chunk_j),
         _constants(A_K_MAJOR=a.k_major, B_K_MAJOR=b.k_major),
+        _constants(BATCHED=matmul.samples > 1, SIDE_BY_SIDE=schedule.side_by_side),
         _constants(STAGES=budget.stages, STORE_PATCHES=budget.store_patches),
         _constants(STREAMS=len(budget.streams), STREAM_DEPTH=budget.stream_depth),
         "};",
@@ -61,38 +61,60 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
         *(f"  {member};" for member in epilogue.scratch),
         "};",
         f"static_assert(sizeof(SharedMemory<G, Scratch>) <= {budget.bytes});",
+        *(size_check(state, STATES[state].bytes) for state in states),
     ]
     name = kernel_name("linear", epilogue.named)
-    threads = 256 if tiling.portable else 384
+    threads = 256 if tiling.portable else 384  # two warpgroups that multiply, and on Hopper a third that loads
     launch = source.launch(name, schedule.clusters * tiling.cluster, threads, budget.bytes, tiling.cluster)
+    # Only the driver knows how many clusters of over two CTAs run at once. If they hold whole rows, fewer will do.
     return [*a_packs, *b_packs, replace(launch, elastic=tiling.row_ctas > 2)]
 
 
-def _policies(schedule: Schedule) -> tuple[int, ...]:
-    """For A, B, the streams and the stores. What is used only once should not push anything else out of L2."""
+def _problem(schedule: Schedule, streams: list[Layout]) -> Struct:
+    """The Problem of `scheduler.cuh`."""
+    (down, across), band = schedule.whole_grid, schedule.band
+    sample_length = schedule.grid[1 if schedule.side_by_side else 0]
+    divisors = (field for each in (band * across, band, down % band or band, sample_length) for field in divisor(each))
+    return Struct("4Q3i13I", (*_policies(schedule, streams), *schedule.matmul.shape, schedule.tiles, *divisors))
+
+
+def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:
+    """How soon L2 may evict A, B, the streams and the stores. What is used only once goes first."""
     (down, across), tiling, matmul = schedule.grid, schedule.tiling, schedule.matmul
     m, n, _ = matmul.shape
-    # A far larger operand is left alone: its lines would evict each other before their second halves were read.
-    left = across == 1 and tiling.row_ctas <= 1 and matmul.left.bytes < 3 * _CACHE_BYTES
-    right = down == 1 and sum(each.bytes for each in matmul.rights) < 3 * _CACHE_BYTES
-    whole_lines = n * 2 % LINE_BYTES == 0  # otherwise neighbouring tiles share a line of each row
-    stores = whole_lines and m * n * matmul.dtype.itemsize > 2 * _CACHE_BYTES
-    once = (*((right, left) if tiling.swapped else (left, right)), whole_lines, stores)
+
+    def unshared(layouts: Sequence[Layout]) -> bool:
+        return all(layout.copies == matmul.samples for layout in layouts)
+
+    def read_once(operands: Sequence[Layout], readers: int) -> bool:
+        # An operand far larger than L2 is left alone: its lines would evict each other before they were fully read.
+        return readers == 1 and unshared(operands) and sum(each.bytes for each in operands) < 3 * _CACHE_BYTES
+
+    left, right = read_once([matmul.left], across * max(tiling.row_ctas, 1)), read_once(matmul.rights, down)
+    # Unless rows of 16-bit elements are whole lines, neighbouring tiles share a line, which is then used twice.
+    whole_lines = n * 2 % LINE_BYTES == 0
+    # An output that L2 could hold much of is kept there for the next kernel.
+    stores = whole_lines and matmul.samples * m * n * matmul.dtype.itemsize > 2 * _CACHE_BYTES
+    once = (*((right, left) if tiling.swapped else (left, right)), whole_lines and unshared(streams), stores)
     return tuple(_EVICT_FIRST if flag else _EVICT_NORMAL for flag in once)
 
 
 def _operand_parameters(source: Source, letter: str, side: Side, matrices: list[View], schedule: Schedule) -> str:
+    """Adds a parameter for each of a side's matrices, and returns the expression of their Side."""
     tiling, names = schedule.tiling, [f"{letter}{number}" for number in range(len(matrices))]
+    # A CTA needs `length` positions of this side. The CTAs that multicast B each load a share of its rows for all.
     length, sharers = (tiling.i * tiling.groups, 1) if letter == "a" else (tiling.j, tiling.multicast)
     for name, view in zip(names, matrices, strict=True):
         layout = view.layout
         if tiling.portable:
             cuda_type = f"Matrix<{ELEMENT_TYPES[layout.dtype]}, {str(side.aligned).lower()}>"
-            source.parameter(name, cuda_type, Struct("Qqqii", (view.address, *layout.strides, *layout.shape)))
+            argument = Struct("Qqqii", (view.address, *layout.strides, *layout.shape))
+            source.of_sample(name, cuda_type, argument, layout.sample_stride)
         else:
+            # A box's rows are 128 bytes long. There is one for each position if K-major, and else one for each k.
             rows = length if side.k_major else ROW_BYTES // layout.dtype.itemsize
             source.tensor_map(name, TensorMap(view, rows // sharers, schedule.matmul.tf32))
-    return f"{{&{names[0]}, &{names[-1]}}}"
+    return f"side({names[0]}, {names[-1]})"
 
 
 def _constants(**values: int) -> str:
