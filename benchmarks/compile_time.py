@@ -25,7 +25,9 @@ def first_call(name: str, contender: str, folder: Path) -> tuple[float, int]:
     case = CASES[name]
     workload, before = case.build("cuda"), len(cache.entries())
     chosen = backend if contender == "fxfuse" else contender
-    compiled = torch.compile(lambda model, *inputs: model(*inputs), backend=chosen, dynamic=False)
+    compiled = torch.compile(
+        lambda model, *inputs, **keywords: model(*inputs, **keywords), backend=chosen, dynamic=False
+    )
     with case.settings():
         began = time.perf_counter()
         step(workload, case.train, compiled)()

@@ -10,7 +10,7 @@ from fxfuse.ir.extent import TILE, ProgramError
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value
 from fxfuse.kernels.budget import Budget, budget, is_element
-from fxfuse.kernels.durations import Alignments, gemm_us, sweep_us
+from fxfuse.kernels.durations import Alignments, Sizes, gemm_us, sweep_us
 from fxfuse.kernels.operands import sides
 from fxfuse.kernels.plan import ceil_div, round_up
 from fxfuse.kernels.rates import Rates, rates_of
@@ -52,8 +52,8 @@ class Choice:
         return not (self.schedule.tiling.swapped or set(inputs) <= set(self.budget.streams))
 
     def sweeps_us(self, rates: Rates) -> float:
-        m, n, _ = self.schedule.matmul.shape
-        return sum(sweep_us(sweep, m, n, self.alignments, rates) for sweep in self.stages.sweeps)
+        sizes = Sizes.of(self.schedule.matmul)
+        return sum(sweep_us(sweep, sizes, self.alignments, rates) for sweep in self.stages.sweeps)
 
 
 def check_limits(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> None:

@@ -5,25 +5,27 @@ Nothing here branches on a rate, so that the fit can pass arrays of them, and tr
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from fxfuse.ir.extent import ROW, SCALAR
-from fxfuse.ir.ops import POINTWISE, REDUCTIONS
+from fxfuse.ir.ops import POINTWISE, REDUCTIONS, STATES
 from fxfuse.ir.value import Value
 from fxfuse.kernels.budget import Budget, is_element, uses_patches
 from fxfuse.kernels.operands import sides
 from fxfuse.kernels.plan import ceil_div
 from fxfuse.kernels.rates import CACHE_MEGABYTES, Rates
-from fxfuse.kernels.stages import STATE_BYTES, Epilogue, Sweep
+from fxfuse.kernels.stages import Epilogue, Sweep
 from fxfuse.kernels.target import LINE_BYTES, VECTOR_BYTES
-from fxfuse.kernels.tiling import ROW_BYTES, Schedule
+from fxfuse.kernels.tiling import ROW_BYTES, Matmul, Schedule
 
 Alignments = Mapping[Value, int]  # the bytes that a tile's rows are aligned to, where that is less than a line of L2
 
 _COSTS = {op.name: op.cost for table in (POINTWISE, REDUCTIONS) for op in table.values()} | {"round": 1, "input": 1}
-_STATE_COSTS = {"ArgMax": 5, "ArgMin": 5, "MaxSumExp": 7, "Moments": 4, "IntegerSum": 3, "Pick": 0.5}
 _FULL_TILE = 128 * 256
 _DRIFTING_WAVES = 48
+_AT_ONCE = 256  # samples that are each reduced to a scalar
 _INSTRUCTION_CACHE_KIB = 24  # what the main loop and the stores leave of 32
 
 
@@ -31,9 +33,20 @@ def instructions(values: Iterable[Value]) -> float:
     return sum(_COSTS.get(value.op, 0) for value in values)
 
 
-def megabytes(values: Iterable[Value], m: int, n: int) -> float:
-    shapes = ((value.extent.shape(m, n), value.dtype) for value in values)
-    return sum(rows * columns * dtype.itemsize for (rows, columns), dtype in shapes) / 1e6
+class Sizes(NamedTuple):
+    m: int
+    n: int
+    samples: int = 1
+
+    def elements(self, value: Value) -> int:
+        return math.prod(value.extent.shape(self.m, self.n)) * (self.samples if value.batched else 1)
+
+    def megabytes(self, values: Iterable[Value]) -> float:
+        return sum(self.elements(value) * value.dtype.itemsize for value in values) / 1e6
+
+    @staticmethod
+    def of(matmul: Matmul) -> Sizes:
+        return Sizes(*matmul.shape[:2], matmul.samples)
 
 
 def slowest(*times: float) -> float:
@@ -52,22 +65,23 @@ def _straddling(alignment: int) -> float:
 
 def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: Alignments, rates: Rates) -> float:
     tiling, matmul = schedule.tiling, schedule.matmul
-    m, n, _ = matmul.shape
+    sizes = Sizes.of(matmul)
     area = tiling.groups * tiling.slabs * 64 * tiling.width / _FULL_TILE
     loop = ceil_div(matmul.blocks, tiling.splits) * _stage_us(schedule, budget, area, rates)
     finish = _finish_us(schedule, epilogue, budget, alignments, area, rates)
 
     def traffic(values: Iterable[Value], penalty: float) -> float:
-        return sum(megabytes([v], m, n) * (1 + penalty * _straddling(alignments.get(v, LINE_BYTES))) for v in values)
+        return sum(sizes.megabytes([v]) * (1 + penalty * _straddling(alignments.get(v, LINE_BYTES))) for v in values)
 
     read = traffic((value for value in epilogue.values if value.op == "input" and is_element(value)), rates.overread)
     written = traffic(epilogue.all_stores, rates.overwrite)
     # A thread's neighbours are two elements apart, so stores of single elements fill each sector in two halves.
     for value in (value for value in epilogue.all_stores if alignments.get(value, LINE_BYTES) < VECTOR_BYTES):
         rate = rates.ragged if tiling.swapped or uses_patches(value, tiling) else rates.halves
-        written = written + rate * megabytes([value], m, n)
+        written = written + rate * sizes.megabytes([value])
     states = sum(
-        schedule.slots(each.axis) * STATE_BYTES[each.state] * max(each.to.shape(m, n)) for each in epilogue.reductions
+        schedule.slots(each.axis) * STATES[each.state].bytes * max(each.to.shape(sizes.m, sizes.n)) * sizes.samples
+        for each in epilogue.reductions
     )
     waves = ceil_div(schedule.tiles, schedule.resident_clusters)
     if tiling.pingpong:
@@ -105,7 +119,7 @@ def _memory_us(schedule: Schedule, epilogue_megabytes: float, rates: Rates) -> f
     )
     if schedule.tiling.swapped and schedule.tiling.splits > 1:
         time = time * rates.scatter
-    if schedule.grid[0] == 1:
+    if schedule.grid[0] == 1 and (schedule.matmul.samples == 1 or schedule.matmul.rights[0].batched):
         return time
     return time * (rates.reread if schedule.tiling.splits > 1 else 1) + rates.sharing * min(weights, CACHE_MEGABYTES)
 
@@ -155,7 +169,7 @@ def _epilogue_work(
     work = instructions(elements) + rates.second * bool(epilogue.kept)
     for accumulator in epilogue.accumulators:
         across_lanes = (accumulator.axis == "ROWS") != tiling.swapped and accumulator.state != "Pick"
-        work = work + _STATE_COSTS.get(accumulator.state, 1) + across_lanes * STATE_BYTES[accumulator.state] * 0.75
+        work = work + STATES[accumulator.state].cost + across_lanes * STATES[accumulator.state].bytes * 0.75
     for value in (*filter(is_element, epilogue.all_stores), *(value for value in elements if value.op == "input")):
         unaligned, size = alignments.get(value, LINE_BYTES) < VECTOR_BYTES, max(4, value.dtype.itemsize)
         if value in budget.streams or (value.op != "input" and uses_patches(value, tiling)):
@@ -167,19 +181,19 @@ def _epilogue_work(
     return work
 
 
-def sweep_us(sweep: Sweep, m: int, n: int, alignments: Alignments, rates: Rates) -> float:
+def sweep_us(sweep: Sweep, sizes: Sizes, alignments: Alignments, rates: Rates) -> float:
     work, longest = 0.0, 0
     for value in (value for value in sweep.values if value not in sweep.merges):
-        rows, columns = (value.args[0] if value in sweep.reductions else value).extent.shape(m, n)
-        work += rows * columns / 1e6 * _COSTS.get(value.op, 0)
-        longest = max(longest, rows * columns)
+        elements = sizes.elements(value.args[0] if value in sweep.reductions else value)
+        work += elements / 1e6 * _COSTS.get(value.op, 0)
+        longest = max(longest, elements // min(sizes.samples, _AT_ONCE))
     tiles = [value for value in (*sweep.loads, *sweep.stores) if is_element(value)]
     one_by_one = any(alignments.get(value, LINE_BYTES) < VECTOR_BYTES for value in tiles)
     # Each pass over a row reads it again, though mostly from L1.
     passes = bool(tiles) * (bool(sweep.reductions) + any(map(is_element, sweep.stores)))
-    moved = rates.streaming * megabytes([*sweep.loads, *sweep.stores], m, n) * (1 + rates.scalar * one_by_one)
+    moved = rates.streaming * sizes.megabytes([*sweep.loads, *sweep.stores]) * (1 + rates.scalar * one_by_one)
     # No segment is shared by CTAs, so a few long ones leave most of the GPU idle.
     serial = rates.serial * longest / 1e3 * (sweep.segment == SCALAR)
-    row = rates.row * passes * n / 1e3 * (1 + rates.scalar * one_by_one) * (sweep.segment == ROW)
+    row = rates.row * passes * sizes.n / 1e3 * (1 + rates.scalar * one_by_one) * (sweep.segment == ROW)
     waits = rates.follow + rates.merging * len(sweep.merges) + rates.sweeping * passes
     return waits + serial + slowest(row, moved, rates.sweep * work)

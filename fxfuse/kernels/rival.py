@@ -1,0 +1,104 @@
+"""How long a region would take if it stayed with Inductor: cuBLAS's products, then Triton's kernels."""
+
+from __future__ import annotations
+
+import torch
+
+from fxfuse.ir.extent import LEFT, RIGHT, ROW
+from fxfuse.ir.ops import POINTWISE, REDUCTIONS
+from fxfuse.ir.program import Output, Program
+from fxfuse.ir.value import Value, dot, rounded, tensor
+from fxfuse.kernels.budget import is_element
+from fxfuse.kernels.choice import choose
+from fxfuse.kernels.durations import Sizes, instructions, slowest
+from fxfuse.kernels.plan import round_up
+from fxfuse.kernels.rates import Rates, rates_of, speeds_of
+from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout
+
+# cuBLAS on an H100, in FLOP for each microsecond and multiprocessor.
+_HALF_RATE, _TF32_RATE, _FLOAT_RATE = 6.14e6, 3.14e6, 0.386e6
+_FLOAT_ROWS, _FLOAT_CLASH = 32, 0.5  # its lowest float32 tile, which hides only this much of memory behind arithmetic
+_SKINNY, _SKINNY_SLOWDOWN = 32, 1.1  # with so few rows, it reads the weight more slowly than a swapped tile does
+_UNALIGNED_SLOWDOWN = (1.2, 2.0)  # at least, for a skinny product and for any other: it takes an older kernel
+TRITON_LAUNCH = 4.0  # microseconds: it overlaps nothing
+_TRITON_INSTRUCTION = 0.036  # microseconds, for a million elements
+_SERIAL_ROWS = 132  # that take as long as one
+_LIBRARY_MATH = 2  # instructions for each of ours
+# Instructions for each element. Triton holds a short row in registers, and loops over a longer one.
+_HELD_COLUMNS = 1024
+_HELD_REDUCTIONS = {"sumexp": 4, "argmax": 12, "argmin": 12, "deviation": 4, "pick": 0}
+_LOOPED_REDUCTIONS = {"sumexp": 36, "argmax": 24, "argmin": 24, "deviation": 10, "pick": 0}
+_CACHED_MEGABYTES = 20  # of a product, which Inductor's next kernel may still find in L2
+
+
+def cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu, aligned: bool) -> float:
+    """`aligned` says whether all its rows start on 16-byte boundaries."""
+    (m, k), n, dtype = left.shape, right.shape[1], left.dtype
+    samples = left.copies if left.batched and right.batched else 1
+    if samples == 1:  # where an operand is shared, cuBLAS gets one product
+        m, n = m * left.copies, n * right.copies
+    rates, speeds, work = rates_of(gpu), speeds_of(gpu), 2 * samples * m * n * k / gpu.multiprocessors
+    memory = rates.memory_us((left.bytes + right.bytes + samples * m * n * dtype.itemsize) / 1e6)
+    if dtype == torch.float32 and precision != "tf32":
+        arithmetic = work / _FLOAT_RATE / speeds.float32 * (round_up(m, _FLOAT_ROWS) / m if m > 8 else 1)
+        return rates.launch + max(arithmetic, memory) + _FLOAT_CLASH * min(arithmetic, memory) * (m <= _FLOAT_ROWS)
+    floor = max(work / (_HALF_RATE if dtype.itemsize == 2 else _TF32_RATE) / speeds.cublas, memory)
+    if not gpu.hopper:
+        return rates.launch + floor
+    # Our bare product ties cuBLAS where one of our tiles fits the shape, and cuBLAS has more tiles to choose from.
+    product = dot(tensor(0, LEFT, dtype, samples > 1), tensor(1, RIGHT, dtype, samples > 1))
+    bare = Program((Output(rounded(product, dtype), padded=True),), precision)
+    depth = round_up(k, LINE_BYTES // dtype.itemsize)
+    ideal = (
+        Layout.strided((samples, m, k), (m * depth, depth, 1), dtype),
+        Layout.strided((samples, k, n), (n * depth, 1, depth), dtype),
+    )
+    time = min(choose(bare, ideal, gpu).microseconds(), 1.15 * (rates.launch + floor))
+    slowdown = (_SKINNY_SLOWDOWN if m <= _SKINNY else 1) if aligned else _UNALIGNED_SLOWDOWN[min(m, n, k) > _SKINNY]
+    return rates.launch + (time - rates.launch) * slowdown
+
+
+def triton_us(program: Program, product_megabytes: float, sizes: Sizes, rates: Rates) -> float:
+    """Inductor reads the products back once for each direction in which it reduces them, and once to apply those."""
+    if is_bare(program):
+        return 0.0
+    m, n = sizes.m * sizes.samples, sizes.n
+    reduced = {v.extent for v in program.values if v.op in REDUCTIONS and is_element(v.args[0])}
+    applied = any(map(is_element, program.results)) and not any(extent.rows for extent in reduced)
+    only_sums = all(v.op in ("sum", "mean") for v in program.values if v.op in REDUCTIONS)
+    passes = 1 if only_sums and ROW in reduced else max(1, len(reduced) + applied)  # it can sum both ways at once
+    inputs = [value for value in program.values if value.op == "input" and is_element(value)]
+    written = [value for value in program.results if not _in_cublas(value)]
+    read = product_megabytes * (0.5 if product_megabytes < _CACHED_MEGABYTES else 1)
+    moved = rates.memory * (passes * read + sizes.megabytes([*inputs, *written]))
+    # Its math is the library's, and it computes a value again where it applies a reduction of it.
+    pointwise = instructions(v for v in program.values if is_element(v) and v.op in POINTWISE) * _LIBRARY_MATH
+    looped = n > _HELD_COLUMNS or any(not extent.rows for extent in reduced)
+    work = pointwise * (2 if looped and reduced and any(map(is_element, program.results)) else 1)
+    costs = _LOOPED_REDUCTIONS if looped else _HELD_REDUCTIONS
+    work += sum(costs.get(v.op, 2) for v in program.values if v.op in REDUCTIONS and is_element(v.args[0]))
+    # It gives each row of these reductions to one CTA, however few the rows are.
+    serial = any(v.op in ("argmax", "argmin", "sumexp") and v.extent == ROW for v in program.values)
+    rows = max(m, _SERIAL_ROWS) if serial else m
+    # A reduction of the reduced values, the other way or over what is left, is one more kernel.
+    later = {v.extent for v in program.values if v.op in REDUCTIONS and v.args[0].extent in reduced} - reduced
+    return (passes + len(later)) * TRITON_LAUNCH + slowest(moved, _TRITON_INSTRUCTION * work * rows * n / 1e6)
+
+
+def copy_us(layout: Layout, passes: int, rates: Rates) -> float:
+    """A kernel of Inductor's that goes over a tensor's memory so many times."""
+    return TRITON_LAUNCH + passes * rates.memory * layout.bytes / 1e6
+
+
+def is_bare(program: Program) -> bool:
+    """Whether cuBLAS alone would compute all of it."""
+    return all(map(_in_cublas, program.results))
+
+
+def _in_cublas(value: Value) -> bool:
+    """Whether this is a product with no more than the scales and the bias that cuBLAS applies."""
+    if value.op in ("round", "cast"):
+        return value.args[0].dtype == torch.float32 and _in_cublas(value.args[0])
+    if value.op in ("add", "mul") and value.dtype == torch.float32:
+        return any(_in_cublas(a) and not b.extent.rows and a.op != "round" for a, b in (value.args, value.args[::-1]))
+    return value.op == "dot"
