@@ -14,11 +14,9 @@ from dataclasses import dataclass
 import networkx as nx
 
 from fxfuse.ir.extent import DEPTH, ROW, SCALAR, TILE, WHOLE, Extent
-from fxfuse.ir.ops import FLOAT, REDUCTIONS, STATES
+from fxfuse.ir.ops import FLOAT, REDUCTIONS
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value, ancestry
-
-STATE_BYTES = {name: state.bytes for name, state in STATES.items()}
 
 
 @dataclass(frozen=True)
