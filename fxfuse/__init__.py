@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from fxfuse.backend import fuse_graph
     from fxfuse.explainer import explain
     from fxfuse.failure import FxfuseWarning, VerificationError
+    from fxfuse.in_place.compiler import compile
 
-__all__ = ["FxfuseWarning", "VerificationError", "explain", "fuse_graph"]
+__all__ = ["FxfuseWarning", "VerificationError", "compile", "explain", "fuse_graph"]
 
 _HOMES = {
     "FxfuseWarning": "fxfuse.failure",
     "VerificationError": "fxfuse.failure",
+    "compile": "fxfuse.in_place.compiler",
     "explain": "fxfuse.explainer",
     "fuse_graph": "fxfuse.backend",
 }

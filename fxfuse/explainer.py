@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 
 from fxfuse.backend import configure
 from fxfuse.host import config, dynamo, inductor
+from fxfuse.in_place.compiler import as_compiled
 from fxfuse.passes.judge import Judge
 from fxfuse.passes.low_memory.report import describe_chunks
 from fxfuse.passes.pipeline import Pipeline, parse_options
@@ -43,7 +44,7 @@ def explain(
         plain = dynamo.uncompiled(model)  # a compiled module would run its own backend
         given = tensors_in((args, kwargs))
         with dynamo.fresh_dynamo(), dynamo.watching_breaks(tracer.note_break), _undone(model, given, tracer):
-            torch.compile(plain, backend=tracer, dynamic=dynamic)(*args, **kwargs)
+            as_compiled(plain, torch.compile(plain, backend=tracer, dynamic=dynamic))(*args, **kwargs)
         tracer.graphs.clear()  # Dynamo keeps every backend for good
         return tracer.report
 

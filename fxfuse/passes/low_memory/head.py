@@ -112,7 +112,10 @@ def _rows_after(node: fx.Node, wide: fx.Node, rows: Rows) -> Rows | None:
 def _exits(node: fx.Node, wide: fx.Node, rows: Rows) -> list[Exit]:
     name, last = nodes.name(node), len(shape_of(wide)) - 1
     if node.op == "output":
-        raise ProgramError("the compiled code returns them; compile a function that returns only the loss")
+        raise ProgramError(
+            "the compiled graph returns them. If your code returns only the loss, a graph break is the cause, and "
+            "fxfuse.explain names it. If not, make it do so, as fxfuse.compile(model, loss_only=True) does"
+        )
     if name in REDUCTIONS and nodes.source(node) is wide:
         axes = reduced_axes(node)
         if axes == {last} and (name != "aten.gather" or shape_of(node) == (*shape_of(wide)[:-1], 1)):
