@@ -161,7 +161,7 @@ def test_each_kernel_takes_the_flag(device, kernel):
         with sdpa_kernel(SDPBackend.MATH if q.dtype == torch.float64 else kernel):
             return attention(CAUSAL["positions"])(q, k, v)
 
-    target = Target(device, {})
+    target = Target(device, {"executor": "reference"} if device == "cpu" else {})
     assert calls(target.check(function, *operands(target), train=True, whole=False)) == [True, True]
     compare(function, target.compile_with_inductor(function), operands(target), train=True)
 
