@@ -1,4 +1,4 @@
-// How the product is cut into tiles, and the order in which CTAs take them.
+// How the product is cut into tiles.
 //
 // Tensor cores compute A * Bᵀ. The accumulator's axis I runs along A, and J along B. Normally A is the left operand,
 // so I is the product's rows; when SWAPPED, A is the right operand and I is the product's columns.
@@ -21,6 +21,7 @@ struct split_f32 { u32 bits; };
 //     SPLIT_K                 whether the CTAs of a cluster share one tile, and divide K
 //     ROW_CTAS                CTAs that are neighbours along J and together hold whole rows; see rows.cuh
 //     A_K_MAJOR, B_K_MAJOR    whether an operand is contiguous along K
+//     BATCHED, SIDE_BY_SIDE   whether there are several samples, and how they are walked; see scheduler.cuh
 //     STAGES                  blocks of K in flight
 //     CHUNK_J                 16, 32 or 64; see tile.cuh
 //     STORE_PATCHES, STREAMS, STREAM_DEPTH    see patches.cuh
@@ -42,27 +43,20 @@ template <class Tiling> struct Geometry : Tiling {
   static constexpr int SLAB_STRIDE = (A_PRODUCTS == 2 ? CTA_I : 64) * 128;
 };
 
-struct Corner { int i, j; };
+// The operands of A or of B: one, named twice, or one for each of two products. Their types differ if only one is
+// batched.
+template <class First, class Last> struct Side {
+  const First& first;
+  const Last& last;
 
-// How soon L2 may evict each kind of data, as `createpolicy` encodes it.
-struct Policies { u64 a, b, streams, stores; };
-
-// The clusters' tiles are numbered down a band of rows before going across, so that a wave shares its operands in L2.
-struct Problem {
-  Policies policies;
-  int m, n, k;
-  u32 tiles;
-  Divisor band_tiles, band_height, last_height;  // the last band may be lower than the rest
-
-  // The corner of the part that the CTA of this multicast rank computes.
-  template <class G> DEVICE Corner corner(u32 tile, int rank) const {
-    const u32 band = tile / band_tiles, rest = tile % band_tiles;
-    const bool last = (band + 1) * band_tiles.value > tiles;
-    const u32 across = last ? rest / last_height : rest / band_height;
-    const u32 down = band * band_height.value + rest - across * (last ? last_height.value : band_height.value);
-    const int j = (G::SWAPPED ? down : across + blockIdx.x % G::ROW_CTAS) * G::J;
-    return {int(G::SWAPPED ? across : down) * G::CLUSTER_I + rank * G::CTA_I, j};
+  // Calls `body(product, operand)` for each.
+  template <int PRODUCTS, class Body> DEVICE void each(Body body) const {
+    body(0, first);
+    if constexpr (PRODUCTS == 2) body(1, last);
   }
 };
+template <class First, class Last> DEVICE Side<First, Last> side(const First& first, const Last& last) {
+  return {first, last};
+}
 
 }  // namespace fxfuse
