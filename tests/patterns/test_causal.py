@@ -94,7 +94,7 @@ def test_a_mask_stays_unless_the_scale_is_positive(scale):
     def function(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, filled(q, k), scale=scale)
 
-    target = Target("cpu", {})
+    target = Target("cpu", {"executor": "reference"})
     assert calls(target.check(function, *operands(target), whole=False)) == [False]
 
 
@@ -112,7 +112,7 @@ def test_only_for_cudnn_does_its_finite_penalty_hide_a_position(kernel, dropped,
 
 def test_a_repeated_row_is_not_spread_out_on_the_host(monkeypatch):
     monkeypatch.setattr(causal, "_computed", pytest.fail)
-    target = Target("cpu", {})
+    target = Target("cpu", {"executor": "reference"})
     function = attention(lambda q, k: q.new_zeros(LENGTH).expand(LENGTH, LENGTH))
     assert calls(target.check(function, *operands(target), whole=False)) == [False]
 
@@ -141,7 +141,7 @@ def test_all_layers_share_one_computation_of_their_mask(recomputed, target, monk
 
 
 def test_a_bad_index_in_a_mask_is_the_models_own_error():
-    target = Target("cpu", {})
+    target = Target("cpu", {"executor": "reference"})
     compiled, _ = target.compile(attention(lambda q, k: filled(q, k)[torch.arange(LENGTH) + 1]))
     with pytest.raises(IndexError):
         compiled(*operands(target))
