@@ -27,7 +27,8 @@ def examples(size: Any) -> dict[Any, Any]:
 def bounds(size: Any) -> dict[Any, tuple[Any, Any]]:
     """The least and the most that each of a SymInt's symbols may be, by the guards so far. The most may be infinite."""
     ranges = size.node.shape_env.var_to_range
-    return {symbol: (ranges[symbol].lower, ranges[symbol].upper) for symbol in expression(size).free_symbols}
+    symbols = expression(size).free_symbols & ranges.keys()  # the ragged length of a jagged tensor has no range
+    return {symbol: (ranges[symbol].lower, ranges[symbol].upper) for symbol in symbols}
 
 
 def guarded_equations(size: Any) -> list[Any]:
