@@ -9,7 +9,6 @@ from fxfuse.debug.numerics import check_numerics
 from fxfuse.debug.verify import fault_in
 from fxfuse.ir import reference
 from fxfuse.ir.extent import LEFT, RIGHT, ROW
-from fxfuse.ir.program import Program
 from fxfuse.kernels.planner import plan
 from fxfuse.kernels.target import H100, Layout
 from fxfuse.kernels.tiling import Tiling
