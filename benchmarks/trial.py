@@ -17,7 +17,7 @@ from torch.profiler import ProfilerActivity, profile
 import fxfuse
 from benchmarks import accuracy, inductor
 from benchmarks.case import Case, Workload
-from benchmarks.masks import masks_alone
+from benchmarks.masks import MASKS_ALONE
 from benchmarks.result import Kernel, Result
 from fxfuse.backend import backend
 from fxfuse.runtime import timing
@@ -57,7 +57,7 @@ class Trial:
             # The backend is passed as a function, so that a checkout which is not installed can be measured.
             self.steps = {"fxfuse": self._compiled(backend=backend, options=options), "inductor": self._compiled()}
             if case.whole_model and settings.masks:
-                self.steps["masks"] = self._compiled(backend=masks_alone)
+                self.steps["masks"] = self._compiled(backend=backend, options=MASKS_ALONE)
             if settings.max_autotune:
                 self.steps["max-autotune"] = self._compiled(mode="max-autotune-no-cudagraphs")
             self.result.regions = inductor.count_regions(self.steps["fxfuse"])
@@ -91,12 +91,7 @@ class Trial:
         return result
 
     def _compiled(self, **arguments: Any) -> Step:
-        def forward(model: torch.nn.Module, *inputs: Tensor, **keywords: Any) -> Any:
-            return model(*inputs, **keywords)
-
-        # Dynamo keeps its cache on the code object, so with a shared one a call would check its rivals' entries.
-        own = types.FunctionType(forward.__code__.replace(), forward.__globals__)
-        return step(self.workload, self.case.train, torch.compile(own, dynamic=False, **arguments))
+        return step(self.workload, self.case.train, compiled_apart(dynamic=False, **arguments))
 
     def _load_libraries(self) -> None:
         """Runs a small copy of the case, so that CUDA loads kernels now and not while other workers wait."""
@@ -125,6 +120,16 @@ class Trial:
             return {}
         call()
         return {"cublas": call}
+
+
+def compiled_apart(**arguments: Any) -> Callable[..., Any]:
+    """`forward(model, ...)`, compiled with these arguments."""
+
+    def forward(model: torch.nn.Module, *inputs: Tensor, **keywords: Any) -> Any:
+        return model(*inputs, **keywords)
+
+    # Dynamo keeps its cache on the code object, so with a shared one a call would check its rivals' entries.
+    return torch.compile(types.FunctionType(forward.__code__.replace(), forward.__globals__), **arguments)
 
 
 def step(workload: Workload, train: bool, forward: Callable[..., Any] = torch.nn.Module.__call__) -> Step:

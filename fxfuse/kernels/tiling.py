@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
+from fxfuse.ir.dtypes import DTYPES, PRECISIONS
 from fxfuse.kernels.plan import ceil_div
 from fxfuse.kernels.target import Gpu, Layout
 
@@ -24,23 +26,29 @@ class Matmul:
     left: Layout
     rights: tuple[Layout, ...]
     precision: str
+    samples: int = 1  # of the call: they may share either operand, or both
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """M, N and K."""
+        """M, N and K, of one sample."""
         return self.left.shape[0], self.rights[0].shape[0], self.left.shape[1]
 
     @property
     def dtype(self) -> torch.dtype:
         return self.left.dtype
 
+    @functools.cached_property
+    def operand(self) -> str:
+        """The CUDA type that the main loop takes the operands for."""
+        return PRECISIONS[self.precision].operand if self.dtype == torch.float32 else DTYPES[self.dtype].cuda
+
     @property
     def tf32(self) -> bool:
-        return self.dtype == torch.float32 and self.precision == "tf32"
+        return self.operand == "tf32"
 
     @property
     def split(self) -> bool:
-        return self.dtype == torch.float32 and not self.tf32
+        return self.operand == "split_f32"
 
     @property
     def blocks(self) -> int:
@@ -130,13 +138,24 @@ class Schedule:
 
     @property
     def grid(self) -> tuple[int, int]:
-        """Clusters' tiles, down and across."""
+        """Clusters' tiles in one sample, down and across."""
         (m, n, _), (rows, columns) = self.matmul.shape, self.tiling.cluster_shape
         return ceil_div(m, rows), ceil_div(n, columns)
 
     @property
+    def side_by_side(self) -> bool:
+        """Whether samples are walked as if they lay side by side, and not one below the other; see `scheduler.cuh`."""
+        return self.matmul.samples > 1 and not self.matmul.left.batched
+
+    @property
+    def whole_grid(self) -> tuple[int, int]:
+        """The tiles of all samples, down and across."""
+        (down, across), samples = self.grid, self.matmul.samples
+        return (down, across * samples) if self.side_by_side else (down * samples, across)
+
+    @property
     def tiles(self) -> int:
-        return math.prod(self.grid)
+        return math.prod(self.whole_grid)
 
     @property
     def clusters(self) -> int:
@@ -156,7 +175,8 @@ class Schedule:
         """The height of a band, in tiles."""
         row_bytes = self.matmul.blocks * ROW_BYTES * (2 if self.matmul.split and self.tiling.swapped else 1)
         rows = min(_BAND_ROWS, max(_BAND_ROWS // 2, _BAND_BYTES // row_bytes))
-        return max(1, min(self.grid[0], rows // self.tiling.cluster_shape[0]))
+        shared = not any(right.batched for right in self.matmul.rights)  # if not, a band gains nothing by more samples
+        return max(1, min((self.whole_grid if shared else self.grid)[0], rows // self.tiling.cluster_shape[0]))
 
     def slots(self, axis: str) -> int:
         """Partial states for each result of a reduction over this axis; see TileReduction in `reductions.cuh`."""
@@ -165,7 +185,7 @@ class Schedule:
             return ceil_div(m, rows)
         # Along a row, tile numbers rise by the band's height, and a warpgroup takes every `workers`th number.
         workers = self.clusters * (2 if self.tiling.pingpong else 1)
-        period = workers // math.gcd(workers, self.band, self.grid[0] % self.band)
+        period = workers // math.gcd(workers, self.band, self.whole_grid[0] % self.band)
         return min(ceil_div(n, columns), period * self.tiling.cluster_shape[1] // columns)
 
 
