@@ -24,6 +24,8 @@ from fxfuse.kernels.target import VECTOR_BYTES, Gpu, Layout, is_empty, samples_o
 _MARGIN, _UNMEASURED_MARGIN = 0.01, 0.25  # on an H100, and on a GPU that is known only from its data sheet
 _STRADDLING_MARGIN = 0.08  # more, if some rows do not start on lines of L2
 _DIRECT_MARGIN = 0.12  # more, if the epilogue waits for the loads of a tile
+_BATCHED_MARGIN = 0.04  # more for a batched region, since the rates are fitted on single products
+_RAGGED_MARGIN = 0.5  # more again, if tiles overhang each sample: 180 columns in 192 take 1.5 times the estimate
 _TRITON_MARGIN = 0.15  # or this share of the time of Inductor's own kernels, if that is more
 _NOISE, _NOISE_US = 0.03, 1.5  # a loss within either of these cannot be told from none
 # cuBLAS's float32 call is quicker on the host than ours, which a tiny layer's gain on the device does not make up.
@@ -88,6 +90,9 @@ def _our_us(program: Program, layouts: Sequence[Layout], size: Sizes, gpu: Gpu) 
         return time + rates.launch + _sweeps_us(*with_sums(program, layouts, size), size, rates), 0.0, margin
     choice = choose(*with_sums(program, layouts, size), gpu)
     margin += _STRADDLING_MARGIN * choice.straddles + _DIRECT_MARGIN * choice.loads_directly
+    if size.samples > 1:
+        rows, columns = choice.schedule.tiling.group_shape
+        margin += _BATCHED_MARGIN + _RAGGED_MARGIN * bool(size.m % rows or size.n % columns)
     return time + choice.microseconds(), choice.sweeps_us(rates), margin
 
 
