@@ -164,3 +164,29 @@ def test_a_kernel_reads_early_only_the_inputs_of_a_plan_that_has_begun():
             assert number or "load_early" not in before
             early += "load_early" in before
     assert early
+
+
+@pytest.mark.parametrize(("k", "promotion"), [(1024, "256B"), (1000, "128B")])
+def test_rows_that_straddle_lines_are_multicast_and_fill_single_lines(k, promotion):
+    (launch,) = plan_of("gelu", BF16, (4096, k, 1024)).launches
+    assert launch.arguments[1].promotion.endswith(promotion)
+    assert k == 1024 or launch.cluster == 2
+
+
+def test_a_mask_is_stored_through_patches():
+    (launch,) = plan_of("saved_relu", BF16, (20000, 1024, 1000)).launches
+    assert "store_patch<bool>" in launch.kernel.source and "store_direct" not in launch.kernel.source
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("add_norm", BF16, (12608, 1000, 384)),
+        Case("add_norm", BF16, (20000, 3584, 192)),
+        Case("autocast_norm", BF16, (20000, 1000, 256)),
+        Case("autocast_residual", BF16, (19376, 1144, 3512)),
+    ],
+    ids=str,
+)
+def test_narrow_and_misaligned_regions_do_not_pay(case):
+    assert not pays(case)
