@@ -7,8 +7,6 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from fxfuse.ir import idioms
-from fxfuse.ir import value as ir
 from fxfuse.ir.extent import LEFT, RIGHT, TILE, ProgramError
 from fxfuse.patterns import nodes, reductions, samples, slices
 from fxfuse.patterns.frame import Cut, Frame
@@ -144,13 +142,8 @@ class Growth:
         if cut := self._first_cut:
             frame = frame.cut(cut)
             left, right = samples.cut_operand(left, LEFT, cut), samples.cut_operand(right, RIGHT, cut)
-        value = ir.dot(scope.input(left, LEFT), scope.input(right, RIGHT))
-        if matmul.alpha != 1:
-            value = idioms.apply("mul", value, matmul.alpha)
-        if matmul.bias is not None:
-            bias = read_outside(scope, matmul.bias, frame)
-            value = idioms.apply("add", value, bias if matmul.beta == 1 else idioms.apply("mul", bias, matmul.beta))
-        return Placed(ir.rounded(value, nodes.dtype_of(matmul.node)), frame)
+        operands = scope.input(left, LEFT), scope.input(right, RIGHT)
+        return Placed(matmul.lift(*operands, lambda bias: read_outside(scope, bias, frame)), frame)
 
     def _narrow(self, tensor: fx.Node) -> dict[fx.Node, Placed]:
         scope = self.scope

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 
+from fxfuse.ir import value as ir
 from fxfuse.ir.extent import ProgramError
+from fxfuse.ir.idioms import apply
 from fxfuse.ir.ops import FLOAT
 from fxfuse.ir.value import KINDS
 from fxfuse.patterns import nodes
@@ -41,6 +44,16 @@ class Matmul:
     @property
     def b(self) -> Size:
         return next((operand.shape[0] for operand in (self.left, self.right) if len(operand.shape) == 3), 1)
+
+    def lift(self, left: ir.Value, right: ir.Value, read: Callable[[fx.Node], ir.Value]) -> ir.Value:
+        """The Value of the node, from those of its operands. `read` gives that of its bias."""
+        value = ir.dot(left, right)
+        if self.alpha != 1:
+            value = apply("mul", value, self.alpha)
+        if self.bias is not None:
+            bias = read(self.bias)
+            value = apply("add", value, bias if self.beta == 1 else apply("mul", bias, self.beta))
+        return ir.rounded(value, nodes.dtype_of(self.node))
 
     def pairs_with(self, other: Matmul) -> bool:
         """Whether one kernel can compute both, reading the left operand once."""

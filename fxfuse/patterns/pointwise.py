@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -116,8 +115,6 @@ class _Producers:
     def _load(self, node: fx.Node, frame: Frame) -> Value:
         scope = self.scope
         operand, extent = flatten(Operand.of(node), frame, scope.m, scope.n, scope.b)
-        if node.meta["val"].device != scope.device:  # a 0-d tensor on the CPU, as Dynamo makes of a Python float
-            operand = dataclasses.replace(operand, moves_to=scope.device)
         if extent == TILE and operand.example(scope.symbols)[1]:
             scope.suggest_cuts(frame.factors)
             raise ProgramError("its other operand would have to be copied to line up with the product")

@@ -140,7 +140,7 @@ def _softmax_statistics(axes: _Axes, _: dict[str, Any]) -> list[Value]:
 
 
 # Each row gives a Value for every result of the operator.
-_OVER_AXES: dict[str, Callable[[_Axes, dict[str, Any]], list[Value]]] = {
+OVER_AXES: dict[str, Callable[[_Axes, dict[str, Any]], list[Value]]] = {
     "aten.sum": _sum,
     "aten.mean": lambda axes, _: [axes.fold("mean", axes.floats())],
     **{target: _plain(op.name) for op in REDUCTIONS.values() for target in op.targets.split()},
@@ -166,7 +166,7 @@ _POOLS = {
     "aten.max_pool2d_with_indices": "max",
     "prims._low_memory_max_pool_with_offsets": "max",
 }
-TARGETS = (*_OVER_AXES, *_POOLS, "aten.gather", "aten.index")
+TARGETS = (*OVER_AXES, *_POOLS, "aten.gather", "aten.index")
 
 
 def lift_reduction(scope: Scope, node: fx.Node) -> dict[fx.Node, Placed]:
@@ -185,12 +185,8 @@ def lift_reduction(scope: Scope, node: fx.Node) -> dict[fx.Node, Placed]:
         offsets = [axes.position("max")] if name.endswith("offsets") else []
         values = [axes.fold(_POOLS[name], axes.value), *offsets]
     else:
-        if name.startswith("aten.var") and "correction" not in named:
-            raise ProgramError(f"{node.target} is not supported")
-        if name == "aten.any" and named.get("dim") in ([], ()):
-            raise ProgramError("it reduces no axis")
         axes = _Axes(scope, placed, named.get("dim"), partial=name in _ACROSS_SAMPLES and nodes.is_tensor(node))
-        values = _OVER_AXES[name](axes, named)
+        values = _over_axes(node, axes)
         if axes.across:
             unrounded = scope.checked(values[0], axes.frame)
             scope.unfinished[node] = Across(_ACROSS_SAMPLES[name], axes.across)
@@ -206,6 +202,20 @@ def lift_reduction(scope: Scope, node: fx.Node) -> dict[fx.Node, Placed]:
             value = ir.cast(value, dtype)
         lifted[result] = scope.checked(value, axes.frame.reshape(shape_of(result)))
     return lifted
+
+
+def reduce_rows(scope: Scope, node: fx.Node, tile: Value) -> Value:
+    """What an operator of OVER_AXES gives for each row of a tile, whichever axes the node itself names."""
+    return _over_axes(node, _Axes(scope, Placed(tile, Frame.of_product(scope.m, scope.n)), 1))[0]
+
+
+def _over_axes(node: fx.Node, axes: _Axes) -> list[Value]:
+    name, named = nodes.name(node), nodes.arguments(node)
+    if name.startswith("aten.var") and "correction" not in named:
+        raise ProgramError(f"{node.target} is not supported")
+    if name == "aten.any" and named.get("dim") in ([], ()):
+        raise ProgramError("it reduces no axis")
+    return OVER_AXES[name](axes, named)
 
 
 def _gather(scope: Scope, node: fx.Node, axes: _Axes, index: fx.Node) -> Value:

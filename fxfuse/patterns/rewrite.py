@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -47,21 +47,33 @@ def rewrite(
         return {}
     rearrange(context.order.nodes)
     replacements: dict[fx.Node, fx.Node] = {}
-    made: dict[fx.Node, fx.Node] = {}
-    try:
+    with all_or_nothing(graph) as made:
         for region in regions:
             first = min(region.members, key=context.order.position.__getitem__)
             with graph.inserting_before(first):
                 emitter = Emitter(graph, context.symbols, region.matmuls[0], made)
                 replacements |= emitter.region(region, *call(region))
+    replace(graph, replacements)
+    return made
+
+
+@contextlib.contextmanager
+def all_or_nothing(graph: fx.Graph) -> Iterator[dict[fx.Node, fx.Node]]:
+    """Gives the `made` of some Emitters. If the block raises, their nodes are erased: no old node may use one yet."""
+    made: dict[fx.Node, fx.Node] = {}
+    try:
+        yield made
     except BaseException:
         for node in reversed(made):
             graph.erase_node(node)
         raise
+
+
+def replace(graph: fx.Graph, replacements: dict[fx.Node, fx.Node]) -> None:
+    """Puts each new node in place of an old one, and erases what only the old ones needed."""
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
     erase_unused(graph, list(replacements))
-    return made
 
 
 def rearrange(order: Sequence[fx.Node]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -66,6 +66,8 @@ class Scope:
         return device
 
     def input(self, operand: Operand, extent: Extent) -> Value:
+        if operand.node.meta["val"].device != self.device:  # a 0-d tensor on the CPU, as Dynamo makes of a Python float
+            operand = replace(operand, moves_to=self.device)
         if (operand, extent) not in self.inputs:
             self.inputs[operand, extent] = ir.tensor(len(self.inputs), extent, operand.dtype, len(operand.shape) == 3)
         return self.inputs[operand, extent]
