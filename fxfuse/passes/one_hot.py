@@ -3,75 +3,89 @@
 Log-softmax's backward sums the incoming gradient along each row. When that gradient is zero but for one label, the
 sum needs no pass over the row, and what is left of the backward is one pointwise kernel. Inductor would tune that
 kernel at random, and lose most of what fusing the head gained, so its launch is settled here too.
+
+This runs before `low_memory`, whose Programs are spared the same pass.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
 
 import torch
 from torch import fx
 
-from fxfuse.host import wide
+from fxfuse.host import partitioner, wide
+from fxfuse.ir.extent import ProgramError
 from fxfuse.passes.job import Job
 from fxfuse.patterns import nodes
-from fxfuse.patterns.sizes import shape_of
+from fxfuse.patterns.operand import Operand
+from fxfuse.patterns.rewrite import Emitter, all_or_nothing
+from fxfuse.patterns.sizes import Symbols, shape_of
 
-aten = torch.ops.aten
+aten, convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
 
 
 def run(joint: fx.Graph, job: Job) -> int:
     """Only in the backward: there the forward has checked the indices, and a result may share an input's memory."""
-    backward, shortened = nodes.backward_of(joint), 0
+    backward, symbols, shortened = nodes.backward_of(joint), Symbols(joint, late=partitioner.tangents(joint)), 0
     for total in filter(backward.__contains__, joint.find_nodes(op="call_function", target=aten.sum.dim_IntList)):
         named, rank = nodes.arguments(total), len(shape_of(total))
-        if named["keepdim"] and named["dtype"] is None and named["dim"] in ([-1], [rank - 1]):
-            with joint.inserting_before(total):
-                if short := _row_sum(nodes.source(total), total):
-                    for user in total.users:
-                        wide.launch_wide(user)
-                    total.replace_all_uses_with(short)
-                    joint.erase_node(total)
-                    shortened += 1
+        if named["keepdim"] and named["dtype"] is None and named["dim"] in ([-1], [rank - 1]) and rank:
+            with contextlib.suppress(ProgramError):
+                _shorten(total, symbols)
+                shortened += 1
     return shortened
 
 
-def _row_sum(node: fx.Node, total: fx.Node) -> fx.Node | None:
-    """The sum of `node` along its last axis, if that is a scatter of one element in each row, scaled by row."""
-    name, column, dtype = nodes.name(node), shape_of(total), nodes.dtype_of(node)
-    if not dtype.is_floating_point:
-        return None
-    if name in ("aten.scatter", "aten.scatter_add"):
-        zeros, axis, index, placed = node.args[:4]
-        if (
-            nodes.fill_of(zeros) != 0
-            or axis not in (-1, len(column) - 1)
-            or not _has_shape(index, column)
-            or node.kwargs
-        ):
-            return None
+def _shorten(total: fx.Node, symbols: Symbols) -> None:
+    joint, scatters = total.graph, list[fx.Node]()
+    with joint.inserting_before(total), all_or_nothing(joint) as made:
+        short = _row_sum(nodes.source(total), Emitter(joint, symbols, total, made), scatters)
+        if not scatters:
+            raise ProgramError("it sums no label's gradient")
+    for node in made:  # by the sum's tags, the partitioner knows them for nodes of the backward
+        node.meta = {key: value for key, value in total.meta.items() if key != "tensor_meta"} | node.meta
+    for user in total.users:
+        wide.launch_wide(user)
+    total.replace_all_uses_with(short)
+    joint.erase_node(total)
+
+
+def _row_sum(node: fx.Node, emitter: Emitter, scatters: list[fx.Node]) -> fx.Node:
+    """The sum of `node` along its last axis, from tensors with one element for each row. Notes the scatters it meets.
+
+    Raises ProgramError unless `node` adds and scales scatters of one element in each row, and rows of equal elements.
+    """
+    name, shape, dtype, call = nodes.name(node), shape_of(node), nodes.dtype_of(node), emitter.call
+    column = (*shape[:-1], 1)
+    whole = [arg for arg in node.args if isinstance(arg, fx.Node) and nodes.is_tensor(arg) and shape_of(arg) == shape]
+    if not dtype.is_floating_point or node.kwargs.keys() - {"memory_format"}:
+        raise ProgramError("it is not a plain op on floats")
+    if scatter := nodes.one_hot(node):
+        scatters.append(node)
+        index, placed = scatter
         if isinstance(placed, fx.Node):
-            return placed if _has_shape(placed, column) else None
-        ones = _call(total, torch.ops.prims.convert_element_type.default, _call(total, aten.ge.Scalar, index, 0), dtype)
-        return _call(total, aten.mul.Tensor, ones, placed)
+            return placed
+        return call(aten.mul.Tensor, call(convert, call(aten.ge.Scalar, index, 0), dtype), placed)
     if name == nodes.CAST:
-        inner = _row_sum(nodes.source(node), total)
-        return inner and _call(total, node.target, inner, *node.args[1:])
-    if (
-        name == "aten.mul"
-        and _has_shape(factor := node.args[1], column)
-        and (inner := _row_sum(nodes.source(node), total))
-    ):
-        # The row's zeros still count: times a factor that is not finite, they make the sum NaN.
-        zeros = _call(total, aten.mul.Tensor, factor, 0)
-        return _call(total, aten.add.Tensor, _call(total, aten.mul.Tensor, inner, factor), zeros)
-    return None
+        return call(convert, _row_sum(whole[0], emitter, scatters), dtype)
+    if (source := nodes.reshaped(node)) and shape_of(source)[-1:] == shape[-1:]:
+        return emitter.operand(Operand.of(_row_sum(source, emitter, scatters)).reshape(column))
+    if name == "aten.expand" and _same_along_rows(nodes.source(node)):  # label smoothing adds such a term
+        each = emitter.operand(Operand.of(nodes.source(node)).expand(column))
+        return call(aten.mul.Tensor, call(convert, each, nodes.dtype_of(emitter.origin)), emitter.size(shape[-1]))
+    if name == "aten.add" and len(whole) == 2:
+        return call(aten.add.Tensor, *(_row_sum(term, emitter, scatters) for term in whole))
+    if name == "aten.div" and not nodes.is_tensor(node.args[1]):
+        return call(aten.div.Tensor, _row_sum(whole[0], emitter, scatters), node.args[1])
+    for term, factor in (node.args, node.args[::-1]) if name == "aten.mul" else ():
+        if isinstance(term, fx.Node) and term in whole and _same_along_rows(factor):
+            inner = _row_sum(term, emitter, scatters)
+            if nodes.is_tensor(factor):  # the row's zeros still count: times an infinity, they make the sum NaN
+                factor = call(aten.add.Tensor, factor, call(aten.mul.Tensor, factor, 0))
+            return call(aten.mul.Tensor, inner, factor)
+    raise ProgramError(f"the sum of {name} needs the whole row")
 
 
-def _has_shape(node: Any, shape: Any) -> bool:
-    return nodes.is_tensor(node) and shape_of(node) == shape
-
-
-def _call(total: fx.Node, target: Any, *args: Any) -> fx.Node:
-    """A part of the sum. It keeps the sum's tags, by which the partitioner knows it for a node of the backward."""
-    return nodes.emit(total, total.meta.keys() - {"tensor_meta"}, target, *args)
+def _same_along_rows(operand: object) -> bool:
+    return not (isinstance(operand, fx.Node) and nodes.is_tensor(operand)) or shape_of(operand)[-1:] in ((), (1,))

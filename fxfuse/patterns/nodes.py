@@ -90,6 +90,26 @@ def _only_reshapes(as_strided: fx.Node) -> bool:
     return fresh and whole and is_contiguous(base) and is_contiguous(as_strided)
 
 
+def reshaped(node: fx.Node) -> fx.Node | None:
+    """The tensor whose elements this node holds, all of them and in the same order."""
+    if name(node) in ("aten.slice_scatter", "aten.select_scatter"):
+        part: fx.Node = arguments(node)["src"]
+        return part if product(shape_of(part)) == product(shape_of(node)) else None
+    if not is_view(node) or name(node) == "aten.permute":
+        return None
+    repeats = name(node) == "aten.expand" and product(shape_of(node)) != product(shape_of(source(node)))
+    return None if repeats else source(node)
+
+
+def one_hot(node: fx.Node) -> tuple[fx.Node, fx.Node | float] | None:
+    """If the node is zero but for one element in each row, as a gather's gradient is: their index, and their value."""
+    if name(node) not in ("aten.scatter", "aten.scatter_add") or "reduce" in (named := arguments(node)):
+        return None
+    shape, found = shape_of(node), (named["index"], named.get("src", named.get("value")))
+    columns = all(shape_of(x) == (*shape[:-1], 1) if is_tensor(x) else not isinstance(x, fx.Node) for x in found)
+    return found if columns and fill_of(named["self"]) == 0 and named["dim"] in (-1, len(shape) - 1) else None
+
+
 def is_item(node: fx.Node) -> bool:
     return node.target is operator.getitem
 

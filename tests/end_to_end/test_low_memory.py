@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 from fxfuse.explainer import Tracer
 from fxfuse.failure import FxfuseWarning
+from fxfuse.ir.extent import ROW
+from fxfuse.ir.program import parse
 from fxfuse.passes.low_memory import chunks
 from fxfuse.patterns import nodes
 from tests.support.data import K
@@ -34,6 +36,20 @@ def test_loss(target, name):
     dtype = FP32 if name in ("class-weights", "grpo") else BF16
     tracer = target.check(with_head(LOSSES[name]), *head(dtype), train=True, memory="low")
     assert matmuls(tracer) == ([1, 3] if name in RECOMPUTED else [3, 0])
+
+
+@pytest.mark.parametrize("disable", [[], ["one_hot"]])
+@pytest.mark.parametrize(
+    "loss",
+    [LOSSES["mean"], LOSSES["smoothing"], lambda y, t, c: F.nll_loss(c[: len(t), None] * y.float().log_softmax(-1), t)],
+    ids=["mean", "smoothing", "scaled"],
+)
+def test_only_without_one_hot_are_the_labels_gradients_summed(loss, disable):
+    tracer = CPU.check(with_head(loss), *head(BF16), train=True, memory="low", disable=disable)
+    (call,) = tracer.graphs[0].graph.find_nodes(op="call_function", target=chunks.chunked)
+    values = parse(nodes.arguments(call)["program"]).values
+    assert sum(value.op == "sum" and value.extent == ROW for value in values) == len(disable)
+    assert matmuls(tracer) == [3, 0]
 
 
 def test_float16_waits_for_the_gradient_scale(target):

@@ -41,6 +41,20 @@ def test_the_sum_is_gone_and_the_gradients_are_right(target, loss):
     assert not sums_in_the_backward(tracer)
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y, t: F.cross_entropy(y, t, label_smoothing=0.1),
+        lambda y, t: F.nll_loss(y.view(4, 24, -1).float().log_softmax(-1).flatten(0, 1) / 3, t),
+        lambda y, t: F.nll_loss(t[:, None].cos() * y.float().log_softmax(-1), t),
+    ],
+    ids=["smoothing", "reshaped", "scaled"],
+)
+def test_the_sum_is_gone_behind_linear_ops(target, loss):
+    tracer = target.check(lambda x, w, labels: loss(x @ w.T, labels), *inputs(), train=True)
+    assert not sums_in_the_backward(tracer)
+
+
 def test_two_labels_in_a_row_keep_their_sum(target):
     def pairs(x, w, labels):
         return (x @ w.T).float().log_softmax(-1).gather(-1, torch.stack([labels, labels // 2], 1))

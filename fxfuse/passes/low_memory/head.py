@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from fxfuse.ir.extent import ProgramError
-from fxfuse.passes.low_memory.rows import Rows, cut_of, reshaped
+from fxfuse.passes.low_memory.rows import Rows, cut_of
 from fxfuse.patterns import nodes
 from fxfuse.patterns.growth import MAX_NODES
 from fxfuse.patterns.matmul import Matmul
@@ -100,7 +100,7 @@ def _rows_after(node: fx.Node, wide: fx.Node, rows: Rows) -> Rows | None:
     """The tokens of a user of `wide`, if it is wide too."""
     if not nodes.is_tensor(node) or shape_of(node)[-1:] != shape_of(wide)[-1:]:
         return None
-    if reshaped(node) is wide or (nodes.is_pointwise(node) and shape_of(node) == shape_of(wide)):
+    if nodes.reshaped(node) is wide or (nodes.is_pointwise(node) and shape_of(node) == shape_of(wide)):
         return rows
     if nodes.name(node) == "aten.slice":
         return (*rows, cut_of(node, wide=True))

@@ -18,7 +18,7 @@ from fxfuse.ir.idioms import apply
 from fxfuse.ir.ops import FLOAT
 from fxfuse.ir.value import Value
 from fxfuse.passes.low_memory.head import REDUCTIONS, Exit, Head, Way, reduced_axes
-from fxfuse.passes.low_memory.rows import Rows, cut_of, reshaped
+from fxfuse.passes.low_memory.rows import Rows, cut_of
 from fxfuse.patterns import nodes
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.pointwise import compute, constant
@@ -44,7 +44,6 @@ class Lifter:
         self.inputs: dict[Input, Value] = {}
         self.sizes: list[Size] = []  # the integers that the Program reads, after the chunk's M and N
         self._known: dict[tuple[fx.Node, Rows, bool], Value] = {}
-        self._hits: set[Value] = set()  # tiles that are true for exactly one class of each token
         self._depth = 0
 
     def result(self, out: Exit) -> Value:
@@ -80,7 +79,7 @@ class Lifter:
             return self._read(node, shape, rows, wide)
         if (fill := nodes.fill_of(node)) is not None:
             return constant(fill, nodes.dtype_of(node), stored=True)
-        if (source := reshaped(node)) is not None and (not wide or shape_of(source)[-1:] == shape[-1:]):
+        if (source := nodes.reshaped(node)) is not None and (not wide or shape_of(source)[-1:] == shape[-1:]):
             return self._lift(source, rows, wide)
         if name == "aten.expand":
             return self._operand(nodes.source(node), shape, rows, wide)
@@ -95,8 +94,8 @@ class Lifter:
                 self._lift(nodes.source(node), rows, wide),
             )
             return apply("where", self._input(Input(None, ROW, inner), torch.bool), part, rest)
-        if wide and name in ("aten.scatter", "aten.scatter_add") and (value := self._scatter(node, rows)):
-            return value
+        if wide and (scatter := nodes.one_hot(node)):
+            return self._one_hot(node, *scatter, rows)
         return self._read(node, shape, rows, wide)
 
     def _product(self) -> Value:
@@ -155,42 +154,14 @@ class Lifter:
 
     def _reduction(self, node: fx.Node, rows: Rows) -> Value:
         name, tile = REDUCTIONS[nodes.name(node)], self._lift(nodes.source(node), rows, wide=True)
-        if name == "sum" and tile.kind == FLOAT:
-            return self._sum(tile)
+        if name == "sum" and tile.kind == FLOAT and ROW.covers(tile.extent):
+            return apply("mul", tile, idioms.length(TILE, ROW))
         index = [self._lift(nodes.arguments(node)["index"], rows, wide=False)] if name == "pick" else []
         return idioms.reduce(name, ir.expand(tile, TILE), ROW, *index)
 
-    def _scatter(self, node: fx.Node, rows: Rows) -> Value | None:
-        """The gradient of a gather, which puts one number in each row."""
-        named, shape = nodes.arguments(node), shape_of(node)
-        if named["dim"] % len(shape) != len(shape) - 1 or "reduce" in named or nodes.fill_of(named["self"]) != 0:
-            return None
-        if any(shape_of(named[key]) != (*shape[:-1], 1) for key in ("index", "src") if key in named):
-            return None
-        label = ir.cast(self._lift(named["index"], rows, wide=False), torch.float32)  # half the registers of an int64
+    def _one_hot(self, node: fx.Node, index: fx.Node, placed: fx.Node | float, rows: Rows) -> Value:
+        label = ir.cast(self._lift(index, rows, wide=False), torch.float32)  # half the registers of an int64
         hit = apply("eq", self._input(Input(None, COLUMN), torch.float32), label)
-        self._hits.add(hit)
-        if "src" in named:
-            return apply("where", hit, self._lift(named["src"], rows, wide=False), 0.0)
-        return apply("where", hit, constant(named["value"], nodes.dtype_of(node), stored=True), 0.0)
-
-    def _sum(self, tile: Value) -> Value:
-        """Where it can, with no pass over the classes: one would make the kernel go over the logits twice."""
-        if ROW.covers(tile.extent):
-            return apply("mul", tile, idioms.length(TILE, ROW))
-        if (single := self._only_term(tile)) is not None:
-            return single
-        if tile.op == "add" and not any(value.op == "dot" for value in ir.ancestry([tile])):
-            return apply("add", *map(self._sum, tile.args))
-        return idioms.reduce("sum", ir.expand(tile, TILE), ROW)
-
-    def _only_term(self, tile: Value) -> Value | None:
-        """The one element in each row, of a tile that is zero elsewhere."""
-        if tile.op == "where" and tile.args[0] in self._hits:
-            return tile.args[1]
-        if tile.op == "cast" and tile.args[0].kind == FLOAT:
-            return self._only_term(tile.args[0])
-        for sparse, scale in (tile.args, tile.args[::-1]) if tile.op == "mul" else ():
-            if ROW.covers(scale.extent) and (single := self._only_term(sparse)) is not None:
-                return apply("mul", single, scale)
-        return None
+        if isinstance(placed, fx.Node):
+            return apply("where", hit, self._lift(placed, rows, wide=False), 0.0)
+        return apply("where", hit, constant(placed, nodes.dtype_of(node), stored=True), 0.0)

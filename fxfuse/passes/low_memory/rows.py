@@ -34,17 +34,6 @@ class Cut(NamedTuple):
 Rows: TypeAlias = tuple[Cut, ...]
 
 
-def reshaped(node: fx.Node) -> fx.Node | None:
-    """The tensor whose elements this node holds, all of them and in the same order."""
-    if nodes.name(node) in ("aten.slice_scatter", "aten.select_scatter"):
-        part: fx.Node = nodes.arguments(node)["src"]
-        return part if product(shape_of(part)) == product(shape_of(node)) else None
-    if not nodes.is_view(node) or nodes.name(node) == "aten.permute":
-        return None
-    repeats = nodes.name(node) == "aten.expand" and product(shape_of(node)) != product(shape_of(nodes.source(node)))
-    return None if repeats else nodes.source(node)
-
-
 def cut_of(node: fx.Node, wide: bool) -> Cut:
     """Of a `slice`, or of the `slice_scatter` that is its gradient. A wide tensor's last axis is the vocabulary."""
     named, whole = nodes.arguments(node), shape_of(nodes.source(node))
