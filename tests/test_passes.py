@@ -27,6 +27,9 @@ def everything(x, w, head, other, labels, q):
     """Each pass finds something to change here, if the sizes of `x` and `labels` vary."""
     q = F.scaled_dot_product_attention(q, q, q, torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril())
     q = F.scaled_dot_product_attention(q, q, q, (torch.arange(LENGTH)[:, None] >= 0).expand(LENGTH, LENGTH))
+    shared = q[:, :1].repeat_interleave(2, 1)
+    visible = (torch.arange(LENGTH) <= torch.arange(LENGTH)[:, None]) & (q[:, :1, None, :, 0] > -9)
+    q = F.scaled_dot_product_attention(q, shared, shared, visible)
     rows, labels = x.flatten(0, 1), labels.flatten()
     gate, up = (rows @ w.T).chunk(2, 1)
     losses = F.cross_entropy(rows @ head.T, labels) + F.cross_entropy((rows @ other.T).float(), labels)

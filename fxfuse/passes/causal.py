@@ -8,19 +8,17 @@ here and looked at, so it does not matter how the model spells it.
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fxfuse.host import dispatch
+from fxfuse.passes import sdpa
 from fxfuse.passes.job import Job
 from fxfuse.patterns import nodes
-from fxfuse.patterns.sizes import shape_of, strides_of
+from fxfuse.patterns.sizes import strides_of
 
-_KERNELS = {"cudnn_attention": "attn_bias", "efficient_attention": "attn_bias", "flash_attention_for_cpu": "attn_mask"}
-_MASKS = {f"aten._scaled_dot_product_{op}{way}": mask for op, mask in _KERNELS.items() for way in ("", "_backward")}
 # Ops that give the same bits on every device. A cumsum does so only for integers.
 _EXACT = {
     *(f"aten.{op}" for op in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge", "where")),
@@ -28,8 +26,6 @@ _EXACT = {
     *("aten.slice", "aten.select", "aten.index", "aten.cat", "aten.constant_pad_nd", "prims.iota", "prims.device_put"),
     *(nodes.CAST, *nodes.FILLS),
 }
-_CUDNN_HIDDEN = -65504.0  # what PyTorch makes of a boolean mask's False; for the other kernels it is -inf
-_FLOAT32 = torch.finfo(torch.float32)
 _MAX_BYTES = 256 << 20  # of each tensor that is computed on the host
 
 
@@ -39,23 +35,14 @@ def run(joint: fx.Graph, job: Job) -> int:
 
 def drop_causal_masks(joint: fx.Graph) -> int:
     """A forward and its backward share their mask, so both change or neither does."""
-    calls = [node for node in joint.nodes if nodes.name(node) in _MASKS]
+    calls = list(filter(sdpa.may_take_flag, sdpa.calls(joint)))
     constants = _constants(joint) if calls else {}
     is_causal = functools.cache(_is_causal)
     dropped = 0
     for call in calls:
-        named, parameter = nodes.arguments(call), _MASKS[nodes.name(call)]
-        mask, scale = constants.get(named[parameter]), 1 if named["scale"] is None else named["scale"]
-        # With the flag a kernel may write its -inf before it scales, so the scale has to be positive, in float32.
-        if mask is None or isinstance(scale, fx.Node) or not _FLOAT32.tiny <= scale <= _FLOAT32.max:
-            continue
-        rows, columns = shape_of(named["query"])[-2], shape_of(named["key"])[-2]
-        hidden = _CUDNN_HIDDEN if "cudnn" in nodes.name(call) else -math.inf
-        if rows == columns and shape_of(mask)[-2:] == (rows, columns) and is_causal(mask, hidden):
-            named |= {parameter: None, "is_causal": True}
-            call.args = tuple(named.values())[: max(len(call.args), list(named).index("is_causal") + 1)]
-            call.kwargs = {name: named[name] for name in call.kwargs}
-            dropped += not nodes.name(call).endswith("_backward")
+        if (mask := sdpa.mask_of(call)) in constants and is_causal(constants[mask], sdpa.hidden(call)):
+            sdpa.make_causal(call, None)
+            dropped += not sdpa.is_backward(call)
     return dropped
 
 

@@ -53,6 +53,11 @@ def emit(origin: fx.Node, inherit: Container[str], target: Callable[..., Any], *
     return node
 
 
+def emit_beside(origin: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    """As `emit`, with all of the origin's tags. The partitioner tells the halves of a joint graph apart by them."""
+    return emit(origin, origin.meta.keys() - {"tensor_meta"}, target, *args, **kwargs)
+
+
 def is_tensor(node: object) -> bool:
     return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
 

@@ -54,7 +54,7 @@ def test_a_region_that_pays_is_taken_by_default():
 
 def test_work_that_inductor_fuses_into_its_next_kernel_is_left():
     def model(x, w, b):
-        return F.gelu(F.linear(x, w, b)).view(16, 1024, -1).mean(1)
+        return F.gelu(F.linear(x, w, b)).cumsum(1)
 
     (region,) = trace_on_cuda(model, *layer(torch.bfloat16)).report.regions
     assert not region.fused and "no memory traffic" in region.reason
