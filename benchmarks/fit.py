@@ -20,13 +20,13 @@ from torch import Tensor
 
 from benchmarks.fit_cases import cases
 from fxfuse.ir.program import Program, parse
-from fxfuse.kernels.choice import Choice, ranked
-from fxfuse.kernels.lowering import with_sums
+from fxfuse.kernels.cost.choice import Choice, ranked
+from fxfuse.kernels.cost.rates import Rates
 from fxfuse.kernels.plan import Plan
 from fxfuse.kernels.planner import plan, tilings
-from fxfuse.kernels.rates import Rates
+from fxfuse.kernels.schedule.lowering import with_sums
+from fxfuse.kernels.schedule.tiling import Tiling
 from fxfuse.kernels.target import H100, Layout
-from fxfuse.kernels.tiling import Tiling
 from fxfuse.runtime.timing import device_times
 
 _FAVOURITES, _OTHERS = 7, 1  # tilings of each region: from the top of the present model's ranking, and at random

@@ -9,16 +9,16 @@ import torch
 from fxfuse.ir.extent import COLUMN, ROW, TILE
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value, ancestry, cast, expand
-from fxfuse.kernels.choice import check_limits, choose, ranked
-from fxfuse.kernels.fold import fold_launches
-from fxfuse.kernels.frame import Frame
-from fxfuse.kernels.gemm import gemm_launches
-from fxfuse.kernels.lowering import ONE, lower, row_sums, summing_rows, with_sums
+from fxfuse.kernels.codegen.fold import fold_launches
+from fxfuse.kernels.codegen.frame import Frame
+from fxfuse.kernels.codegen.gemm import gemm_launches
+from fxfuse.kernels.codegen.sweep import sweep_launch
+from fxfuse.kernels.cost.choice import check_limits, choose, ranked
 from fxfuse.kernels.plan import Address, Launch, Plan, View, Workspace
-from fxfuse.kernels.stages import cut
-from fxfuse.kernels.sweep import sweep_launch
+from fxfuse.kernels.schedule.lowering import ONE, lower, row_sums, summing_rows, with_sums
+from fxfuse.kernels.schedule.stages import cut
+from fxfuse.kernels.schedule.tiling import Tiling
 from fxfuse.kernels.target import Gpu, Layout
-from fxfuse.kernels.tiling import Tiling
 
 
 def plan(

@@ -14,8 +14,8 @@ from fxfuse.failure import Topic, warn_once
 from fxfuse.host import config, inductor
 from fxfuse.ir.extent import LEFT, ProgramError
 from fxfuse.ir.program import Program
-from fxfuse.kernels.cost import estimate
-from fxfuse.kernels.rival import is_bare
+from fxfuse.kernels.cost.estimate import estimate
+from fxfuse.kernels.cost.rival import is_bare
 from fxfuse.kernels.target import Gpu, Layout
 from fxfuse.options import Options
 from fxfuse.patterns.region import Region

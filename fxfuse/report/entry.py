@@ -16,10 +16,10 @@ from fxfuse.host import dynamo, partitioner, provenance
 from fxfuse.ir.extent import TILE, ProgramError
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Program
-from fxfuse.kernels.choice import choose
-from fxfuse.kernels.lowering import lower
+from fxfuse.kernels.cost.choice import choose
 from fxfuse.kernels.plan import Kernel
 from fxfuse.kernels.planner import plan
+from fxfuse.kernels.schedule.lowering import lower
 from fxfuse.kernels.target import H100, Gpu, Layout
 from fxfuse.patterns import nodes
 from fxfuse.patterns.growth import MAX_NODES

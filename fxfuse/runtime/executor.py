@@ -12,10 +12,10 @@ from fxfuse.host.cuda import fp32_precision, reserved_multiprocessors
 from fxfuse.ir import reference
 from fxfuse.ir.program import Program, parse
 from fxfuse.ir.unfused import unfuse
-from fxfuse.kernels.cost import estimate
+from fxfuse.kernels.cost.estimate import estimate
 from fxfuse.kernels.planner import plan
+from fxfuse.kernels.schedule.tiling import Tiling
 from fxfuse.kernels.target import VECTOR_BYTES, Layout, is_empty
-from fxfuse.kernels.tiling import Tiling
 from fxfuse.runtime import settings
 from fxfuse.runtime.device import gpu_of
 from fxfuse.runtime.driver import DriverError

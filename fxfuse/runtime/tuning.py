@@ -13,8 +13,8 @@ from torch import Tensor
 from fxfuse.ir.program import Program
 from fxfuse.kernels.plan import round_up
 from fxfuse.kernels.planner import plan, tilings
+from fxfuse.kernels.schedule.tiling import Tiling
 from fxfuse.kernels.target import Layout
-from fxfuse.kernels.tiling import Tiling
 from fxfuse.runtime import cache, compiler, settings
 from fxfuse.runtime.device import gpu_of
 from fxfuse.runtime.executable import Pending

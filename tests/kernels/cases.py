@@ -5,7 +5,7 @@ from itertools import cycle
 
 import torch
 
-from fxfuse.kernels.tiling import Tiling
+from fxfuse.kernels.schedule.tiling import Tiling
 from tests.kernels.harness import Case
 from tests.kernels.programs import COLUMN_MULTIPLE, PROGRAMS
 

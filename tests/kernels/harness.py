@@ -10,8 +10,8 @@ from fxfuse.debug.verify import fault_in
 from fxfuse.ir import reference
 from fxfuse.ir.extent import LEFT, RIGHT, ROW
 from fxfuse.kernels.planner import plan
+from fxfuse.kernels.schedule.tiling import Tiling
 from fxfuse.kernels.target import H100, Layout
-from fxfuse.kernels.tiling import Tiling
 from tests.kernels.programs import build
 
 ALLOWANCE = {torch.float32: 2**-19, torch.bfloat16: 2**-7, torch.float16: 2**-10}

@@ -7,11 +7,11 @@ import torch
 
 from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import DEPTH, ProgramError
-from fxfuse.kernels.cost import estimate
-from fxfuse.kernels.frame import Frame
+from fxfuse.kernels.codegen.frame import Frame
+from fxfuse.kernels.cost.estimate import estimate
 from fxfuse.kernels.plan import Address
+from fxfuse.kernels.schedule.tiling import Tiling
 from fxfuse.kernels.target import H100, SMALLEST_SHARED_MEMORY, Gpu, Layout, is_empty
-from fxfuse.kernels.tiling import Tiling
 from tests.kernels.cases import BF16, CASES, F32
 from tests.kernels.harness import Case
 

@@ -8,7 +8,7 @@ import torch
 from fxfuse.ir import reference
 from fxfuse.ir.extent import COLUMN, ROW, TILE, group
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
-from fxfuse.kernels.tiling import Tiling
+from fxfuse.kernels.schedule.tiling import Tiling
 from tests.kernels.cases import BF16, F32, PINGPONG, SPLIT, SPLIT_SWAPPED
 from tests.kernels.harness import Case, run_poisoned
 from tests.kernels.programs import applying

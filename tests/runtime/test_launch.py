@@ -11,9 +11,9 @@ import torch
 
 from fxfuse.failure import FxfuseWarning
 from fxfuse.ir import reference
-from fxfuse.kernels.cost import estimate
+from fxfuse.kernels.cost.estimate import estimate
+from fxfuse.kernels.cost.rates import speeds_of
 from fxfuse.kernels.plan import Kernel
-from fxfuse.kernels.rates import speeds_of
 from fxfuse.kernels.target import H100, Layout
 from fxfuse.runtime import device, op
 from tests.kernels.harness import Case

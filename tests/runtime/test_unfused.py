@@ -11,7 +11,7 @@ from fxfuse.debug.verify import fault_in
 from fxfuse.ir import reference
 from fxfuse.ir.program import parse
 from fxfuse.ir.unfused import unfuse
-from fxfuse.kernels.cost import estimate
+from fxfuse.kernels.cost.estimate import estimate
 from fxfuse.kernels.target import H100, Layout
 from fxfuse.runtime import op
 from tests.kernels.cases import BF16, F32

@@ -15,7 +15,7 @@ from fxfuse.host import provenance
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import COLUMN, LEFT, RIGHT, ROW, TILE, ProgramError
 from fxfuse.ir.program import Output, Program
-from fxfuse.kernels.cost import estimate
+from fxfuse.kernels.cost.estimate import estimate
 from fxfuse.kernels.target import Layout
 from fxfuse.passes.judge import Judge
 from fxfuse.passes.low_memory import chunks

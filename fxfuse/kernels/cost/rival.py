@@ -8,11 +8,11 @@ from fxfuse.ir.extent import LEFT, RIGHT, ROW
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value, dot, rounded, tensor
-from fxfuse.kernels.budget import is_element
-from fxfuse.kernels.choice import choose
-from fxfuse.kernels.durations import Sizes, instructions, slowest
+from fxfuse.kernels.cost.choice import choose
+from fxfuse.kernels.cost.durations import Sizes, instructions, slowest
+from fxfuse.kernels.cost.rates import Rates, rates_of, speeds_of
 from fxfuse.kernels.plan import round_up
-from fxfuse.kernels.rates import Rates, rates_of, speeds_of
+from fxfuse.kernels.schedule.budget import is_element
 from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout
 
 # cuBLAS on an H100, in FLOP for each microsecond and multiprocessor.

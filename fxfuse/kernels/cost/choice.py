@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from fxfuse.ir.extent import TILE, ProgramError
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value
-from fxfuse.kernels.budget import Budget, budget, is_element
-from fxfuse.kernels.durations import Alignments, Sizes, gemm_us, sweep_us
-from fxfuse.kernels.operands import sides
+from fxfuse.kernels.cost.durations import Alignments, Sizes, gemm_us, sweep_us
+from fxfuse.kernels.cost.rates import Rates, rates_of
 from fxfuse.kernels.plan import ceil_div, round_up
-from fxfuse.kernels.rates import Rates, rates_of
-from fxfuse.kernels.stages import Stages, cut, cut_whole_rows
+from fxfuse.kernels.schedule.budget import Budget, budget, is_element
+from fxfuse.kernels.schedule.sides import sides
+from fxfuse.kernels.schedule.stages import Stages, cut, cut_whole_rows
+from fxfuse.kernels.schedule.tiling import MAX_CLUSTER, Matmul, Schedule, Tiling, candidates
 from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout, samples_of
-from fxfuse.kernels.tiling import MAX_CLUSTER, Matmul, Schedule, Tiling, candidates
 
 MAX_DIMENSION = 2**30 - 2**16  # positions are 32-bit, a split operand is twice as deep, and tiles overhang the edge
 MAX_ELEMENTS = 2**40  # so that tiles and CTAs can be numbered in 31 bits

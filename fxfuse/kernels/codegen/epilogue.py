@@ -22,12 +22,12 @@ from contextlib import AbstractContextManager
 from fxfuse.ir.extent import ROW, SCALAR, TILE
 from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.value import Value, ancestry
-from fxfuse.kernels.budget import Budget, is_element, is_vector, shared_vectors, uses_patches
-from fxfuse.kernels.frame import Frame
+from fxfuse.kernels.codegen.frame import Frame
+from fxfuse.kernels.codegen.source import COMPUTE_TYPES, ELEMENT_TYPES, Source
 from fxfuse.kernels.plan import TensorMap, View
-from fxfuse.kernels.source import COMPUTE_TYPES, ELEMENT_TYPES, Source
-from fxfuse.kernels.stages import Accumulator, Finish
-from fxfuse.kernels.tiling import Schedule
+from fxfuse.kernels.schedule.budget import Budget, is_element, is_vector, shared_vectors, uses_patches
+from fxfuse.kernels.schedule.stages import Accumulator, Finish
+from fxfuse.kernels.schedule.tiling import Schedule
 
 _PATCH_ROWS = 16
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 from fxfuse.ir.extent import ROW, SCALAR
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS, STATES
 from fxfuse.ir.value import Value
-from fxfuse.kernels.budget import Budget, is_element, uses_patches
-from fxfuse.kernels.operands import sides
+from fxfuse.kernels.cost.rates import CACHE_MEGABYTES, Rates
 from fxfuse.kernels.plan import ceil_div
-from fxfuse.kernels.rates import CACHE_MEGABYTES, Rates
-from fxfuse.kernels.stages import Epilogue, Sweep
+from fxfuse.kernels.schedule.budget import Budget, is_element, uses_patches
+from fxfuse.kernels.schedule.sides import sides
+from fxfuse.kernels.schedule.stages import Epilogue, Sweep
+from fxfuse.kernels.schedule.tiling import ROW_BYTES, Matmul, Schedule
 from fxfuse.kernels.target import LINE_BYTES, VECTOR_BYTES
-from fxfuse.kernels.tiling import ROW_BYTES, Matmul, Schedule
 
 Alignments = Mapping[Value, int]  # the bytes that a tile's rows are aligned to, where that is less than a line of L2
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from fxfuse.ir.extent import SCALAR, WHOLE, Extent
 from fxfuse.ir.value import Value, ancestry
-from fxfuse.kernels.frame import Frame
+from fxfuse.kernels.codegen.frame import Frame
+from fxfuse.kernels.codegen.source import COMPUTE_TYPES, Source, kernel_name
 from fxfuse.kernels.plan import Launch, View, ceil_div
-from fxfuse.kernels.source import COMPUTE_TYPES, Source, kernel_name
-from fxfuse.kernels.stages import Accumulator, Sweep
+from fxfuse.kernels.schedule.stages import Accumulator, Sweep
 from fxfuse.kernels.target import VECTOR_BYTES
 
 _THREADS, _MAX_THREADS = 256, 1024

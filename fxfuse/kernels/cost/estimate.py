@@ -12,12 +12,12 @@ from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import TILE
 from fxfuse.ir.program import Program
 from fxfuse.ir.unfused import unfuse
-from fxfuse.kernels.choice import alignments_of, check_limits, choose
-from fxfuse.kernels.durations import Sizes, sweep_us
-from fxfuse.kernels.lowering import lower, with_sums
-from fxfuse.kernels.rates import Rates, rates_of, speeds_of
-from fxfuse.kernels.rival import TRITON_LAUNCH, copy_us, cublas_us, triton_us
-from fxfuse.kernels.stages import cut
+from fxfuse.kernels.cost.choice import alignments_of, check_limits, choose
+from fxfuse.kernels.cost.durations import Sizes, sweep_us
+from fxfuse.kernels.cost.rates import Rates, rates_of, speeds_of
+from fxfuse.kernels.cost.rival import TRITON_LAUNCH, copy_us, cublas_us, triton_us
+from fxfuse.kernels.schedule.lowering import lower, with_sums
+from fxfuse.kernels.schedule.stages import cut
 from fxfuse.kernels.target import VECTOR_BYTES, Gpu, Layout, is_empty, samples_of
 
 # A region must win by more than the model can be wrong. These are shares of our time.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from fxfuse.kernels.codegen.source import Source
 from fxfuse.kernels.plan import Launch, View, Workspace, ceil_div
-from fxfuse.kernels.source import Source
 from fxfuse.kernels.target import VECTOR_BYTES, Gpu
 
 _THREADS = 512

@@ -16,9 +16,9 @@ from fxfuse.ir.extent import SCALAR, TILE, WHOLE
 from fxfuse.ir.ops import FLOAT, STATES
 from fxfuse.ir.value import Value, ancestry
 from fxfuse.kernels.plan import round_up
-from fxfuse.kernels.stages import Epilogue
+from fxfuse.kernels.schedule.stages import Epilogue
+from fxfuse.kernels.schedule.tiling import Schedule, Tiling
 from fxfuse.kernels.target import Layout
-from fxfuse.kernels.tiling import Schedule, Tiling
 
 _BARRIER_BYTES = 16  # a pair: each stage has one, and so has each warpgroup
 _WARPS, _PATCH_ROWS = 8, 16  # consumer warps, and the height of each one's chunk

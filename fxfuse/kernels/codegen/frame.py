@@ -12,9 +12,9 @@ from fxfuse.ir.extent import WHOLE
 from fxfuse.ir.ops import FLOAT, STATES
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value
+from fxfuse.kernels.codegen.source import Source, expression, rounding
 from fxfuse.kernels.plan import Address, Struct, View, Workspace, divisor
-from fxfuse.kernels.source import Source, expression, rounding
-from fxfuse.kernels.stages import Accumulator, Stages
+from fxfuse.kernels.schedule.stages import Accumulator, Stages
 from fxfuse.kernels.target import Gpu, samples_of
 
 

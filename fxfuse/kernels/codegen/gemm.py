@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fxfuse.ir.ops import STATES
-from fxfuse.kernels import operands
-from fxfuse.kernels.budget import Budget
-from fxfuse.kernels.epilogue import EpilogueWriter
-from fxfuse.kernels.frame import Frame
-from fxfuse.kernels.operands import Side
+from fxfuse.kernels.codegen.epilogue import EpilogueWriter
+from fxfuse.kernels.codegen.frame import Frame
+from fxfuse.kernels.codegen.pack import prepare
+from fxfuse.kernels.codegen.source import ELEMENT_TYPES, Source, kernel_name, size_check
 from fxfuse.kernels.plan import Launch, Struct, TensorMap, View, divisor
-from fxfuse.kernels.source import ELEMENT_TYPES, Source, kernel_name, size_check
+from fxfuse.kernels.schedule.budget import Budget
+from fxfuse.kernels.schedule.sides import Side, sides
+from fxfuse.kernels.schedule.tiling import ROW_BYTES, Schedule
 from fxfuse.kernels.target import LINE_BYTES, Layout
-from fxfuse.kernels.tiling import ROW_BYTES, Schedule
 
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what PTX's `createpolicy` would return
 _CACHE_BYTES = 50 << 20  # of an H100's L2
@@ -28,10 +28,10 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
     tiling, matmul, products = schedule.tiling, schedule.matmul, frame.program.products
     left = [frame.view(products[0].args[0])]
     rights = [frame.view(product.args[1]).transposed for product in products]
-    a, b = operands.sides(matmul, tiling)
+    a, b = sides(matmul, tiling)
     a_views, b_views = (rights, left) if tiling.swapped else (left, rights)
-    a_packs, a_matrices = operands.prepare(a, a_views, frame.workspace)
-    b_packs, b_matrices = operands.prepare(b, b_views, frame.workspace)
+    a_packs, a_matrices = prepare(a, a_views, frame.workspace)
+    b_packs, b_matrices = prepare(b, b_views, frame.workspace)
 
     source = Source("portable.cuh" if tiling.portable else "gemm.cuh", frame.precise, "tile.sample")
     source.parameter("problem", "Problem", _problem(schedule, [frame.view(value).layout for value in budget.streams]))

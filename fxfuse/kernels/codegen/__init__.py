@@ -1,0 +1,1 @@
+"""Writes each kernel's source and arguments, around the headers of `csrc/`."""

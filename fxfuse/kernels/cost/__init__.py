@@ -1,0 +1,1 @@
+"""Predicts how long each way takes, picks the fastest, and sets it beside cuBLAS and Inductor."""

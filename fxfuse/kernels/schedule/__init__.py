@@ -1,0 +1,1 @@
+"""The ways to run a Program: its stages, its tilings, and what each needs of a CTA."""
