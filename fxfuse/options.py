@@ -34,7 +34,7 @@ class Options:
 def parse(
     given: Mapping[str, Any] | None, others: Collection[str] = (), passes: Collection[str] = ()
 ) -> tuple[Options, dict[str, Any]]:
-    """Splits options into ours and those that `others` names. Any other key is an error.
+    """Sorts options into ours and those that `others` names. Any other key is an error.
 
     `passes` are the names that `disable` may hold.
     """

@@ -25,7 +25,7 @@ from fxfuse.ir.program import Program
 from fxfuse.ir.reference import Interpreter, dot_sum
 from fxfuse.ir.value import Value
 
-_CHUNK = 1 << 24  # elements of the product that are bounded at a time
+_PORTION = 1 << 24  # elements of the product that are bounded at a time
 _ROUNDING = 2.0**-22  # a few float32 ulps
 _APPROXIMATION = 2.0**-17  # the kernels' own exp, erf, tanh and the like are good to about 1e-6
 _TINY = 2.0**-125  # some instructions flush subnormal numbers to zero
@@ -66,28 +66,28 @@ def output_ranges(
         for number, rows, bounds in _by_rows(program, inputs, sizes, ()):
             yield number, (rows,), bounds
         return
-    for samples in _chunks(sizes[2], sizes[0] * sizes[1]):
+    for samples in _portions(sizes[2], sizes[0] * sizes[1]):
         some = [tensor[samples] if tensor.dim() == 3 else tensor for tensor in inputs]
         for number, rows, bounds in _by_rows(program, some, sizes, (samples.stop - samples.start,)):
             yield number, (samples, rows), bounds
 
 
-def _chunks(count: int, elements_each: int) -> Iterator[slice]:
-    step = max(1, _CHUNK // elements_each)
+def _portions(count: int, elements_each: int) -> Iterator[slice]:
+    step = max(1, _PORTION // elements_each)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
 def _by_rows(
     program: Program, inputs: Sequence[Tensor], sizes: Sequence[int], samples: tuple[int, ...]
 ) -> Iterator[tuple[int, slice, Range]]:
-    """Rows go in chunks, except for the `late` values, which need a reduction over all of them."""
+    """Rows go in portions, except for the `late` values, which need a reduction over all of them."""
     late: set[Value] = set()
     for value in program.values:
         if late.intersection(value.args) or (not value.extent.rows and any(arg.extent.rows for arg in value.args)):
             late.add(value)
     early = [value for value in program.values if value not in late]
     parts: dict[Value, list[Range]] = {arg: [] for value in late for arg in value.args if arg not in late}
-    for rows in _chunks(sizes[0], sizes[1]):
+    for rows in _portions(sizes[0], sizes[1]):
         known = _Bounder(program, inputs, sizes, rows, samples).run(early, {}, {*parts, *program.results})
         for value, found in parts.items():
             if value.extent.rows or not found:
@@ -168,7 +168,7 @@ def _turning_points(name: str) -> list[float]:
 
 
 def _pointwise(value: Value, args: list[Range]) -> Range:
-    """Samples the op at the corners of its operands' ranges, and where it may turn or jump inside them."""
+    """Probes the op at the corners of its operands' ranges, and where it may turn or jump inside them."""
     op = POINTWISE.get(value.op)
 
     def at(*points: Tensor) -> Tensor:
@@ -177,22 +177,22 @@ def _pointwise(value: Value, args: list[Range]) -> Range:
 
     corners = (at(*corner) for corner in itertools.product(*(arg.ends for arg in args)))
     low = high = next(corners)
-    for sample in corners:
-        low, high = torch.minimum(low, sample), torch.maximum(high, sample)
+    for probe in corners:
+        low, high = torch.minimum(low, probe), torch.maximum(high, probe)
     if value.op not in _MONOTONE:
         if op and op.predicate and len(args) == 2:
             inside = args[1].low.clamp(*args[0])
-            sample = at(inside, inside.clamp(*args[1]))
+            probe = at(inside, inside.clamp(*args[1]))
         else:
-            sample = at(*(torch.zeros_like(arg.low).clamp(*arg) for arg in args))
-            sample = sample.where(~sample.isinf() | (sample == low) | (sample == high), math.nan)  # a pole
-        low, high = torch.minimum(low, sample), torch.maximum(high, sample)
+            probe = at(*(torch.zeros_like(arg.low).clamp(*arg) for arg in args))
+            probe = probe.where(~probe.isinf() | (probe == low) | (probe == high), math.nan)  # a pole
+        low, high = torch.minimum(low, probe), torch.maximum(high, probe)
     if value.op in ("sin", "cos"):  # they turn everywhere, and no faster than their operand
         low, high = low - (args[0].high - args[0].low), high + (args[0].high - args[0].low)
     elif op and op.arity == 1 and value.kind == FLOAT:
         for point in _turning_points(op.name):
-            sample = at(torch.full_like(low, point).clamp(*args[0]))
-            low, high = torch.minimum(low, sample), torch.maximum(high, sample)
+            probe = at(torch.full_like(low, point).clamp(*args[0]))
+            low, high = torch.minimum(low, probe), torch.maximum(high, probe)
     for bounds, arg in zip(args, value.args, strict=True):
         if arg.kind != FLOAT or value.kind != FLOAT or value.op == "sign":  # these would lose the NaN
             unknown = bounds.low.isnan() | bounds.high.isnan()

@@ -19,7 +19,7 @@ SPLIT_ERROR = 2.0**-19  # the relative error that a split float32 product may ha
 
 _MATMULS = {"aten.linear", "aten.matmul", "aten.addmm", "aten.mm", "aten.bmm", "aten.baddbmm"}
 _NEAR_TIES = 1e-3  # the share of indices that may tip even where none of eager's does
-_CHUNK = 1 << 24  # elements converted to float64 at a time
+_PORTION = 1 << 24  # elements converted to float64 at a time
 _FEW = 64  # with this many elements, two equally good results differ by 2x less than once in a million
 
 
@@ -118,8 +118,8 @@ def _norms(got: Tensor, want: Tensor, counted: Tensor | None = None) -> tuple[fl
     got, want = got.detach().reshape(-1), want.detach().reshape(-1)
     counted = None if counted is None else counted.reshape(-1)
     error = size = 0.0
-    for start in range(0, got.numel(), _CHUNK):
-        part = slice(start, start + _CHUNK)
+    for start in range(0, got.numel(), _PORTION):
+        part = slice(start, start + _PORTION)
         ours, theirs = got[part].double(), want[part].to(got.device, torch.float64)
         keep = ours.isfinite() & theirs.isfinite()
         if counted is not None:

@@ -36,7 +36,7 @@ CUtensorMap tensor_map(CUtensorMapDataType type, void* data, const cuuint64_t (&
 }
 
 struct Shape {
-  unsigned blocks, threads, shared_bytes, cluster;
+  unsigned ctas, threads, shared_bytes, cluster;
   bool overlapped;  // the kernel waits for the one before it by itself, so its start-up can overlap that one's end
   bool elastic;     // fewer clusters would do the same work, as they should if not all can run at once
 };
@@ -50,7 +50,7 @@ void launch(void (*kernel)(Parameters...), const char* name, Shape shape, cudaSt
     check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes), name);
   }
   cudaLaunchAttribute attributes[2] = {};
-  cudaLaunchConfig_t config = {dim3(shape.blocks), dim3(shape.threads), shape.shared_bytes, stream, attributes, 0};
+  cudaLaunchConfig_t config = {dim3(shape.ctas), dim3(shape.threads), shape.shared_bytes, stream, attributes, 0};
   if (shape.overlapped) {
     cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -68,7 +68,7 @@ void launch(void (*kernel)(Parameters...), const char* name, Shape shape, cudaSt
       check(cudaOccupancyMaxActiveClusters(&clusters, function, &config), name);
       return clusters;
     }();
-    config.gridDim.x = std::min(shape.blocks, resident * shape.cluster);
+    config.gridDim.x = std::min(shape.ctas, resident * shape.cluster);
   }
   void* pointers[] = {&arguments...};
   check(cudaLaunchKernelExC(&config, function, pointers), name);

@@ -26,7 +26,7 @@ _PLAIN = (bool, int, float, str, type(None))
 
 
 @dataclass(frozen=True)
-class Slot:
+class Blank:
     """Stands for one of the graph's outputs in the model's result."""
 
     position: int
@@ -36,7 +36,7 @@ class Slot:
 class Traced:
     graph: fx.GraphModule  # takes the state, then those of the inputs that are tensors; returns a flat list
     state: tuple[str, ...]  # paths of attributes
-    result: Any  # the model's, with a Slot for each tensor
+    result: Any  # the model's, with a Blank for each tensor
     training: bool | None  # the mode that the graph holds for, or None if it holds for both
     report: Report
 
@@ -84,7 +84,7 @@ def _capture(
             if now is not before:
                 raise UsageError(f"forward assigns to {name!r}; export can only update a tensor in place")
         outputs: list[Tensor] = []
-        result = _with_slots(returned, outputs)
+        result = _with_blanks(returned, outputs)
         return outputs
 
     # An input is planned as dense, because the exported file copies one that arrives with other strides.
@@ -95,14 +95,14 @@ def _capture(
     return tracing.trace_on_fakes(run, like, devices), result
 
 
-def _with_slots(value: Any, outputs: list[Tensor]) -> Any:
+def _with_blanks(value: Any, outputs: list[Tensor]) -> Any:
     if isinstance(value, Tensor):
         outputs.append(value)
-        return Slot(len(outputs) - 1)
+        return Blank(len(outputs) - 1)
     if isinstance(value, dict):
-        return {key: _with_slots(item, outputs) for key, item in value.items()}
+        return {key: _with_blanks(item, outputs) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_with_slots(item, outputs) for item in value]
+        items = [_with_blanks(item, outputs) for item in value]
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, _PLAIN):
         return value

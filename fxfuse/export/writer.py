@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxfuse.export import cuda
-from fxfuse.export.trace import Slot, Traced
+from fxfuse.export.trace import Blank, Traced
 from fxfuse.failure import UsageError
 from fxfuse.ir.program import parse
 from fxfuse.kernels.plan import Plan
@@ -109,7 +109,7 @@ def _graph_function(traced: Traced, regions: _Regions) -> Iterator[str]:
     for node in graph.nodes:
         if node.op == "output":
             results: Any = node.args[0]
-            yield f"    return {_literal(traced.result, names | {Slot(i): names[x] for i, x in enumerate(results)})}"
+            yield f"    return {_literal(traced.result, names | {Blank(i): names[x] for i, x in enumerate(results)})}"
         elif node.op != "placeholder":
             names[node] = f"v{len(names) - len(inputs)}"
             if nodes.mutates(node) and node.args[0] in inputs:  # the caller's tensor, and not a copy that conforms
@@ -167,7 +167,7 @@ def _parameter_names(model: nn.Module, count: int) -> list[str]:
 
 
 def _literal(value: Any, names: dict[Any, str]) -> str:
-    if isinstance(value, fx.Node | Slot):
+    if isinstance(value, fx.Node | Blank):
         return names[value]
     if isinstance(value, list | tuple):
         items = ", ".join(_literal(item, names) for item in value)

@@ -99,7 +99,7 @@ class Kernel:
 class Launch:
     kernel: Kernel
     arguments: tuple[Argument, ...]
-    blocks: int
+    ctas: int
     threads: int
     shared_bytes: int = 0
     cluster: int = 1

@@ -10,8 +10,8 @@ from fxfuse.ir.extent import COLUMN, ROW, TILE
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value, ancestry, cast, expand
 from fxfuse.kernels.codegen.fold import fold_launches
-from fxfuse.kernels.codegen.frame import Frame
 from fxfuse.kernels.codegen.gemm import gemm_launches
+from fxfuse.kernels.codegen.ledger import Ledger
 from fxfuse.kernels.codegen.sweep import sweep_launch
 from fxfuse.kernels.cost.choice import check_limits, choose, ranked
 from fxfuse.kernels.plan import Address, Launch, Plan, View, Workspace
@@ -56,7 +56,7 @@ class _Planner:
         inputs = list(inputs)
         weighing = {value.position for value in ancestry(sums) if value.op == "input"}  # other sums read these
         for value in sums:
-            kept, vector = self._sum_one_side(value, program.precision, inputs, sizes)
+            kept, vector = self._sum_one_operand(value, program.precision, inputs, sizes)
             if value.extent == ROW and len(inputs) not in weighing and _sweeps_alike(program, kept.layout, sizes):
                 program = summing_rows(program, len(inputs), value.args[0])
                 inputs.append(vector.transposed)
@@ -65,14 +65,14 @@ class _Planner:
                 inputs.append(total if value.extent == ROW else total.transposed)
         if program.products:
             choice = choose(program, tuple(view.layout for view in inputs), self.gpu, self.tiling)
-            frame = Frame(program, choice.stages, inputs, outputs, sizes, self.gpu, self.workspace)
-            self.launches += gemm_launches(frame, choice.schedule, choice.budget)
+            ledger = Ledger(program, choice.stages, inputs, outputs, sizes, self.gpu, self.workspace)
+            self.launches += gemm_launches(ledger, choice.schedule, choice.budget)
         else:
-            frame = Frame(program, cut(program, 1), inputs, outputs, sizes, self.gpu, self.workspace)
-        for sweep in frame.stages.sweeps:
-            self.launches.append(sweep_launch(frame, sweep, follows=bool(self.launches)))
+            ledger = Ledger(program, cut(program, 1), inputs, outputs, sizes, self.gpu, self.workspace)
+        for sweep in ledger.stages.sweeps:
+            self.launches.append(sweep_launch(ledger, sweep, follows=bool(self.launches)))
 
-    def _sum_one_side(
+    def _sum_one_operand(
         self, value: Value, precision: str, inputs: Sequence[View], sizes: Sequence[int]
     ) -> tuple[View, View]:
         """Sums the operand that a `dot_sum`'s result lacks, in float32. What is left is a matrix times that vector."""

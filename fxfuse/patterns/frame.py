@@ -32,7 +32,7 @@ class Factor(NamedTuple):
         """The step of the next factor outward."""
         return product((self.size, self.step))
 
-    def split(self, outer: Size, inner: Size) -> tuple[Factor, Factor]:
+    def factored(self, outer: Size, inner: Size) -> tuple[Factor, Factor]:
         return Factor(self.along, outer, product((self.step, inner))), Factor(self.along, inner, self.step)
 
 
@@ -102,7 +102,7 @@ class Frame:
                     axis.append(rest.pop(0))
                     size = remainder
                 elif rest and (inner := quotient(rest[0].size, size)) is not None:
-                    outer, rest[0] = rest[0].split(size, inner)
+                    outer, rest[0] = rest[0].factored(size, inner)
                     axis.append(outer)
                     size = 1
                 else:
@@ -174,10 +174,10 @@ def _join(first: Axis, second: Axis) -> Iterator[Factor]:
         x, y = a.pop(0), b.pop(0)
         if x.size != y.size:
             if (inner := quotient(x.size, y.size)) is not None:
-                x, rest = x.split(y.size, inner)
+                x, rest = x.factored(y.size, inner)
                 a.insert(0, rest)
             elif (inner := quotient(y.size, x.size)) is not None:
-                y, rest = y.split(x.size, inner)
+                y, rest = y.factored(x.size, inner)
                 b.insert(0, rest)
         if x.size != y.size or (x != y and REPEAT not in (x.along, y.along)):
             raise ProgramError("it combines elements from different places of the product")

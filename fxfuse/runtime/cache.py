@@ -38,8 +38,8 @@ def write(key: str, payload: bytes) -> None:
     """A folder that is full, or cannot be written, is only a warning."""
     try:
         directory().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=directory()) as staging:
-            draft = Path(staging, "draft")
+        with tempfile.TemporaryDirectory(dir=directory()) as folder:
+            draft = Path(folder, "draft")
             draft.write_bytes(hashlib.sha256(payload).digest() + payload)
             draft.replace(_path(key))
     except OSError as error:

@@ -16,7 +16,7 @@ from fxfuse.runtime import cache
 
 log = logging.getLogger(__name__)
 
-# `kernels/lowering.py` says why the compiler may not fuse multiplies into adds.
+# `kernels/schedule/lowering.py` says why the compiler may not fuse multiplies into adds.
 FLAGS = ("-std=c++17", "--fmad=false", "--ptxas-options=-v")
 
 

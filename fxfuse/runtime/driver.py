@@ -85,7 +85,7 @@ class Configured:
         cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
         attributes = [overlap] * overlapped + [cluster] * (launch.cluster > 1)
         config = self._config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.ctas, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         config.sharedMemBytes, config.hStream = launch.shared_bytes, stream
         config.attrs, config.numAttrs = attributes, len(attributes)
@@ -94,7 +94,7 @@ class Configured:
             if not resident:
                 raise DriverError(f"this share of the GPU has no room for a cluster of {launch.cluster} CTAs")
             if launch.elastic:
-                config.gridDimX = min(launch.blocks, resident * launch.cluster)
+                config.gridDimX = min(launch.ctas, resident * launch.cluster)
 
     def __call__(self, arguments: Arguments) -> None:
         (status,) = cu.cuLaunchKernelEx(self._config, self._function, arguments.address, 0)

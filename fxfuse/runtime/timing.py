@@ -39,11 +39,11 @@ def device_times(calls: Mapping[str, Call], seconds: float = 0.5, pause: float =
     # Every call gets the same number of repeats: a longer turn would run at a lower clock.
     one_of_each = sum(trial.wall + 2 * trial.host for trial in trials.values()) / 1e6 + _FLUSH_SECONDS * len(calls)
     repeats = max(1, min(_MAX_REPEATS, int(seconds / _ROUNDS / one_of_each)))
-    samples: dict[str, list[float]] = {name: [] for name in calls}
+    readings: dict[str, list[float]] = {name: [] for name in calls}
     for names in _turns(calls, seconds):
         for name in names:
-            samples[name] += _queued(calls[name], repeats, trials[name].host / 1e6, pause, flush)
-    return {name: statistics.median(times) for name, times in samples.items()}
+            readings[name] += _queued(calls[name], repeats, trials[name].host / 1e6, pause, flush)
+    return {name: statistics.median(times) for name, times in readings.items()}
 
 
 def wall_times(calls: Mapping[str, Call], seconds: float = 0.3) -> dict[str, WallTime]:

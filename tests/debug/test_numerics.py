@@ -17,9 +17,9 @@ def test_relative_error_holds_at_any_scale(exact, scale):
     assert relative_error(exact * scale * 1.25, exact * scale) == pytest.approx(0.25)
 
 
-def test_relative_error_is_the_same_in_chunks(exact, monkeypatch):
+def test_relative_error_is_the_same_in_portions(exact, monkeypatch):
     got = exact.bfloat16()
-    monkeypatch.setattr(numerics, "_CHUNK", 100)
+    monkeypatch.setattr(numerics, "_PORTION", 100)
     assert relative_error(got, exact) == pytest.approx(((got.double() - exact).norm() / exact.norm()).item())
 
 

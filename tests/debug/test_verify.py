@@ -56,7 +56,7 @@ def test_a_range_holds_the_op_of_every_number_in_its_operands_range(name):
 
 
 def test_a_wrong_element_of_a_batch_is_placed(monkeypatch):
-    monkeypatch.setattr(bounds, "_CHUNK", 40)
+    monkeypatch.setattr(bounds, "_PORTION", 40)
     tile = ir.dot(ir.tensor(0, LEFT, F32), ir.tensor(1, RIGHT, F32, batched=True))
     program = Program((Output(ir.pointwise("sub", tile, ir.reduce("max", tile, COLUMN))),), "split")
     inputs, sizes = [torch.randn(9, 16), torch.randn(3, 16, 8)], (9, 8, 3)
@@ -69,7 +69,7 @@ def test_a_wrong_element_of_a_batch_is_placed(monkeypatch):
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_right_results_pass_and_one_wrong_element_does_not(name, dtype, monkeypatch):
-    monkeypatch.setattr(bounds, "_CHUNK", 32 * SHAPE[2])
+    monkeypatch.setattr(bounds, "_PORTION", 32 * SHAPE[2])
     program, inputs, sizes = call(name, dtype)
     for run in (as_a_kernel_may, reference.run):
         outputs = run(program, inputs, sizes)

@@ -58,8 +58,8 @@ def test_it_builds_and_launches_what_the_runtime_would(tmp_path, monkeypatch, ca
         records = [json.loads(line) for line in capfd.readouterr().out.splitlines()]
         for launch, record in zip(plan.launches, records, strict=True):
             shared = launch.shared_bytes
-            blocks = min(launch.blocks, RESIDENT_CLUSTERS * launch.cluster) if launch.elastic else launch.blocks
-            assert record[:7] == [blocks, launch.threads, shared, shared, launch.cluster, 1, stream]
+            ctas = min(launch.ctas, RESIDENT_CLUSTERS * launch.cluster) if launch.elastic else launch.ctas
+            assert record[:7] == [ctas, launch.threads, shared, shared, launch.cluster, 1, stream]
             for argument, got in zip(launch.arguments, record[7:], strict=True):
                 encode = driver._struct if isinstance(argument, Struct) else driver._tensor_map
                 assert got.startswith(encode(argument, pointers).hex())  # C++ pads a struct's end

@@ -13,7 +13,7 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
 COOPERATIVE = Tiling(1, 256, multicast=2)
 PINGPONG = Tiling(2, 192, pingpong=True, multicast=2)
-NARROW = Tiling(1, 16, swapped=True, splits=3)
+NARROW = Tiling(1, 16, swapped=True, k_ctas=3)
 SPLIT = Tiling(1, 128, multicast=2)
 SPLIT_SWAPPED = Tiling(1, 128, swapped=True, multicast=2)
 
@@ -22,9 +22,9 @@ HALF_TILINGS = [
     PINGPONG,
     NARROW,
     Tiling(1, 192),
-    Tiling(1, 128, splits=2),
-    Tiling(1, 64, splits=4),
-    Tiling(1, 256, splits=4),
+    Tiling(1, 128, k_ctas=2),
+    Tiling(1, 64, k_ctas=4),
+    Tiling(1, 256, k_ctas=4),
     Tiling(2, 128, pingpong=True),
     Tiling(1, 256, pingpong=True, multicast=2),
     Tiling(1, 64, pingpong=True),
@@ -32,7 +32,7 @@ HALF_TILINGS = [
     Tiling(1, 64, swapped=True, pingpong=True),
     Tiling(1, 32, swapped=True),
 ]
-SPLIT_TILINGS = [SPLIT, SPLIT_SWAPPED, Tiling(1, 64, splits=2), Tiling(1, 32, swapped=True), NARROW]
+SPLIT_TILINGS = [SPLIT, SPLIT_SWAPPED, Tiling(1, 64, k_ctas=2), Tiling(1, 32, swapped=True), NARROW]
 
 
 def _case(name, dtype, shape, tiling=None, **rest):
@@ -58,13 +58,13 @@ def every_schedule():
     for name in ("saved_gelu", "contrastive"):
         for dtype, tilings in ((BF16, HALF_TILINGS), (F32, SPLIT_TILINGS)):
             for tiling in tilings:
-                yield _case(name, dtype, (300, 328, 520) if tiling.splits > 1 else (1100, 328, 20008), tiling)
+                yield _case(name, dtype, (300, 328, 520) if tiling.k_ctas > 1 else (1100, 328, 20008), tiling)
     for name in ("extremes", "add_norm", "gate_backward", "saved_relu"):
         yield _case(name, BF16, (2200, 72, 20008), PINGPONG)
         yield _case(name, BF16, (2200, 72, 20008), COOPERATIVE)
     for name in ("side_inputs", "dropout_add", "swiglu_backward", "gelu_backward", "add_norm", "group_norm"):
-        yield _case(name, BF16, (2200, 72, 5008), replace(PINGPONG, max_chunk=32))
-        yield _case(name, F16, (2200, 72, 5008), replace(COOPERATIVE, max_chunk=32))
+        yield _case(name, BF16, (2200, 72, 5008), replace(PINGPONG, max_strip=32))
+        yield _case(name, F16, (2200, 72, 5008), replace(COOPERATIVE, max_strip=32))
     yield _case("dropout_add", BF16, (2200, 72, 5008), PINGPONG)
     yield _case("dropout_add", F32, (2200, 72, 5008), SPLIT)
     for name in ("softmax", "add_norm", "stacked"):
@@ -85,7 +85,7 @@ def whole_rows():
         yield _case(name, BF16, (20000, 72, 760), Tiling(2, 192, pingpong=True, row_ctas=4))
         yield _case(name, F16, (20000, 72, 101), Tiling(1, 128, pingpong=True, row_ctas=1))
         yield _case(name, F32, (9000, 72, 333), Tiling(1, 128, row_ctas=3))
-    yield _case("gated_norm", BF16, (20000, 72, 760), Tiling(2, 192, pingpong=True, row_ctas=4, max_chunk=32))
+    yield _case("gated_norm", BF16, (20000, 72, 760), Tiling(2, 192, pingpong=True, row_ctas=4, max_strip=32))
     yield _case("argmax", BF16, (9000, 72, 2000), Tiling(1, 256, row_ctas=8))
     yield _case("softmax", BF16, (9000, 72, 512), Tiling(1, 256, pingpong=True, row_ctas=2))
 
@@ -139,7 +139,7 @@ def batched():
         yield case("logsumexp", BF16, (200, 72, 20008), Tiling(1, 64, pingpong=True), 3, batch)
     # Streams and patches, masks too, of tiles that are batched and that are shared.
     yield case("side_inputs", BF16, (200, 72, 400), PINGPONG, 75, "bbb")
-    yield case("dropout_add", F16, (200, 72, 400), replace(COOPERATIVE, max_chunk=32), 75, "b-h")
+    yield case("dropout_add", F16, (200, 72, 400), replace(COOPERATIVE, max_strip=32), 75, "b-h")
     yield case("saved_relu", BF16, (200, 72, 400), COOPERATIVE, 75, "ppp", layout="crr")
     yield case("side_inputs", BF16, (200, 72, 400), Tiling(1, 128), 9, "--u")
     yield case("modulated_norm", BF16, (200, 72, 760), Tiling(2, 192, pingpong=True, row_ctas=4), 75, "b-b")
@@ -148,7 +148,7 @@ def batched():
     yield case("softmax", BF16, (180, 72, 200), replace(PINGPONG, sweep_rows=True), 150, "bb-")
     yield case("sum_of_maxima", BF16, (200, 72, 520), Tiling(1, 128, pingpong=True), 400, "bb-")
     yield case("center", BF16, (5, 72, 9), None, 700, "bbb")
-    yield case("contrastive", BF16, (200, 328, 200), Tiling(1, 128, splits=2), 5, "bbb")
+    yield case("contrastive", BF16, (200, 328, 200), Tiling(1, 128, k_ctas=2), 5, "bbb")
     yield case("gelu", BF16, (72, 72, 200), Tiling(1, 64, swapped=True, pingpong=True), 75, "bbb", layout="crr")
     # Two right operands, of which only one is batched.
     yield case("swiglu", BF16, (200, 72, 200), COOPERATIVE, 9, "bh-", layout="rrr")

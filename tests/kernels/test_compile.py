@@ -84,7 +84,7 @@ def test_common_batches_without_spills(case):
 def test_every_op_of_the_table(dtype):
     names = [name for name, op in POINTWISE.items() if FLOAT in op.kinds or BOOLEAN in op.kinds]
     for first in range(0, len(names), 16):
-        compiled(Case(applying(*names[first : first + 16]), dtype, (16, 512, 256), replace(NARROW, splits=1)))
+        compiled(Case(applying(*names[first : first + 16]), dtype, (16, 512, 256), replace(NARROW, k_ctas=1)))
 
 
 @pytest.mark.parametrize("gpu", OTHER_GPUS, ids=lambda gpu: gpu.architecture)

@@ -56,8 +56,8 @@ def matmuls():
         for launch in case.plan(*case.build("meta"), gpu).launches:
             if launch.kernel.name.startswith("fxfuse_linear"):
                 found.append(Matmul(case, launch))
-                if launch.elastic and launch.blocks > launch.cluster:  # the runtime may launch fewer clusters
-                    found.append(Matmul(case, replace(launch, blocks=launch.blocks - launch.cluster)))
+                if launch.elastic and launch.ctas > launch.cluster:  # the runtime may launch fewer clusters
+                    found.append(Matmul(case, replace(launch, ctas=launch.ctas - launch.cluster)))
     return found
 
 
@@ -78,8 +78,8 @@ class Host:
         """The warpgroup, sample, first row and first column of each part. A cluster's tile may hang over the edge."""
         (problem,), launch, (m, n, *_) = matmul.arguments("Problem"), matmul.launch, matmul.case.sizes
         data = struct.pack(problem.format, *problem.fields)
-        parts = self.run(data, self.tilings.index(matmul.tiling), launch.blocks, launch.cluster)
-        return [(group, sample, row, column) for group, sample, row, column in parts if row < m and column < n]
+        parts = self.run(data, self.tilings.index(matmul.tiling), launch.ctas, launch.cluster)
+        return [(warpgroup, sample, row, column) for warpgroup, sample, row, column in parts if row < m and column < n]
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +89,7 @@ def host(tmp_path_factory, matmuls):
 
 def test_every_tile_is_visited_exactly_once(host, matmuls):
     for matmul in matmuls:
-        (m, n, *_), (rows, columns) = matmul.case.sizes, matmul.case.tiling.group_shape
+        (m, n, *_), (rows, columns) = matmul.case.sizes, matmul.case.tiling.warpgroup_shape
         visited = sorted(part[1:] for part in host.parts(matmul))
         samples = range(matmul.case.samples or 1)
         once = visited == list(itertools.product(samples, range(0, m, rows), range(0, n, columns)))
@@ -102,14 +102,14 @@ def test_tiles_that_share_a_slot_belong_to_one_warpgroup_and_come_in_rising_orde
     for matmul in matmuls:
         if matmul.case.program != "logsumexp" or matmul.case.tiling.row_ctas:
             continue
-        (partials,), width = matmul.arguments("Partials"), matmul.case.tiling.group_shape[1]
+        (partials,), width = matmul.arguments("Partials"), matmul.case.tiling.warpgroup_shape[1]
         _, slots, *_ = partials.fields
         done = {}
-        for group, sample, row, column in host.parts(matmul):
+        for warpgroup, sample, row, column in host.parts(matmul):
             if column >= slots * width:
                 shared += 1
-                assert done.get((sample, row, column - slots * width)) == group, str(matmul.case)
-            done[sample, row, column] = group
+                assert done.get((sample, row, column - slots * width)) == warpgroup, str(matmul.case)
+            done[sample, row, column] = warpgroup
     assert shared
 
 

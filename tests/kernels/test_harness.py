@@ -40,7 +40,7 @@ def test_right_results_pass_in_tf32_where_gelu_turns():
     Faulty("gelu", F32, (33, 200, 96), precision="tf32").check(device="cpu")
 
 
-def zeroed_chunk(outputs, inputs):
+def zeroed_strip(outputs, inputs):
     outputs[0][64:80, 128:192] = 0
 
 
@@ -69,7 +69,7 @@ def wrong_index(outputs, inputs):
 @pytest.mark.parametrize(
     ("name", "fault"),
     [
-        ("gelu", zeroed_chunk),
+        ("gelu", zeroed_strip),
         ("gelu", zeroed_corner),
         ("softmax", zeroed_corner),
         ("gelu", one_element_a_tenth_off),

@@ -7,7 +7,7 @@ import torch
 
 from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import DEPTH, ProgramError
-from fxfuse.kernels.codegen.frame import Frame
+from fxfuse.kernels.codegen.ledger import Ledger
 from fxfuse.kernels.cost.estimate import estimate
 from fxfuse.kernels.plan import Address
 from fxfuse.kernels.schedule.tiling import Tiling
@@ -65,13 +65,13 @@ def test_the_sweep_that_writes_a_residual_also_sums_the_left_operand(k, layout, 
 
 
 def test_every_kernel_finds_its_inputs_in_the_shape_that_it_reads(monkeypatch):
-    def checked(frame, value):
-        found = view(frame, value)
-        assert value.extent.span == DEPTH or found.layout.shape == value.extent.shape(*frame.sizes[:2])
+    def checked(ledger, value):
+        found = view(ledger, value)
+        assert value.extent.span == DEPTH or found.layout.shape == value.extent.shape(*ledger.sizes[:2])
         return found
 
-    view = Frame.view
-    monkeypatch.setattr(Frame, "view", checked)
+    view = Ledger.view
+    monkeypatch.setattr(Ledger, "view", checked)
     assert all(case.plan(*case.build("meta")).launches for case in CASES if case.program.startswith("algebra"))
 
 

@@ -1,7 +1,7 @@
 // Runs scheduler.cuh on the host, for test_geometry.py. The arguments are a kernel's, in raw bytes on standard input.
 //
 //     walk divide                   reads pairs of a number and a Divisor; prints quotients and remainders
-//     walk TILING BLOCKS CLUSTER    reads a Problem; prints the part that each warpgroup finishes, in its own order
+//     walk TILING CTAS CLUSTER      reads a Problem; prints the part that each warpgroup finishes, in its own order
 #include <cstdio>
 #include <cstdlib>
 
@@ -15,15 +15,15 @@ struct { unsigned x; } blockIdx, gridDim;
 #include "scheduler.cuh"
 using namespace fxfuse;
 
-template <class G> void walk(const Problem& problem, u32 blocks, u32 cluster) {
-  gridDim.x = blocks;
-  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-    const int splits = G::SPLIT_K ? cluster : 1, split = blockIdx.x % splits;
-    for (int group = 0; group < 2; ++group) {
-      if (G::SPLIT_K && split != group) continue;  // it sends its sums to another CTA
-      Scheduler<G>(problem, splits, split).each_part(group, [&](const Work& work, u32) {
+template <class G> void walk(const Problem& problem, u32 ctas, u32 cluster) {
+  gridDim.x = ctas;
+  for (blockIdx.x = 0; blockIdx.x < ctas; ++blockIdx.x) {
+    const int k_ctas = G::DIVIDED_K ? cluster : 1, k_rank = blockIdx.x % k_ctas;
+    for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
+      if (G::DIVIDED_K && k_rank != warpgroup) continue;  // it sends its sums to another CTA
+      Scheduler<G>(problem, k_ctas, k_rank).each_part(warpgroup, [&](const Work& work, u32) {
         const auto [i, j] = work.corner;
-        printf("%u %d %d %d\n", 2 * blockIdx.x + group, work.sample, G::SWAPPED ? j : i, G::SWAPPED ? i : j);
+        printf("%u %d %d %d\n", 2 * blockIdx.x + warpgroup, work.sample, G::SWAPPED ? j : i, G::SWAPPED ? i : j);
       });
     }
   }

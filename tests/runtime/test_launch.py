@@ -25,7 +25,7 @@ from fxfuse.runtime import compiler, driver, executable, executor
 
 OK, F32, BF16 = driver.cu.CUresult.CUDA_SUCCESS, torch.float32, torch.bfloat16
 PRIMARY, OTHER_DEVICE, CALLERS = 0x100, 0x200, 0x300
-CLUSTERED = Case("bare", BF16, (8, 8192, 512))  # it splits K
+CLUSTERED = Case("bare", BF16, (8, 8192, 512))  # it divides K
 
 
 class Driver:
@@ -46,7 +46,7 @@ class Driver:
         assert function == (self.contexts[-1], self.serial)
         overlap = driver.cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlapped = any(config.attrs[i].id == overlap for i in range(config.numAttrs))
-        self.launches.append(SimpleNamespace(context=self.contexts[-1], blocks=config.gridDimX, overlapped=overlapped))
+        self.launches.append(SimpleNamespace(context=self.contexts[-1], ctas=config.gridDimX, overlapped=overlapped))
         return (OK,)
 
     def functions(self):
@@ -155,10 +155,10 @@ def test_launches_overlap_only_where_a_capture_could_hold_that(cuda, version, ov
 def test_the_carve_out_is_left_free(cuda):
     case = Case("gelu", BF16, (4096, 64, 4096))
     try:
-        for reserved, blocks in [(None, 132), (32, 100), (1000, 8)]:
+        for reserved, ctas in [(None, 132), (32, 100), (1000, 8)]:
             torch._C._set_sm_carveout_experimental(reserved)
             call(case)
-            assert cuda.launches[-1].blocks == blocks
+            assert cuda.launches[-1].ctas == ctas
     finally:
         torch._C._set_sm_carveout_experimental(None)
 

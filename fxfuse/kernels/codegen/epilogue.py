@@ -6,11 +6,11 @@ An epilogue has these parts, in this order:
     2. `multiply()`, which is the main loop.
     3. Compute the scalars, and the vectors: values that vary along one axis only, such as a bias. Each position of a
        vector is computed by one thread, which publishes it in shared memory.
-    4. Pass over the tile a chunk at a time: compute the elements, store them, and add them to the reductions.
+    4. Pass over the tile a strip at a time: compute the elements, store them, and add them to the reductions.
     5. Only where a cluster holds whole rows: merge the rows' states, and pass over the tile again to use them.
     6. Leave the partial states of the other reductions in global memory, for a sweep.
 
-`tile.cuh` says what a chunk is. In a pass, each value is an array of a thread's SIZE elements of the chunk.
+`tile.cuh` says what a strip is. In a pass, each value is an array of a thread's SIZE elements of the strip.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from contextlib import AbstractContextManager
 from fxfuse.ir.extent import ROW, SCALAR, TILE
 from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.value import Value, ancestry
-from fxfuse.kernels.codegen.frame import Frame
+from fxfuse.kernels.codegen.ledger import Ledger
 from fxfuse.kernels.codegen.source import COMPUTE_TYPES, ELEMENT_TYPES, Source
 from fxfuse.kernels.plan import TensorMap, View
 from fxfuse.kernels.schedule.budget import Budget, is_element, is_vector, shared_vectors, uses_patches
@@ -37,22 +37,22 @@ def _axis(vector: Value) -> str:
 
 
 class EpilogueWriter:
-    def __init__(self, frame: Frame, source: Source, schedule: Schedule, budget: Budget) -> None:
-        assert frame.stages.epilogue is not None
-        self.frame, self.source, self.schedule, self.budget = frame, source, schedule, budget
-        self.epilogue, self.name = frame.stages.epilogue, frame.name
+    def __init__(self, ledger: Ledger, source: Source, schedule: Schedule, budget: Budget) -> None:
+        assert ledger.stages.epilogue is not None
+        self.ledger, self.source, self.schedule, self.budget = ledger, source, schedule, budget
+        self.epilogue, self.name = ledger.stages.epilogue, ledger.name
         self.vectors = shared_vectors(self.epilogue)
         self.finish = self.epilogue.finish or Finish(None, (), frozenset(), ())
         accumulators = (*self.epilogue.reductions, *self.finish.reductions)
         self.reductions = {each: f"reduction{number}" for number, each in enumerate(accumulators)}
         self.scalars = [value for value in self.epilogue.values if value.extent == SCALAR]
         self.scratch: list[str] = []  # the members of struct Scratch
-        answered = [value for value, each in frame.stages.accumulators.items() if each in self.epilogue.partials]
+        answered = [value for value, each in ledger.stages.accumulators.items() if each in self.epilogue.partials]
         self.named = [*self.epilogue.values, *answered]  # what the kernel is named after
-        # These describe the pass over the chunks that is being written.
+        # These describe the pass over the strips that is being written.
         self.known: set[Value] = set()  # the values that already have a line in it
-        self.groups: dict[Accumulator, str] = {}  # the names of the states of reductions within a chunk
-        self.accumulated = frame.program.products  # the values that it finds in the accumulators
+        self.groups: dict[Accumulator, str] = {}  # the names of the states of reductions within a strip
+        self.accumulated = ledger.program.products  # the values that it finds in the accumulators
         self.streams = budget.streams
 
     def write(self) -> None:
@@ -69,7 +69,7 @@ class EpilogueWriter:
         if synchronized:
             line("tile.sync();")
         with self._pass(str(bool(self.reductions)).lower() + ", true" * bool(self.finish.kept)):
-            self._chunk()
+            self._strip()
         if self.finish.reductions:
             self._finish_rows()
         if synchronized:
@@ -78,9 +78,9 @@ class EpilogueWriter:
             line(f"{self.reductions[accumulator]}.finish();")
 
     def _pass(self, flags: str) -> AbstractContextManager[None]:
-        """Opens a pass over the chunks. `flags` are MASKED, which reductions need at the edges, and KEEPS."""
+        """Opens a pass over the strips. `flags` are MASKED, which reductions need at the edges, and KEEPS."""
         self.known = set(self.scalars)
-        return self.source.block(f"tile.each_chunk<{flags}>([&](auto chunk) INLINE", "});")
+        return self.source.braces(f"tile.each_strip<{flags}>([&](auto strip) INLINE", "});")
 
     def _finish_rows(self) -> None:
         """Part 5. What follows from the rows' states is computed and published as any other vector is."""
@@ -88,15 +88,15 @@ class EpilogueWriter:
         source.line(f"await_rows(tile, {', '.join(self.reductions[each] for each in finish.reductions)});")
         shared = [value for value in self.vectors if value in finish.values]
         stored = [value for value in finish.stores if value.extent == ROW]
-        with source.block("/* Each thread finishes a row. */"):
+        with source.braces("/* Each thread finishes a row. */"):
             for accumulator in finish.reductions:
                 source.line(f"const auto {self.reductions[accumulator]}_row = {self.reductions[accumulator]}.whole();")
-            needed = ancestry([*shared, *stored], {*self.scalars, *self.frame.stages.accumulators})
+            needed = ancestry([*shared, *stored], {*self.scalars, *self.ledger.stages.accumulators})
             self._define([value for value in needed if value.extent == ROW], "0")
             for value in shared:
                 self._share(value, "0")
             for value in stored:
-                tensor = source.tensor(f"{self.name(value)}_out", self.frame.destination(value))
+                tensor = source.tensor(f"{self.name(value)}_out", self.ledger.destination(value))
                 source.line(f"store_row(tile, {tensor}, {self.name(value)});")
         if elements := [value for value in finish.stores if value not in stored]:
             source.line("tile.sync();")
@@ -107,7 +107,7 @@ class EpilogueWriter:
                     self._store(value)
 
     def _input(self, value: Value) -> str:
-        view = self.frame.view(value)
+        view = self.ledger.view(value)
         return self.source.tensor(f"{self.name(value)}_in", view, value.extent == TILE and view.layout.vectorizable)
 
     def _request_inputs(self) -> None:
@@ -120,11 +120,11 @@ class EpilogueWriter:
                 arguments = _axis(value) + f", {value.extent.span}" * (value.extent.span > 1)
                 self.source.line(f"const auto {name}_fetched = fetch<{arguments}>(tile, {self._input(value)});")
             elif value in self.budget.streams:
-                tensor_map, number = self._patch_map(self.frame.view(value)), self.budget.streams.index(value)
+                tensor_map, number = self._patch_map(self.ledger.view(value)), self.budget.streams.index(value)
                 stream = f"Stream<G, {ELEMENT_TYPES[value.dtype]}, {number}, {tensor_map.rank}>"
                 parameter = self.source.tensor_map(f"{name}_map", tensor_map)
                 self.source.line(f"const {stream} {name}_stream(tile, {parameter});")
-            elif value.extent == TILE and self.frame.view(value).layout.vectorizable:
+            elif value.extent == TILE and self.ledger.view(value).layout.vectorizable:
                 self.source.line(f"prefetch(tile, {self._input(value)});")
 
     def _open_reductions(self) -> None:
@@ -134,9 +134,9 @@ class EpilogueWriter:
             self.source.line(f"{cuda_type} {name}(tile, scratch.{name});")
         for accumulator in self.epilogue.reductions:
             name = self.reductions[accumulator]
-            self.frame.reserve_partials(accumulator, self.schedule.slots(accumulator.axis))
+            self.ledger.reserve_partials(accumulator, self.schedule.slots(accumulator.axis))
             cuda_type = f"TileReduction<G, {accumulator.axis}, {accumulator.state}, {accumulator.source.span}>"
-            partials = self.frame.partials_parameter(self.source, accumulator)
+            partials = self.ledger.partials_parameter(self.source, accumulator)
             self.scratch.append(f"{cuda_type}::Shared {name}")
             self.source.line(f"{cuda_type} {name}(tile, {partials}, scratch.{name});")
 
@@ -146,10 +146,10 @@ class EpilogueWriter:
             if value.op == "input":
                 text = f"{self.name(value)}_fetched[{index}]"
             elif value.op in REDUCTIONS:
-                state = f"{self.reductions[self.frame.stages.accumulators[value]]}_row"
-                text = self.frame.as_read(value, f"{state}.{value.op}(problem.n)")
+                state = f"{self.reductions[self.ledger.stages.accumulators[value]]}_row"
+                text = self.ledger.as_read(value, f"{state}.{value.op}(problem.n)")
             else:
-                text = self.frame.computed(self.source, value, [*map(self.name, value.args)])
+                text = self.ledger.computed(self.source, value, [*map(self.name, value.args)])
             self.source.line(f"const {COMPUTE_TYPES[value.kind]} {self.name(value)} = {text};")
 
     def _publish(self, axis: str) -> None:
@@ -158,7 +158,7 @@ class EpilogueWriter:
         shared = [value for value in early if value in self.vectors]
         if not shared:
             return
-        with self.source.block(f"UNROLL for (int e = 0; e < Direction<G, {axis}>::PER_THREAD; ++e)"):
+        with self.source.braces(f"UNROLL for (int e = 0; e < Direction<G, {axis}>::PER_THREAD; ++e)"):
             self._define([value for value in ancestry(shared, self.scalars) if value in early], "e")
             for value in shared:
                 self._share(value, "e")
@@ -167,7 +167,7 @@ class EpilogueWriter:
         self.scratch.append(f"SharedVector<G, {_axis(vector)}, {COMPUTE_TYPES[vector.kind]}> {self.name(vector)}")
         self.source.line(f"scratch.{self.name(vector)}.publish({index}, {self.name(vector)});")
 
-    def _chunk(self) -> None:
+    def _strip(self) -> None:
         """Part 4. Registers are scarce, so a result leaves once it is known, and an input is read at its first use."""
         for value in self.epilogue.stores:
             self._compute([value])
@@ -176,30 +176,30 @@ class EpilogueWriter:
             self._pick(accumulator)
         for accumulator, name in self.reductions.items():
             self._compute(accumulator.operands)
-            self.source.line(f"{name}.add(chunk, {self.name(accumulator.operands[0])});")
+            self.source.line(f"{name}.add(strip, {self.name(accumulator.operands[0])});")
         if kept := self.finish.kept:
             self._compute([kept])
-            self.source.line(f"tile.keep(chunk, {self.name(kept)});")
+            self.source.line(f"tile.keep(strip, {self.name(kept)});")
 
     def _pick(self, accumulator: Accumulator) -> None:
         value, index = accumulator.operands
         self._compute([value])
-        self.frame.reserve_partials(accumulator, slots=1)
-        picked = self.frame.partials_parameter(self.source, accumulator)
-        arguments = f"tile, chunk, {picked}, scratch.{self.name(index)}, {self.name(value)}"
+        self.ledger.reserve_partials(accumulator, slots=1)
+        picked = self.ledger.partials_parameter(self.source, accumulator)
+        arguments = f"tile, strip, {picked}, scratch.{self.name(index)}, {self.name(value)}"
         self.source.line(f"pick<{accumulator.axis}, {value.extent.span}>({arguments});")
 
     def _compute(self, roots: Sequence[Value]) -> None:
-        """Writes these values for the chunk, with whatever they need that this pass has not yet computed."""
+        """Writes these values for the strip, with whatever they need that this pass has not yet computed."""
         leaves = {*self.known, *self.vectors, *self.accumulated}
         missing = [value for value in ancestry(roots, leaves) if value not in self.known]
         self.known.update(missing)
         loads = [value for value in missing if value.op == "input" and is_element(value)]
         for value in loads:
             if value in self.streams:
-                load = f"{self.name(value)}_stream.next(chunk)"
+                load = f"{self.name(value)}_stream.next(strip)"
             else:
-                load = f"load_direct<{self._access(value, self.frame.view(value))}>(tile, chunk, {self._input(value)})"
+                load = f"load_direct<{self._access(value, self.ledger.view(value))}>(tile, strip, {self._input(value)})"
             self.source.line(f"const auto {self.name(value)} = {load};")
         computed = [value for value in missing if value not in loads]
         self.source.declare_arrays(computed, self.name, "SIZE")
@@ -207,8 +207,8 @@ class EpilogueWriter:
         for reduces, run in itertools.groupby(computed, lambda value: value.op in REDUCTIONS and value not in leaves):
             values = list(run)
             for value in values if reduces else ():
-                self._reduce_groups(self.frame.stages.accumulators[value])
-            with self.source.block("UNROLL for (int e = 0; e < SIZE; ++e)"):
+                self._reduce_groups(self.ledger.stages.accumulators[value])
+            with self.source.braces("UNROLL for (int e = 0; e < SIZE; ++e)"):
                 for value in values:
                     self.source.line(f"{self.name(value)}[e] = {self._element(value)};")
 
@@ -220,22 +220,22 @@ class EpilogueWriter:
             self.source.line(f"reduce_groups<G, {spans}>({name}, {self.name(accumulator.operands[0])});")
 
     def _element(self, value: Value) -> str:
-        """The expression of element `e` of the chunk."""
+        """The expression of element `e` of the strip."""
         if value in self.vectors:
-            return f"scratch.{self.name(value)}.at(tile, chunk, e)"
+            return f"scratch.{self.name(value)}.at(tile, strip, e)"
         if value in self.accumulated:
-            return f"tile.product({self.accumulated.index(value)}, chunk, e)"
+            return f"tile.product({self.accumulated.index(value)}, strip, e)"
         if value.op in REDUCTIONS:
-            states = self.groups[self.frame.stages.accumulators[value]]
-            return self.frame.as_read(
+            states = self.groups[self.ledger.stages.accumulators[value]]
+            return self.ledger.as_read(
                 value, f"{states}[e].{value.op}({value.extent.span // value.args[0].extent.span})"
             )
-        return self.frame.computed(
+        return self.ledger.computed(
             self.source, value, [self.name(v) + "[e]" * (v.extent != SCALAR) for v in value.args]
         )
 
     def _patch_map(self, view: View) -> TensorMap:
-        return TensorMap(view, _PATCH_ROWS, box_bytes=view.layout.dtype.itemsize * self.schedule.tiling.chunk_columns)
+        return TensorMap(view, _PATCH_ROWS, box_bytes=view.layout.dtype.itemsize * self.schedule.tiling.strip_columns)
 
     def _access(self, value: Value, view: View) -> str:
         """COUNT and SPAN, of `direct.cuh`."""
@@ -243,7 +243,7 @@ class EpilogueWriter:
         return f"{2 if paired and not self.schedule.tiling.swapped else 1}, {value.extent.span}"
 
     def _store(self, value: Value) -> None:
-        name, view = self.name(value), self.frame.destination(value)
+        name, view = self.name(value), self.ledger.destination(value)
         patches = uses_patches(value, self.schedule.tiling)
         if patches and view.layout.vectorizable:
             to = self.source.tensor_map(f"{name}_out", self._patch_map(view))
@@ -252,4 +252,4 @@ class EpilogueWriter:
         store = (
             f"store_patch<{ELEMENT_TYPES[value.dtype]}>" if patches else f"store_direct<{self._access(value, view)}>"
         )
-        self.source.line(f"{store}(tile, chunk, {to}, {name});")
+        self.source.line(f"{store}(tile, strip, {to}, {name});")

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from fxfuse.ir.ops import STATES
 from fxfuse.kernels.codegen.epilogue import EpilogueWriter
-from fxfuse.kernels.codegen.frame import Frame
+from fxfuse.kernels.codegen.ledger import Ledger
 from fxfuse.kernels.codegen.pack import prepare
 from fxfuse.kernels.codegen.source import ELEMENT_TYPES, Source, kernel_name, size_check
 from fxfuse.kernels.plan import Launch, Struct, TensorMap, View, divisor
@@ -23,23 +23,23 @@ _EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what PTX's `createpo
 _CACHE_BYTES = 50 << 20  # of an H100's L2
 
 
-def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Launch]:
+def gemm_launches(ledger: Ledger, schedule: Schedule, budget: Budget) -> list[Launch]:
     """The kernels that pack operands, if any must be, then the matmul."""
-    tiling, matmul, products = schedule.tiling, schedule.matmul, frame.program.products
-    left = [frame.view(products[0].args[0])]
-    rights = [frame.view(product.args[1]).transposed for product in products]
+    tiling, matmul, products = schedule.tiling, schedule.matmul, ledger.program.products
+    left = [ledger.view(products[0].args[0])]
+    rights = [ledger.view(product.args[1]).transposed for product in products]
     a, b = sides(matmul, tiling)
     a_views, b_views = (rights, left) if tiling.swapped else (left, rights)
-    a_packs, a_matrices = prepare(a, a_views, frame.workspace)
-    b_packs, b_matrices = prepare(b, b_views, frame.workspace)
+    a_packs, a_matrices = prepare(a, a_views, ledger.workspace)
+    b_packs, b_matrices = prepare(b, b_views, ledger.workspace)
 
-    source = Source("portable.cuh" if tiling.portable else "gemm.cuh", frame.precise, "tile.sample")
-    source.parameter("problem", "Problem", _problem(schedule, [frame.view(value).layout for value in budget.streams]))
+    source = Source("portable.cuh" if tiling.portable else "gemm.cuh", ledger.precise, "tile.sample")
+    source.parameter("problem", "Problem", _problem(schedule, [ledger.view(value).layout for value in budget.streams]))
     a_side = _operand_parameters(source, "a", a, a_matrices, schedule)
     b_side = _operand_parameters(source, "b", b, b_matrices, schedule)
-    epilogue = EpilogueWriter(frame, source, schedule, budget)
+    epilogue = EpilogueWriter(ledger, source, schedule, budget)
     head = f"gemm<G, Scratch>(problem, {a_side}, {b_side}, [&](Tile<G>& tile, Scratch& scratch, auto multiply) INLINE"
-    with source.block(head, "});"):
+    with source.braces(head, "});"):
         epilogue.write()
     states = dict.fromkeys(each.state for each in epilogue.epilogue.accumulators)
     source.preamble += [
@@ -47,15 +47,15 @@ def gemm_launches(frame: Frame, schedule: Schedule, budget: Budget) -> list[Laun
         "struct Tiling {",
         f"  using Operand = {matmul.operand};",
         _constants(SLABS=tiling.slabs, WIDTH=tiling.width, PRODUCTS=tiling.products, MULTICAST=tiling.multicast),
-        _constants(SWAPPED=tiling.swapped, PINGPONG=tiling.pingpong, SPLIT_K=tiling.splits > 1),
-        _constants(ROW_CTAS=max(tiling.row_ctas, 1), CHUNK_J=tiling.chunk_j),
+        _constants(SWAPPED=tiling.swapped, PINGPONG=tiling.pingpong, DIVIDED_K=tiling.k_ctas > 1),
+        _constants(ROW_CTAS=max(tiling.row_ctas, 1), STRIP_J=tiling.strip_j),
         _constants(A_K_MAJOR=a.k_major, B_K_MAJOR=b.k_major),
         _constants(BATCHED=matmul.samples > 1, SIDE_BY_SIDE=schedule.side_by_side),
-        _constants(STAGES=budget.stages, STORE_PATCHES=budget.store_patches),
+        _constants(BAYS=budget.bays, STORE_PATCHES=budget.store_patches),
         _constants(STREAMS=len(budget.streams), STREAM_DEPTH=budget.stream_depth),
         "};",
         "using G = Geometry<Tiling>;",
-        "constexpr int SIZE = Tile<G>::CHUNK_SIZE;",
+        "constexpr int SIZE = Tile<G>::STRIP_SIZE;",
         "",
         "struct Scratch {",
         *(f"  {member};" for member in epilogue.scratch),
@@ -103,7 +103,7 @@ def _operand_parameters(source: Source, letter: str, side: Side, matrices: list[
     """Adds a parameter for each of a side's matrices, and returns the expression of their Side."""
     tiling, names = schedule.tiling, [f"{letter}{number}" for number in range(len(matrices))]
     # A CTA needs `length` positions of this side. The CTAs that multicast B each load a share of its rows for all.
-    length, sharers = (tiling.i * tiling.groups, 1) if letter == "a" else (tiling.j, tiling.multicast)
+    length, sharers = (tiling.i * tiling.warpgroups, 1) if letter == "a" else (tiling.j, tiling.multicast)
     for name, view in zip(names, matrices, strict=True):
         layout = view.layout
         if tiling.portable:

@@ -57,7 +57,7 @@ class Source:
         self._lines.append("  " * self._depth + text)
 
     @contextlib.contextmanager
-    def block(self, head: str, tail: str = "}") -> Iterator[None]:
+    def braces(self, head: str, tail: str = "}") -> Iterator[None]:
         self.line(head + " {")
         self._depth += 1
         yield
@@ -71,7 +71,7 @@ class Source:
                 self.line(f"{cuda_type} {', '.join(arrays)};")
 
     def launch(
-        self, name: str, blocks: int, threads: int, shared_bytes: int = 0, cluster: int = 1, alone: bool = False
+        self, name: str, ctas: int, threads: int, shared_bytes: int = 0, cluster: int = 1, alone: bool = False
     ) -> Launch:
         """A CTA that is `alone` on its multiprocessor may have all the registers. So may one with `shared_bytes`."""
         parameters = (f"    const __grid_constant__ {kind} {name}" for name, (kind, _) in self._parameters.items())
@@ -81,7 +81,7 @@ class Source:
         sizes = [size_check(kind, struct.calcsize(x.format)) for kind, x in structs.items() if len(x.fields) > 1]
         source = "\n".join([*self.preamble, *sizes, "", head, *self._lines, "}", ""])
         arguments = tuple(argument for _, argument in self._parameters.values())
-        return Launch(Kernel(name, source), arguments, blocks, threads, shared_bytes, cluster)
+        return Launch(Kernel(name, source), arguments, ctas, threads, shared_bytes, cluster)
 
 
 def size_check(cuda_type: str, size: int) -> str:

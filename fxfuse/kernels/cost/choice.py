@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from fxfuse.ir.extent import TILE, ProgramError
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value
-from fxfuse.kernels.cost.durations import Alignments, Sizes, gemm_us, sweep_us
+from fxfuse.kernels.cost.durations import Alignments, Dimensions, gemm_us, sweep_us
 from fxfuse.kernels.cost.rates import Rates, rates_of
 from fxfuse.kernels.plan import ceil_div, round_up
 from fxfuse.kernels.schedule.budget import Budget, budget, is_element
@@ -20,7 +20,7 @@ from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout, samples_of
 
 MAX_DIMENSION = 2**30 - 2**16  # positions are 32-bit, a split operand is twice as deep, and tiles overhang the edge
 MAX_ELEMENTS = 2**40  # so that tiles and CTAs can be numbered in 31 bits
-_PADDING = 128  # a small sample takes tiles and CTAs as if its sides were a multiple of this
+_PADDING = 128  # a small sample takes tiles and CTAs as if its M and N were a multiple of this
 MAX_VALUES = 512
 MAX_TENSORS = 24  # so that a kernel's arguments fit 4 KB
 
@@ -52,7 +52,7 @@ class Choice:
         return not (self.schedule.tiling.swapped or set(inputs) <= set(self.budget.streams))
 
     def sweeps_us(self, rates: Rates) -> float:
-        sizes = Sizes.of(self.schedule.matmul)
+        sizes = Dimensions.of(self.schedule.matmul)
         return sum(sweep_us(sweep, sizes, self.alignments, rates) for sweep in self.stages.sweeps)
 
 
@@ -99,17 +99,17 @@ def _in_place(alignments: Alignments, stages: Stages) -> Alignments:
 
 def _stages(program: Program, tiling: Tiling) -> Stages | None:
     if tiling.row_ctas:
-        return cut_whole_rows(program, tiling.chunk_columns)
-    return cut(program, tiling.chunk_columns, tiling.sweep_rows)
+        return cut_whole_rows(program, tiling.strip_columns)
+    return cut(program, tiling.strip_columns, tiling.sweep_rows)
 
 
 def _with_narrow(program: Program, tilings: Iterable[Tiling]) -> Iterator[Tiling]:
-    """Narrow chunks are worth costing where an epilogue reads tiles beside a large one of its own."""
+    """Narrow strips are worth costing where an epilogue reads tiles beside a large one of its own."""
     reads_tiles = any(value.op == "input" and is_element(value) for value in program.values)
     for tiling in tilings:
         yield tiling
-        if reads_tiles and tiling.has_patches and tiling.chunk_j == 64 and tiling.slabs * tiling.width >= 256:
-            yield replace(tiling, max_chunk=32)
+        if reads_tiles and tiling.has_patches and tiling.strip_j == 64 and tiling.slabs * tiling.width >= 256:
+            yield replace(tiling, max_strip=32)
 
 
 def _variants(program: Program, matmul: Matmul, tilings: Iterable[Tiling]) -> Iterator[Tiling]:
@@ -119,7 +119,7 @@ def _variants(program: Program, matmul: Matmul, tilings: Iterable[Tiling]) -> It
         row_ctas = ceil_div(matmul.shape[1], tiling.j)
         if row_ctas <= MAX_CLUSTER and tiling.cluster == 1 and not (tiling.swapped or tiling.portable):
             yield replace(tiling, row_ctas=row_ctas)
-        early, late = (cut(program, tiling.chunk_columns, flag) for flag in (False, True))
+        early, late = (cut(program, tiling.strip_columns, flag) for flag in (False, True))
         if early.epilogue != late.epilogue and _tiles_read(early) == _tiles_read(late):
             yield replace(tiling, sweep_rows=True)
 

@@ -33,7 +33,7 @@ def instructions(values: Iterable[Value]) -> float:
     return sum(_COSTS.get(value.op, 0) for value in values)
 
 
-class Sizes(NamedTuple):
+class Dimensions(NamedTuple):
     m: int
     n: int
     samples: int = 1
@@ -45,8 +45,8 @@ class Sizes(NamedTuple):
         return sum(self.elements(value) * value.dtype.itemsize for value in values) / 1e6
 
     @staticmethod
-    def of(matmul: Matmul) -> Sizes:
-        return Sizes(*matmul.shape[:2], matmul.samples)
+    def of(matmul: Matmul) -> Dimensions:
+        return Dimensions(*matmul.shape[:2], matmul.samples)
 
 
 def slowest(*times: float) -> float:
@@ -65,9 +65,9 @@ def _straddling(alignment: int) -> float:
 
 def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: Alignments, rates: Rates) -> float:
     tiling, matmul = schedule.tiling, schedule.matmul
-    sizes = Sizes.of(matmul)
-    area = tiling.groups * tiling.slabs * 64 * tiling.width / _FULL_TILE
-    loop = ceil_div(matmul.blocks, tiling.splits) * _stage_us(schedule, budget, area, rates)
+    sizes = Dimensions.of(matmul)
+    area = tiling.warpgroups * tiling.slabs * 64 * tiling.width / _FULL_TILE
+    loop = ceil_div(matmul.blocks, tiling.k_ctas) * _block_us(schedule, budget, area, rates)
     finish = _finish_us(schedule, epilogue, budget, alignments, area, rates)
 
     def traffic(values: Iterable[Value], penalty: float) -> float:
@@ -92,7 +92,7 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
     else:
         # All CTAs reach their epilogues together, and then wait for memory together.
         busy = waves * loop + slowest(waves * finish, rates.burst * written) + rates.wait * read
-    if tiling.multicast == 1 and not tiling.swapped and tiling.groups * tiling.slabs > 1:
+    if tiling.multicast == 1 and not tiling.swapped and tiling.warpgroups * tiling.slabs > 1:
         # Wave by wave, CTAs that read the same operands fall out of step, and find less of them in L2.
         busy = busy + rates.drift * min((waves - 1) / _DRIFTING_WAVES, 1) * waves * loop * 256 / tiling.width
     memory = _memory_us(schedule, read + written + states / 1e6, rates)
@@ -102,7 +102,7 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
     apart = slowest(busy * (1 - 1 / waves), memory * (1 - last)) + slowest(busy / waves, memory * last)
     running = rates.tail * apart + (1 - rates.tail) * slowest(busy, memory) + rates.clash * _least(busy, memory)
     packing = sum(rates.pack * sum(s.packed) + rates.copy * s.packing_bytes / 1e6 for s in sides(matmul, tiling))
-    gathering = rates.gather * (tiling.splits > 1) + rates.partial * tiling.gathered_bytes / 1e3
+    gathering = rates.gather * (tiling.k_ctas > 1) + rates.partial * tiling.gathered_bytes / 1e3
     # The sweep's threads merge a column's partial states a few at a time, and there is one for each row of tiles.
     gathering = gathering + sum(
         rates.slot * schedule.slots("ROWS") for each in epilogue.reductions if each.axis == "ROWS"
@@ -117,17 +117,17 @@ def _memory_us(schedule: Schedule, epilogue_megabytes: float, rates: Rates) -> f
     time = rates.memory * (operands + epilogue_megabytes) + rates.evict * _least(
         operands + epilogue_megabytes, CACHE_MEGABYTES
     )
-    if schedule.tiling.swapped and schedule.tiling.splits > 1:
+    if schedule.tiling.swapped and schedule.tiling.k_ctas > 1:
         time = time * rates.scatter
     if schedule.grid[0] == 1 and (schedule.matmul.samples == 1 or schedule.matmul.rights[0].batched):
         return time
-    return time * (rates.reread if schedule.tiling.splits > 1 else 1) + rates.sharing * min(weights, CACHE_MEGABYTES)
+    return time * (rates.reread if schedule.tiling.k_ctas > 1 else 1) + rates.sharing * min(weights, CACHE_MEGABYTES)
 
 
-def _stage_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> float:
+def _block_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> float:
     """One block of K: the slowest of the tensor cores, L2, the CTA's own loads, and their latency."""
     tiling, split = schedule.tiling, schedule.matmul.split
-    slabs, b_rows = tiling.groups * tiling.slabs, tiling.width * (2 if split else 1)
+    slabs, b_rows = tiling.warpgroups * tiling.slabs, tiling.width * (2 if split else 1)
     a, b = sides(schedule.matmul, tiling)
     multiply = rates.multiply * area * (rates.split if split else 1) + rates.turn * split
     multiply = multiply + rates.read * slabs * (64 + b_rows) * ROW_BYTES / 1e3
@@ -141,8 +141,8 @@ def _stage_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> 
     )
     requested = (slabs * 64 * a_cost + b_rows * b_cost / tiling.multicast) * ROW_BYTES / 1e3
     cache = rates.cache * schedule.clusters * tiling.cluster * requested / 1e3
-    load = rates.load * tiling.stage_bytes(split) / 1e3
-    return slowest(multiply, cache, load, rates.latency / (budget.stages - 1))
+    load = rates.load * tiling.bay_bytes(split) / 1e3
+    return slowest(multiply, cache, load, rates.latency / (budget.bays - 1))
 
 
 def _finish_us(
@@ -154,10 +154,10 @@ def _finish_us(
     overflow = _least(code_kib - _least(code_kib, _INSTRUCTION_CACHE_KIB), 32)
     time = rates.instruction * work * area / tiling.products * (1 + rates.fetch / 10 * overflow)
     held = len(budget.streams) + 2 * bool(epilogue.kept)
-    if held * tiling.chunk_j > 64 and tiling.slabs * tiling.width > 256:  # that leaves an epilogue 48 registers
+    if held * tiling.strip_j > 64 and tiling.slabs * tiling.width > 256:  # that leaves an epilogue 48 registers
         time = time * rates.spill
     loaded = [v for v in epilogue.values if v.op == "input" and is_element(v) and v not in budget.streams]
-    time = time + rates.miss * bool(loaded) * tiling.slabs * tiling.j / tiling.chunk_j
+    time = time + rates.miss * bool(loaded) * tiling.slabs * tiling.j / tiling.strip_j
     return time + rates.exchange * (tiling.row_ctas > 1) + rates.merge * len(epilogue.accumulators)
 
 
@@ -173,7 +173,7 @@ def _epilogue_work(
     for value in (*filter(is_element, epilogue.all_stores), *(value for value in elements if value.op == "input")):
         unaligned, size = alignments.get(value, LINE_BYTES) < VECTOR_BYTES, max(4, value.dtype.itemsize)
         if value in budget.streams or (value.op != "input" and uses_patches(value, tiling)):
-            work = work + rates.patch / tiling.chunk_j + rates.rowwise * unaligned
+            work = work + rates.patch / tiling.strip_j + rates.rowwise * unaligned
         elif value.op == "input":
             work = work + rates.fetched * size * (1 + rates.single_load * unaligned) / value.extent.span**0.5
         else:
@@ -181,7 +181,7 @@ def _epilogue_work(
     return work
 
 
-def sweep_us(sweep: Sweep, sizes: Sizes, alignments: Alignments, rates: Rates) -> float:
+def sweep_us(sweep: Sweep, sizes: Dimensions, alignments: Alignments, rates: Rates) -> float:
     work, longest = 0.0, 0
     for value in (value for value in sweep.values if value not in sweep.merges):
         elements = sizes.elements(value.args[0] if value in sweep.reductions else value)

@@ -13,7 +13,7 @@ from fxfuse.ir.extent import TILE
 from fxfuse.ir.program import Program
 from fxfuse.ir.unfused import unfuse
 from fxfuse.kernels.cost.choice import alignments_of, check_limits, choose
-from fxfuse.kernels.cost.durations import Sizes, sweep_us
+from fxfuse.kernels.cost.durations import Dimensions, sweep_us
 from fxfuse.kernels.cost.rates import Rates, rates_of, speeds_of
 from fxfuse.kernels.cost.rival import TRITON_LAUNCH, copy_us, cublas_us, triton_us
 from fxfuse.kernels.schedule.lowering import lower, with_sums
@@ -50,7 +50,7 @@ def estimate(
     check_limits(program, layouts, sizes)
     if is_empty(layouts, sizes):
         return Estimate(0, 0, pays=False)
-    size, rates = Sizes(sizes[0], sizes[1], samples_of(layouts)), rates_of(gpu)
+    size, rates = Dimensions(sizes[0], sizes[1], samples_of(layouts)), rates_of(gpu)
     demanded = sum(copy_us(layouts[position], 2, rates) for position in baseline.demanded)
     kernels, sweeps, margin = _our_us(program, layouts, size, gpu)
     ours = demanded + kernels
@@ -80,7 +80,7 @@ def _operands(program: Program, layouts: Sequence[Layout]) -> list[tuple[Layout,
     return [(layouts[left.position], layouts[right.position]) for left, right in pairs]
 
 
-def _our_us(program: Program, layouts: Sequence[Layout], size: Sizes, gpu: Gpu) -> tuple[float, float, float]:
+def _our_us(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: Gpu) -> tuple[float, float, float]:
     """In all; for the sweeps that follow a matmul; and the share by which the first may be too low."""
     (lowered, sums), rates = lower(program, len(layouts)), rates_of(gpu)
     read = sum(layouts[operand.position].bytes for value in sums for operand in value.args[:2])
@@ -91,12 +91,12 @@ def _our_us(program: Program, layouts: Sequence[Layout], size: Sizes, gpu: Gpu) 
     choice = choose(*with_sums(program, layouts, size), gpu)
     margin += _STRADDLING_MARGIN * choice.straddles + _DIRECT_MARGIN * choice.loads_directly
     if size.samples > 1:
-        rows, columns = choice.schedule.tiling.group_shape
+        rows, columns = choice.schedule.tiling.warpgroup_shape
         margin += _BATCHED_MARGIN + _RAGGED_MARGIN * bool(size.m % rows or size.n % columns)
     return time + choice.microseconds(), choice.sweeps_us(rates), margin
 
 
-def _unfused_us(program: Program, layouts: Sequence[Layout], size: Sizes, gpu: Gpu, baseline: Baseline) -> float:
+def _unfused_us(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: Gpu, baseline: Baseline) -> float:
     """With cuBLAS for the products and sweeps for the rest. Infinite where that is not a way to run the Program."""
     parts, operands = unfuse(program, len(layouts)) if program.optional else None, _operands(program, layouts)
     aligned = all(each.vectorizable or each.transposed.vectorizable for pair in operands for each in pair)
@@ -108,7 +108,7 @@ def _unfused_us(program: Program, layouts: Sequence[Layout], size: Sizes, gpu: G
     return products + (_sweeps_us(parts.rest, [*layouts, *stored], size, rates_of(gpu)) if parts.rest else 0)
 
 
-def _sweeps_us(program: Program, layouts: Sequence[Layout], size: Sizes, rates: Rates) -> float:
+def _sweeps_us(program: Program, layouts: Sequence[Layout], size: Dimensions, rates: Rates) -> float:
     """For a Program with no matmul."""
     alignments = alignments_of(program, layouts, size)
     return sum(sweep_us(sweep, size, alignments, rates) for sweep in cut(program, 1).sweeps)

@@ -26,8 +26,8 @@ class Rates:
     evict: float = 0.0904  # more for each of the first MBs, which push written lines out of L2
     sharing: float = 0.0867  # more for each of the first MBs of weights, where several clusters read each one
     across: float = 0.279  # the share of the left operand that is read again, where several tiles lie side by side
-    reread: float = 1.11  # times the memory's time, if K is split and several clusters read each weight
-    scatter: float = 1.03  # times the memory's time, if K is split in a swapped tile
+    reread: float = 1.11  # times the memory's time, if K is divided and several clusters read each weight
+    scatter: float = 1.03  # times the memory's time, if K is divided in a swapped tile
     overread: float = 0.747  # the share by which a tile's row costs more to read, if it lies across two lines of L2
     overwrite: float = 0.176  # the same, to write
     ragged: float = 0.962  # the share by which a tile costs more to write, if its rows are not even 16-byte aligned
@@ -35,7 +35,7 @@ class Rates:
     clash: float = 0.153  # the share of the shorter of arithmetic and memory that the longer does not hide
     tail: float = 0.444  # from 0 to 1, how far the last wave of tiles runs on its own
 
-    # One stage of the main loop
+    # One block of K in the main loop
     multiply: float = 0.266  # for a 128 x 256 tile
     read: float = 0.00394  # more, for a KB that the tensor cores read from shared memory
     split: float = 1.4  # times `multiply`, for split float32
@@ -46,7 +46,7 @@ class Rates:
     straddle: float = 0.959  # the share by which a row of a box costs L2 more, if it lies across two lines
     sector: float = 0.3  # more still, if half the rows start in the middle of a sector
     load: float = 0.00926  # for a KB into one multiprocessor
-    latency: float = 0.901  # of a stage's loads
+    latency: float = 0.901  # of a block's loads
     drift: float = 0.0414  # the share by which CTAs that do not multicast slow a long kernel's main loop
 
     # The epilogue
@@ -58,14 +58,14 @@ class Rates:
     fetch: float = 0.0572  # its slowdown for each 10 KiB of code past the instruction cache
     burst: float = 0.151  # for a MB that it stores while no main loop runs
     wait: float = 0.221  # the same, for a MB that it loads
-    miss: float = 0.278  # for each chunk that waits for direct loads
+    miss: float = 0.278  # for each strip that waits for direct loads
     merge: float = 0.0775  # for each reduction of a tile
     exchange: float = 0.528  # for the CTAs that share a tile's rows to hear from each other
-    gather: float = 0.605  # for those that split K
+    gather: float = 0.605  # for those that divide K
     partial: float = 0.027  # more, for each KB of accumulators that a warpgroup then receives
 
     # What an epilogue's other work is worth in instructions, for each element
-    patch: float = 138.0  # over the columns of a chunk, to go through a patch
+    patch: float = 138.0  # over the columns of a strip, to go through a patch
     rowwise: float = 4.73  # more, if TMA cannot store the patch
     fetched: float = 1.1  # for each byte that is loaded directly
     direct: float = 0.552  # for each byte that is stored directly

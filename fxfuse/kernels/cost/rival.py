@@ -9,7 +9,7 @@ from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value, dot, rounded, tensor
 from fxfuse.kernels.cost.choice import choose
-from fxfuse.kernels.cost.durations import Sizes, instructions, slowest
+from fxfuse.kernels.cost.durations import Dimensions, instructions, slowest
 from fxfuse.kernels.cost.rates import Rates, rates_of, speeds_of
 from fxfuse.kernels.plan import round_up
 from fxfuse.kernels.schedule.budget import is_element
@@ -58,7 +58,7 @@ def cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu, aligned: bo
     return rates.launch + (time - rates.launch) * slowdown
 
 
-def triton_us(program: Program, product_megabytes: float, sizes: Sizes, rates: Rates) -> float:
+def triton_us(program: Program, product_megabytes: float, sizes: Dimensions, rates: Rates) -> float:
     """Inductor reads the products back once for each direction in which it reduces them, and once to apply those."""
     if is_bare(program):
         return 0.0

@@ -1,4 +1,4 @@
-// Moves a chunk between registers and global memory directly. This serves any element type, strides and orientation.
+// Moves a strip between registers and global memory directly. This serves any element type, strides and orientation.
 // COUNT is 2 where neighbours can move together: the tile is not swapped, the tensor is aligned and N is even.
 #pragma once
 #include "tile.cuh"
@@ -13,23 +13,23 @@ template <class T, int COUNT, int SIZE> struct Loaded {
 
 // Positions past the edge read the edge. SPAN columns share an element of the tensor.
 template <int COUNT, int SPAN, class G, class T, bool ALIGNED>
-DEVICE auto load_direct(const Tile<G>& tile, Chunk chunk, const Tensor<T, ALIGNED>& tensor) {
-  Loaded<T, COUNT, Tile<G>::CHUNK_SIZE> loaded;
-  UNROLL for (int e = 0; e < Tile<G>::CHUNK_SIZE; e += COUNT) {
-    const int row = min(tile.template position<ROWS>(chunk, e), tile.problem.m - 1);
-    const u32 column = min(tile.template position<COLUMNS>(chunk, e), tile.problem.n - COUNT);
+DEVICE auto load_direct(const Tile<G>& tile, Strip strip, const Tensor<T, ALIGNED>& tensor) {
+  Loaded<T, COUNT, Tile<G>::STRIP_SIZE> loaded;
+  UNROLL for (int e = 0; e < Tile<G>::STRIP_SIZE; e += COUNT) {
+    const int row = min(tile.template position<ROWS>(strip, e), tile.problem.m - 1);
+    const u32 column = min(tile.template position<COLUMNS>(strip, e), tile.problem.n - COUNT);
     loaded.packets[e / COUNT] = tensor.template packet<COUNT>(row, column / SPAN);
   }
   return loaded;
 }
 
 template <int COUNT, int SPAN, class G, class T, bool ALIGNED, class Wide, int SIZE>
-DEVICE void store_direct(const Tile<G>& tile, Chunk chunk, const Tensor<T, ALIGNED>& tensor,
+DEVICE void store_direct(const Tile<G>& tile, Strip strip, const Tensor<T, ALIGNED>& tensor,
                          const Wide (&values)[SIZE]) {
   using Down = Direction<G, ROWS>;
   using Across = Direction<G, COLUMNS>;
   if (Across::lane_offset() % SPAN) return;
-  const int row = tile.template position<ROWS>(chunk, 0), column = tile.template position<COLUMNS>(chunk, 0);
+  const int row = tile.template position<ROWS>(strip, 0), column = tile.template position<COLUMNS>(strip, 0);
   const int rows = tile.problem.m - row, columns = tile.problem.n - column;
   T* const first = tensor.data + row * tensor.row_stride + u32(column) / SPAN;
   UNROLL for (int e = 0; e < SIZE; e += COUNT) {
@@ -45,8 +45,8 @@ DEVICE void store_direct(const Tile<G>& tile, Chunk chunk, const Tensor<T, ALIGN
 template <class G, class T> DEVICE void prefetch(const Tile<G>& tile, const Tensor<T, true>& tensor) {
   constexpr int HEIGHT = Direction<G, ROWS>::LENGTH, LINE = 128 / sizeof(T);
   constexpr int LINES = (Direction<G, COLUMNS>::LENGTH + LINE - 1) / LINE;
-  UNROLL for (int first = 0; first < HEIGHT * LINES; first += GROUP_THREADS) {
-    const u32 line = first + threadIdx.x % GROUP_THREADS;
+  UNROLL for (int first = 0; first < HEIGHT * LINES; first += WARPGROUP_THREADS) {
+    const u32 line = first + threadIdx.x % WARPGROUP_THREADS;
     const int row = tile.template origin<ROWS>() + line / LINES;
     const int column = tile.template origin<COLUMNS>() + line % LINES * LINE;
     if (line < HEIGHT * LINES && row < tile.problem.m && column < tile.problem.n) {

@@ -25,7 +25,7 @@ DEVICE void fold_rows(const Tensor<T, ALIGNED>& matrix, const Weights& weights, 
                       int columns, int parts) {
   constexpr int LANES = VECTOR == 1 ? 32 : 8;  // side by side along a row
   constexpr int WIDTH = LANES * VECTOR, HEIGHT = FOLD_THREADS / LANES, WARPS = FOLD_THREADS / 32, IN_FLIGHT = 16;
-  __shared__ float staged[WARPS][WIDTH];
+  __shared__ float by_warp[WARPS][WIDTH];
   const u32 across = (columns + WIDTH - 1) / WIDTH;
   const int part = blockIdx.x / across, left = blockIdx.x % across * WIDTH;
   const int lane = threadIdx.x % LANES, member = threadIdx.x / LANES, column = left + lane * VECTOR;
@@ -48,12 +48,12 @@ DEVICE void fold_rows(const Tensor<T, ALIGNED>& matrix, const Weights& weights, 
   }
   UNROLL for (int e = 0; e < VECTOR; ++e) {
     UNROLL for (int distance = LANES; distance < 32; distance *= 2) totals[e] += exchange(totals[e], distance);
-    if (threadIdx.x % 32 < LANES) staged[threadIdx.x / 32][lane * VECTOR + e] = totals[e];
+    if (threadIdx.x % 32 < LANES) by_warp[threadIdx.x / 32][lane * VECTOR + e] = totals[e];
   }
   __syncthreads();
   if (threadIdx.x < WIDTH && left + threadIdx.x < columns) {
     float run[WARPS];
-    UNROLL for (int warp = 0; warp < WARPS; ++warp) run[warp] = staged[warp][threadIdx.x];
+    UNROLL for (int warp = 0; warp < WARPS; ++warp) run[warp] = by_warp[warp][threadIdx.x];
     sums.at(part, left + threadIdx.x) = total<WARPS>(run);
   }
 }

@@ -1,4 +1,4 @@
-// A warp's operands in registers, read from a stage, and the warp-level matrix instruction of sm_80 and later.
+// A warp's operands in registers, read from a bay, and the warp-level matrix instruction of sm_80 and later.
 //
 // A step is 32 bytes of K. A has four registers for 16 positions; register r holds position lane / 4 + 8 (r % 2), in
 // half r / 2 of the step. B has two for 8 positions, one for each half.
@@ -8,7 +8,7 @@
 
 namespace fxfuse {
 
-constexpr int STEPS = 4;  // in one stage
+constexpr int STEPS = 4;  // in one bay
 
 template <int BYTES, bool K_MAJOR> DEVICE void load_a(u32 (&r)[4], u32 slab, int step) {
   const int lane = threadIdx.x % 32, first = threadIdx.x / 32 % 4 * 16;

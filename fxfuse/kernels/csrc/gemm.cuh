@@ -9,38 +9,38 @@
 
 namespace fxfuse {
 
-constexpr int GEMM_THREADS = 3 * GROUP_THREADS;
+constexpr int GEMM_THREADS = 3 * WARPGROUP_THREADS;
 
 // Beside the ring's: one for each patch of a stream, and two for what the cluster sends each warpgroup.
 template <class G> constexpr int EPILOGUE_BARRIERS = 8 * STREAM_PATCHES<G> + 4;
 
 template <class G, class Scratch> struct SharedMemory {
-  char stages[G::STAGES * G::STAGE_BYTES + 8 * WARP_PATCH_BYTES<G>];  // then the patches; both need 1024-byte alignment
+  char bays[G::BAYS * G::BAY_BYTES + 8 * WARP_PATCH_BYTES<G>];  // then the patches; both need 1024-byte alignment
   Scratch scratch[2];
   alignas(16) char barriers[Ring<G>::BARRIER_BYTES + 8 * EPILOGUE_BARRIERS<G>];
 };
 
-// Where K is split, warpgroup g finishes its part of the tile in the CTA of rank g; returns whether this is that one.
-// The other CTAs send their accumulators into its stages, now drained, and it adds them in order of rank.
+// Where K is divided, warpgroup g finishes its part of the tile in the CTA of rank g; returns whether this is that one.
+// The other CTAs send their accumulators into its bays, now drained, and it adds them in order of rank.
 template <class G>
-DEVICE bool gather_splits(typename G::Accumulators& acc, const char* stages, u32 barrier, int group) {
-  constexpr int QUADS = G::SLABS * G::WIDTH / 8, PART = QUADS * GROUP_THREADS;
-  const float4* const inbox = reinterpret_cast<const float4*>(stages) + threadIdx.x % GROUP_THREADS;
+DEVICE bool gather_sums(typename G::Accumulators& acc, const char* bays, u32 barrier, int warpgroup) {
+  constexpr int QUADS = G::SLABS * G::WIDTH / 8, PART = QUADS * WARPGROUP_THREADS;
+  const float4* const inbox = reinterpret_cast<const float4*>(bays) + threadIdx.x % WARPGROUP_THREADS;
   const auto quad = [&](int q) { return acc[q / (G::WIDTH / 8)] + q % (G::WIDTH / 8) * 4; };
   const int rank = cluster_rank(), senders = cluster_size() - 1;
   cluster_meet();
-  if (rank != group) {
-    const u32 to = shared_address(inbox + (rank - (rank > group)) * PART);
+  if (rank != warpgroup) {
+    const u32 to = shared_address(inbox + (rank - (rank > warpgroup)) * PART);
     UNROLL for (int q = 0; q < QUADS; ++q) {
-      send_four_to(group, to + q * GROUP_THREADS * sizeof(float4), quad(q), barrier);
+      send_four_to(warpgroup, to + q * WARPGROUP_THREADS * sizeof(float4), quad(q), barrier);
     }
     return false;
   }
-  if (threadIdx.x % GROUP_THREADS == 0) mbarrier_expect(barrier, senders * PART * sizeof(float4));
+  if (threadIdx.x % WARPGROUP_THREADS == 0) mbarrier_expect(barrier, senders * PART * sizeof(float4));
   mbarrier_wait_for_cluster(barrier, 0);
   ROLLED for (int sender = 0; sender < senders; ++sender) {
     UNROLL for (int q = 0; q < QUADS; ++q) {
-      const float4 v = inbox[sender * PART + q * GROUP_THREADS];
+      const float4 v = inbox[sender * PART + q * WARPGROUP_THREADS];
       quad(q)[0] += v.x, quad(q)[1] += v.y, quad(q)[2] += v.z, quad(q)[3] += v.w;
     }
   }
@@ -52,47 +52,49 @@ template <class G, class Scratch, class A, class B, class Epilogue>
 DEVICE void gemm(const Problem& problem, const A& a, const B& b, Epilogue epilogue) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<SharedMemory<G, Scratch>*>(memory);
-  Ring<G> ring{shared_address(shared.stages), shared_address(shared.barriers)};
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;  // the shuffle shows that it is uniform
+  Ring<G> ring{shared_address(shared.bays), shared_address(shared.barriers)};
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;  // the shuffle shows that it is uniform
 
-  const Scheduler<G> scheduler(problem, G::SPLIT_K ? cluster_size() : 1, G::SPLIT_K ? cluster_rank() : 0);
+  const Scheduler<G> scheduler(problem, G::DIVIDED_K ? cluster_size() : 1, G::DIVIDED_K ? cluster_rank() : 0);
 
   const u32 barriers = ring.barriers + Ring<G>::BARRIER_BYTES;
   if (threadIdx.x < EPILOGUE_BARRIERS<G>) mbarrier_init(barriers + 8 * threadIdx.x, 1), publish_mbarriers();
   if (threadIdx.x == 0) ring.initialize();
-  if (threadIdx.x == 2 * GROUP_THREADS) tma_prefetch(a.first), tma_prefetch(b.first);
+  if (threadIdx.x == 2 * WARPGROUP_THREADS) tma_prefetch(a.first), tma_prefetch(b.first);
   __syncthreads();
   if constexpr (G::MULTICAST * G::ROW_CTAS > 1) cluster_meet();
   follow_previous_kernel();
 
-  if (group == 2) {
+  if (warpgroup == 2) {
     release_registers<24>();
-    if (threadIdx.x == 2 * GROUP_THREADS) {
+    if (threadIdx.x == 2 * WARPGROUP_THREADS) {
       scheduler.each_tile([&](const Work& work) INLINE {
         load_tile(ring, a, b, problem.policies, work, scheduler.rank);
       });
       // A neighbour may still arrive on this CTA's barriers, which must outlive that.
-      for (int s = 0; G::MULTICAST > 1 && s < G::STAGES; ++s, ring.advance()) ring.await_empty();
+      for (int s = 0; G::MULTICAST > 1 && s < G::BAYS; ++s, ring.advance()) ring.await_empty();
     }
-    if constexpr (G::SPLIT_K) __syncwarp(), cluster_meet();  // that of gather_splits
+    if constexpr (G::DIVIDED_K) __syncwarp(), cluster_meet();  // that of gather_sums
   } else {
     claim_registers<240>();
-    Own own{ring.stages + G::STAGES * G::STAGE_BYTES + warp * WARP_PATCH_BYTES<G>,
-            barriers + 8 * (4 + warp * STREAM_PATCHES<G>), barriers + 16 * group};
+    Own own{ring.bays + G::BAYS * G::BAY_BYTES + warp * WARP_PATCH_BYTES<G>,
+            barriers + 8 * (4 + warp * STREAM_PATCHES<G>), barriers + 16 * warpgroup};
     // In ping-pong the warpgroups take turns at the tensor cores, so one's epilogue hides under the other's products.
-    scheduler.each_part(group, [&](const Work& work, u32 turn) INLINE {
+    scheduler.each_part(warpgroup, [&](const Work& work, u32 turn) INLINE {
       Tile<G> tile(problem, work, warp, own);
       const auto pass_turn = [&] {
-        if (G::PINGPONG && scheduler.has_turn_after(turn)) barrier_arrive<2 * GROUP_THREADS>(TURN_BARRIER + 1 - group);
+        if (G::PINGPONG && scheduler.has_turn_after(turn)) {
+          barrier_arrive<2 * WARPGROUP_THREADS>(TURN_BARRIER + 1 - warpgroup);
+        }
       };
-      epilogue(tile, shared.scratch[group], [&] {
+      epilogue(tile, shared.scratch[warpgroup], [&] {
         if constexpr (G::PINGPONG) {
           ring.seek(turn * work.blocks());
-          if (turn > 0) barrier_sync<2 * GROUP_THREADS>(TURN_BARRIER + group);
+          if (turn > 0) barrier_sync<2 * WARPGROUP_THREADS>(TURN_BARRIER + warpgroup);
         }
-        if constexpr (G::SPLIT) multiply_split(tile.acc, ring, group, work.blocks(), pass_turn);
-        else multiply_shared(tile.acc, ring, group, work.blocks(), pass_turn);
-        if constexpr (G::SPLIT_K) return gather_splits<G>(tile.acc, shared.stages, own.cluster_barriers, group);
+        if constexpr (G::SPLIT) multiply_split(tile.acc, ring, warpgroup, work.blocks(), pass_turn);
+        else multiply_shared(tile.acc, ring, warpgroup, work.blocks(), pass_turn);
+        if constexpr (G::DIVIDED_K) return gather_sums<G>(tile.acc, shared.bays, own.cluster_barriers, warpgroup);
         else return true;
       });
       ++own.tiles;

@@ -13,33 +13,33 @@ struct split_f32 { u32 bits; };
 
 // A Tiling is generated, with these members:
 //     Operand                 bf16, f16, tf32 or split_f32
-//     SLABS, WIDTH            a warpgroup accumulates SLABS blocks of 64 x WIDTH
+//     SLABS, WIDTH            a warpgroup accumulates SLABS slabs of 64 x WIDTH
 //     PRODUCTS                1, or 2 that share the left operand and halve the tile's columns
 //     SWAPPED                 see above
 //     PINGPONG                whether the two warpgroups take alternate tiles, or halves of one
 //     MULTICAST               CTAs that are neighbours along I and share their loads of B
-//     SPLIT_K                 whether the CTAs of a cluster share one tile, and divide K
+//     DIVIDED_K               whether the CTAs of a cluster share one tile, and divide K
 //     ROW_CTAS                CTAs that are neighbours along J and together hold whole rows; see rows.cuh
 //     A_K_MAJOR, B_K_MAJOR    whether an operand is contiguous along K
 //     BATCHED, SIDE_BY_SIDE   whether there are several samples, and how they are walked; see scheduler.cuh
-//     STAGES                  blocks of K in flight
-//     CHUNK_J                 16, 32 or 64; see tile.cuh
+//     BAYS                    blocks of K in flight
+//     STRIP_J                 16, 32 or 64; see tile.cuh
 //     STORE_PATCHES, STREAMS, STREAM_DEPTH    see patches.cuh
 template <class Tiling> struct Geometry : Tiling {
   using T = Tiling;
   static constexpr bool SPLIT = same<typename T::Operand, split_f32>;
   static constexpr int BLOCK_K = 128 / sizeof(typename T::Operand);
   static constexpr int A_PRODUCTS = T::SWAPPED ? T::PRODUCTS : 1, B_PRODUCTS = T::PRODUCTS / A_PRODUCTS;
-  static constexpr int GROUPS = T::PINGPONG ? 1 : 2;  // warpgroups on one tile
+  static constexpr int WARPGROUPS = T::PINGPONG ? 1 : 2;  // warpgroups on one tile
   static constexpr int I = 64 * T::SLABS / A_PRODUCTS, J = T::WIDTH / B_PRODUCTS;  // what one warpgroup finishes
-  static constexpr int CTA_I = GROUPS * I, CLUSTER_I = T::MULTICAST * CTA_I;
-  static constexpr int A_BYTES = GROUPS * T::SLABS * 64 * 128, B_BYTES = T::WIDTH * 128;
-  static constexpr int STAGE_BYTES = A_BYTES + B_BYTES * (SPLIT ? 2 : 1);
+  static constexpr int CTA_I = WARPGROUPS * I, CLUSTER_I = T::MULTICAST * CTA_I;
+  static constexpr int A_BYTES = WARPGROUPS * T::SLABS * 64 * 128, B_BYTES = T::WIDTH * 128;
+  static constexpr int BAY_BYTES = A_BYTES + B_BYTES * (SPLIT ? 2 : 1);
 
   using Accumulators = float[T::SLABS][T::WIDTH / 2];
 
-  // Where A's slabs lie in a stage: the first of a warpgroup, and the distance to its next.
-  DEVICE static int first_slab(int group) { return T::PINGPONG ? 0 : group * I * 128; }
+  // Where A's slabs lie in a bay: the first of a warpgroup, and the distance to its next.
+  DEVICE static int first_slab(int warpgroup) { return T::PINGPONG ? 0 : warpgroup * I * 128; }
   static constexpr int SLAB_STRIDE = (A_PRODUCTS == 2 ? CTA_I : 64) * 128;
 };
 

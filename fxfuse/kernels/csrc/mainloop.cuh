@@ -1,4 +1,4 @@
-// Hopper's main loops: one warpgroup multiplies `blocks` >= 1 stages of the ring into its accumulators, and calls
+// Hopper's main loops: one warpgroup multiplies `blocks` >= 1 bays of the ring into its accumulators, and calls
 // `issued` once the tensor cores have the last of them.
 //
 // They are do-while loops, and not unrolled, because a path around the loop makes ptxas serialise every wgmma.
@@ -10,13 +10,13 @@
 
 namespace fxfuse {
 
-// Both operands come from shared memory. One stage's products run while the next one's are issued.
+// Both operands come from shared memory. One bay's products run while the next one's are issued.
 template <class G, class Issued>
-DEVICE void multiply_shared(typename G::Accumulators& acc, Ring<G>& ring, int group, int blocks, Issued issued) {
+DEVICE void multiply_shared(typename G::Accumulators& acc, Ring<G>& ring, int warpgroup, int blocks, Issued issued) {
   u32 previous = 0;
   int block = 0;
   ROLLED do {
-    const Descriptor<G::A_K_MAJOR> a(ring.tile() + G::first_slab(group));
+    const Descriptor<G::A_K_MAJOR> a(ring.tile() + G::first_slab(warpgroup));
     const Descriptor<G::B_K_MAJOR> b(ring.tile() + G::A_BYTES);
     ring.await_full();
     wgmma_fence();
@@ -29,7 +29,7 @@ DEVICE void multiply_shared(typename G::Accumulators& acc, Ring<G>& ring, int gr
     wgmma_commit();
     wgmma_wait<1>();
     if (block > 0) ring.release(previous);
-    previous = ring.stage;
+    previous = ring.bay;
     ring.advance();
   } while (++block < blocks);
   issued();
@@ -41,9 +41,9 @@ DEVICE void multiply_shared(typename G::Accumulators& acc, Ring<G>& ring, int gr
 }
 
 // A is split in registers, so it is never copied; B arrives split. While one warpgroup splits, the other has the
-// tensor cores. These truncate as they accumulate, so every few stages their sum moves to `acc` by a rounding add.
+// tensor cores. These truncate as they accumulate, so every few bays their sum moves to `acc` by a rounding add.
 template <class G, class Issued>
-DEVICE void multiply_split(typename G::Accumulators& acc, Ring<G>& ring, int group, int blocks, Issued issued) {
+DEVICE void multiply_split(typename G::Accumulators& acc, Ring<G>& ring, int warpgroup, int blocks, Issued issued) {
   constexpr int PROMOTE_EVERY = 4;
   typename G::Accumulators recent = {};
   ROLLED do {
@@ -54,7 +54,7 @@ DEVICE void multiply_split(typename G::Accumulators& acc, Ring<G>& ring, int gro
       UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
         UNROLL for (int step = 0; step < STEPS; ++step) {
           u32 words[4];
-          load_a<4, G::A_K_MAJOR>(words, ring.tile() + G::first_slab(group) + slab * G::SLAB_STRIDE, step);
+          load_a<4, G::A_K_MAJOR>(words, ring.tile() + G::first_slab(warpgroup) + slab * G::SLAB_STRIDE, step);
           UNROLL for (int e = 0; e < 4; ++e) {
             const Halves halves = split<true>(__uint_as_float(words[e]));
             pin(high[slab][step][e] = halves.high);
@@ -77,7 +77,7 @@ DEVICE void multiply_split(typename G::Accumulators& acc, Ring<G>& ring, int gro
       }
       wgmma_commit();
       wgmma_wait<0>();
-      ring.release(ring.stage);
+      ring.release(ring.bay);
       ring.advance();
     } while (++block < min(blocks, PROMOTE_EVERY));
     UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {

@@ -5,7 +5,7 @@
 
 namespace fxfuse {
 
-constexpr int PACK_SIDE = 64, PACK_THREADS = 256;
+constexpr int PACK_SQUARE = 64, PACK_THREADS = 256;
 
 // `from` is [length, depth]. A CTA moves one square, and they are numbered row by row. TRANSPOSE reads it along
 // `length`, and turns it in shared memory. A thread has all its loads in flight at once.
@@ -13,10 +13,10 @@ constexpr int PACK_SIDE = 64, PACK_THREADS = 256;
 template <bool SPLIT, bool TRANSPOSE, class T, bool ALIGNED, class Packed>
 DEVICE void pack_operand(const Tensor<T, ALIGNED>& from, const Tensor<Packed, true>& to, int length, int depth,
                          u32 number) {
-  constexpr int STEP = PACK_THREADS / PACK_SIDE, COUNT = PACK_SIDE / STEP;
-  const u32 across = (depth + PACK_SIDE - 1) / PACK_SIDE;
-  const int top = number / across * PACK_SIDE, left = number % across * PACK_SIDE;
-  const int fast = threadIdx.x % PACK_SIDE, slow = threadIdx.x / PACK_SIDE;
+  constexpr int STEP = PACK_THREADS / PACK_SQUARE, COUNT = PACK_SQUARE / STEP;
+  const u32 across = (depth + PACK_SQUARE - 1) / PACK_SQUARE;
+  const int top = number / across * PACK_SQUARE, left = number % across * PACK_SQUARE;
+  const int fast = threadIdx.x % PACK_SQUARE, slow = threadIdx.x / PACK_SQUARE;
   follow_previous_kernel();
 
   T elements[COUNT];
@@ -25,7 +25,7 @@ DEVICE void pack_operand(const Tensor<T, ALIGNED>& from, const Tensor<Packed, tr
     elements[e] = row < length && k < depth ? from.at(row, k) : T{};
   }
   if constexpr (TRANSPOSE) {
-    __shared__ T square[PACK_SIDE][PACK_SIDE + 4 / sizeof(T)];
+    __shared__ T square[PACK_SQUARE][PACK_SQUARE + 4 / sizeof(T)];
     UNROLL for (int e = 0; e < COUNT; ++e) square[fast][slow + e * STEP] = elements[e];
     __syncthreads();
     UNROLL for (int e = 0; e < COUNT; ++e) elements[e] = square[slow + e * STEP][fast];

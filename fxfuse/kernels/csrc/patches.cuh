@@ -1,19 +1,19 @@
-// Moves chunks of 16-bit elements and of masks through shared memory, so that global memory sees whole sectors.
+// Moves strips of 16-bit elements and of masks through shared memory, so that global memory sees whole sectors.
 //
-// A patch is one warp's chunk: 16 swizzled rows of 64 or 32 elements. Each warp owns STORE_PATCHES for its outputs,
+// A patch is one warp's strip: 16 swizzled rows of 64 or 32 elements. Each warp owns STORE_PATCHES for its outputs,
 // then STREAM_DEPTH for each of its STREAMS of inputs, so no warp waits for another. The tile must not be swapped.
 #pragma once
 #include "direct.cuh"
 
 namespace fxfuse {
 
-template <class G> constexpr int PATCH_BYTES = 16 * G::CHUNK_J * 2;
+template <class G> constexpr int PATCH_BYTES = 16 * G::STRIP_J * 2;
 template <class G> constexpr int STREAM_PATCHES = G::STREAMS * G::STREAM_DEPTH;  // each has a barrier
 template <class G> constexpr int WARP_PATCH_BYTES = (G::STORE_PATCHES + STREAM_PATCHES<G>) * PATCH_BYTES<G>;
 
 // The offset of a row's 16-byte unit. Rows of under 128 bytes take a narrower swizzle, which changes every 128 bytes.
 template <class G, int ELEMENT_BYTES = 2> DEVICE u32 in_patch(int row, int unit) {
-  constexpr int UNITS = G::CHUNK_J * ELEMENT_BYTES / 16;
+  constexpr int UNITS = G::STRIP_J * ELEMENT_BYTES / 16;
   // The second form holds for 8 units too, but takes ptxas more registers, and a backward epilogue would spill.
   return UNITS == 8 ? swizzled(row, unit) : (row * UNITS + (unit ^ row * UNITS / 8 % UNITS)) * 16;
 }
@@ -38,7 +38,7 @@ template <int SIZE> struct MaskBytes {
 };
 
 template <class T, class G> DEVICE auto read_patch(u32 patch) {
-  constexpr int SIZE = Tile<G>::CHUNK_SIZE;
+  constexpr int SIZE = Tile<G>::STRIP_SIZE;
   if constexpr (same<T, bool>) {
     MaskBytes<SIZE> mask;
     UNROLL for (int e = 0; e < SIZE; e += 2) mask.pairs[e / 2] = load_shared_pair(mask_pair<G>(patch, e));
@@ -70,33 +70,33 @@ template <class T, class G, int SIZE> DEVICE u32 fill_patch(const Tile<G>& tile,
   return patch;
 }
 
-// The warp's chunk, as TMA addresses it.
-template <class G> DEVICE Box box_of(const Tile<G>& tile, Chunk chunk) {
-  return {tile.corner.j + tile.template start<COLUMNS>(chunk), tile.corner.i + tile.template start<ROWS>(chunk),
+// The warp's strip, as TMA addresses it.
+template <class G> DEVICE Box box_of(const Tile<G>& tile, Strip strip) {
+  return {tile.corner.j + tile.template start<COLUMNS>(strip), tile.corner.i + tile.template start<ROWS>(strip),
           tile.sample};
 }
 
 template <class T, class G, int RANK, class Wide, int SIZE>
-DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const TensorMap<RANK>& map, const Wide (&values)[SIZE]) {
+DEVICE void store_patch(const Tile<G>& tile, Strip strip, const TensorMap<RANK>& map, const Wide (&values)[SIZE]) {
   const u32 patch = fill_patch<T>(tile, values);
   fence_before_tma();
   __syncwarp();
-  if (threadIdx.x % 32 == 0) tma_store(map, patch, box_of(tile, chunk), tile.problem.policies.stores);
+  if (threadIdx.x % 32 == 0) tma_store(map, patch, box_of(tile, strip), tile.problem.policies.stores);
 }
 
 // For rows that TMA refuses because they are not aligned.
 template <class T, class G, class Wide, int SIZE>
-DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const Tensor<T>& tensor, const Wide (&values)[SIZE]) {
+DEVICE void store_patch(const Tile<G>& tile, Strip strip, const Tensor<T>& tensor, const Wide (&values)[SIZE]) {
   const u32 patch = fill_patch<T>(tile, values);
-  const int lane = threadIdx.x % 32, rows = min(16, tile.template room<ROWS>(chunk));
-  const int columns = tile.template room<COLUMNS>(chunk);
-  T* to = &tensor.at(tile.corner.i + tile.template start<ROWS>(chunk), 0) + tile.corner.j +
-          tile.template start<COLUMNS>(chunk);
-  if (lane == 0) skip_tma_store();  // keeps one group of stores for each patch, which fill_patch counts on
+  const int lane = threadIdx.x % 32, rows = min(16, tile.template room<ROWS>(strip));
+  const int columns = tile.template room<COLUMNS>(strip);
+  T* to = &tensor.at(tile.corner.i + tile.template start<ROWS>(strip), 0) + tile.corner.j +
+          tile.template start<COLUMNS>(strip);
+  if (lane == 0) skip_tma_store();  // keeps one commit of stores for each patch, which fill_patch counts on
   __syncwarp();
 #pragma unroll 4
   for (int row = 0; row < rows; ++row, to += tensor.row_stride) {
-    UNROLL for (int column = lane; column < lane + G::CHUNK_J; column += 32) {
+    UNROLL for (int column = lane; column < lane + G::STRIP_J; column += 32) {
       const u32 byte = column * sizeof(T);
       const u32 bits = load_shared_pair(patch + in_patch<G, sizeof(T)>(row, byte / 16) + byte % 16 / 2 * 2);
       if (column >= columns) continue;
@@ -106,7 +106,7 @@ DEVICE void store_patch(const Tile<G>& tile, Chunk chunk, const Tensor<T>& tenso
   }
 }
 
-// An input that is read ahead: its first chunks arrive during the main loop, and each `next` asks for another. It goes
+// An input that is read ahead: its first strips arrive during the main loop, and each `next` asks for another. It goes
 // by TMA because the fence before a store would wait for any other kind of load to land.
 //
 // An epilogue that is not hidden also has L2 fetch the rest. All CTAs do that at once, which holds up the operands of
@@ -117,38 +117,38 @@ template <class G, class T, int NUMBER, int RANK> struct Stream {
 
   DEVICE Stream(const Tile<G>& tile, const TensorMap<RANK>& map) : tile(tile), map(map) {
     if (threadIdx.x % 32 != 0) return;
-    UNROLL for (int ahead = 0; ahead < CHUNKS; ++ahead) {
-      const Chunk chunk = after({0, 0}, ahead);
-      if (ahead < G::STREAM_DEPTH) request(chunk);
-      else if (!G::PINGPONG) tma_prefetch_box(map, box_of(tile, chunk));
+    UNROLL for (int ahead = 0; ahead < STRIPS; ++ahead) {
+      const Strip strip = after({0, 0}, ahead);
+      if (ahead < G::STREAM_DEPTH) request(strip);
+      else if (!G::PINGPONG) tma_prefetch_box(map, box_of(tile, strip));
     }
   }
 
-  DEVICE auto next(Chunk chunk) const {
-    mbarrier_wait(barrier(chunk), count(chunk) / G::STREAM_DEPTH % 2);
-    const auto packed = read_patch<T, G>(patch(chunk));
+  DEVICE auto next(Strip strip) const {
+    mbarrier_wait(barrier(strip), count(strip) / G::STREAM_DEPTH % 2);
+    const auto packed = read_patch<T, G>(patch(strip));
     fence_before_tma();
     __syncwarp();
-    const Chunk later = after(chunk, G::STREAM_DEPTH);
+    const Strip later = after(strip, G::STREAM_DEPTH);
     if (threadIdx.x % 32 == 0 && later.slab < Tile<G>::SLABS) request(later);
     return packed;
   }
 
  private:
-  static constexpr int ALONG = Tile<G>::CHUNKS_ALONG_J, CHUNKS = Tile<G>::SLABS * ALONG;
+  static constexpr int ALONG = Tile<G>::STRIPS_ALONG_J, STRIPS = Tile<G>::SLABS * ALONG;
 
-  DEVICE static Chunk after(Chunk chunk, int steps) {
-    return {chunk.slab + (chunk.along + steps) / ALONG, (chunk.along + steps) % ALONG};
+  DEVICE static Strip after(Strip strip, int steps) {
+    return {strip.slab + (strip.along + steps) / ALONG, (strip.along + steps) % ALONG};
   }
-  // The stream's chunks, counted over all tiles, go round its patches.
-  DEVICE u32 count(Chunk chunk) const { return tile.own.tiles * CHUNKS + chunk.slab * ALONG + chunk.along; }
-  DEVICE u32 slot(Chunk chunk) const { return NUMBER * G::STREAM_DEPTH + count(chunk) % G::STREAM_DEPTH; }
-  DEVICE u32 patch(Chunk chunk) const { return tile.own.patches + (G::STORE_PATCHES + slot(chunk)) * PATCH_BYTES<G>; }
-  DEVICE u32 barrier(Chunk chunk) const { return tile.own.stream_barriers + 8 * slot(chunk); }
+  // The stream's strips, counted over all tiles, go round its patches.
+  DEVICE u32 count(Strip strip) const { return tile.own.tiles * STRIPS + strip.slab * ALONG + strip.along; }
+  DEVICE u32 place(Strip strip) const { return NUMBER * G::STREAM_DEPTH + count(strip) % G::STREAM_DEPTH; }
+  DEVICE u32 patch(Strip strip) const { return tile.own.patches + (G::STORE_PATCHES + place(strip)) * PATCH_BYTES<G>; }
+  DEVICE u32 barrier(Strip strip) const { return tile.own.stream_barriers + 8 * place(strip); }
 
-  DEVICE void request(Chunk chunk) const {
-    mbarrier_expect(barrier(chunk), 16 * G::CHUNK_J * sizeof(T));
-    tma_load<1>(patch(chunk), map, barrier(chunk), box_of(tile, chunk), tile.problem.policies.streams);
+  DEVICE void request(Strip strip) const {
+    mbarrier_expect(barrier(strip), 16 * G::STRIP_J * sizeof(T));
+    tma_load<1>(patch(strip), map, barrier(strip), box_of(tile, strip), tile.problem.policies.streams);
   }
 };
 

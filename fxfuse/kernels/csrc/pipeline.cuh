@@ -1,4 +1,4 @@
-// A ring of stages in shared memory. One thread fills them through TMA, and the consumer warps drain them.
+// A ring of bays in shared memory. One thread fills them through TMA, and the consumer warps drain them.
 #pragma once
 #include "ptx.cuh"
 #include "scheduler.cuh"
@@ -6,28 +6,28 @@
 namespace fxfuse {
 
 template <class G> struct Ring {
-  static constexpr int BARRIER_BYTES = 16 * G::STAGES;
-  u32 stages, barriers;
-  u32 stage = 0, phase = 0;
+  static constexpr int BARRIER_BYTES = 16 * G::BAYS;
+  u32 bays, barriers;
+  u32 bay = 0, phase = 0;
 
-  DEVICE u32 tile() const { return stages + stage * G::STAGE_BYTES; }
+  DEVICE u32 tile() const { return bays + bay * G::BAY_BYTES; }
   DEVICE u32 full(u32 s) const { return barriers + 16 * s; }
   DEVICE u32 empty(u32 s) const { return barriers + 16 * s + 8; }
 
   DEVICE void initialize() const {
-    for (int s = 0; s < G::STAGES; ++s) {
+    for (int s = 0; s < G::BAYS; ++s) {
       mbarrier_init(full(s), 1);
-      mbarrier_init(empty(s), 4 * G::GROUPS * G::MULTICAST);  // each warp that reads what this CTA loads
+      mbarrier_init(empty(s), 4 * G::WARPGROUPS * G::MULTICAST);  // each warp that reads what this CTA loads
     }
     publish_mbarriers();
   }
   DEVICE void advance() {
-    if (++stage == G::STAGES) stage = 0, phase ^= 1;
+    if (++bay == G::BAYS) bay = 0, phase ^= 1;
   }
-  DEVICE void seek(u32 blocks) { stage = blocks % G::STAGES, phase = blocks / G::STAGES & 1; }
+  DEVICE void seek(u32 blocks) { bay = blocks % G::BAYS, phase = blocks / G::BAYS & 1; }
 
-  DEVICE void await_full() const { mbarrier_wait(full(stage), phase); }
-  DEVICE void await_empty() const { mbarrier_wait(empty(stage), phase ^ 1); }
+  DEVICE void await_full() const { mbarrier_wait(full(bay), phase); }
+  DEVICE void await_empty() const { mbarrier_wait(empty(bay), phase ^ 1); }
   DEVICE void release(u32 s) const {
     const int lane = threadIdx.x % 32;
     if (lane >= G::MULTICAST) return;
@@ -54,9 +54,9 @@ template <class G, class A, class B>
 DEVICE void load_tile(Ring<G>& ring, const A& a_maps, const B& b_maps, const Policies& policies, const Work& work,
                       int rank) {
   ROLLED for (int k = work.first_block * G::BLOCK_K; k < work.end_block * G::BLOCK_K; k += G::BLOCK_K) {
-    const u32 a = ring.tile(), b = a + G::A_BYTES, barrier = ring.full(ring.stage);
+    const u32 a = ring.tile(), b = a + G::A_BYTES, barrier = ring.full(ring.bay);
     ring.await_empty();
-    mbarrier_expect(barrier, G::STAGE_BYTES);
+    mbarrier_expect(barrier, G::BAY_BYTES);
     a_maps.template each<G::A_PRODUCTS>([&](int p, const auto& map) INLINE {
       load_block<G, G::A_K_MAJOR, G::CTA_I, 1>(a + p * G::CTA_I * 128, map, barrier, work.sample, work.corner.i, k, 0,
                                                policies.a);

@@ -6,9 +6,9 @@
 
 namespace fxfuse {
 
-// A thread's elements along one axis of a chunk. Where SPAN columns share a value, only the first of them counts.
-template <class D, int SPAN, bool INSIDE> struct ChunkLine {
-  int first, room;  // the position of the warp's chunk, and how far it is from the edge
+// A thread's elements along one axis of a strip. Where SPAN columns share a value, only the first of them counts.
+template <class D, int SPAN, bool INSIDE> struct StripLine {
+  int first, room;  // the position of the warp's strip, and how far it is from the edge
 
   DEVICE bool whole() const { return SPAN == 1 && INSIDE; }
   DEVICE bool valid(int t) const {
@@ -18,16 +18,16 @@ template <class D, int SPAN, bool INSIDE> struct ChunkLine {
   DEVICE int index(int t) const { return u32(first + D::lane_offset()) / SPAN + D::offset(t) / SPAN; }
 };
 
-// Adds a chunk to the states of a thread's lines along OVER. A line along J runs on through the slab's chunks.
+// Adds a strip to the states of a thread's lines along OVER. A line along J runs on through the slab's strips.
 template <class G, Axis OVER, int SPAN, class State, int COUNT, bool INSIDE, class T, int SIZE>
-DEVICE void add_lines(State (&lines)[COUNT], const Tile<G>& tile, MaskedChunk<INSIDE> chunk, const T (&values)[SIZE]) {
+DEVICE void add_lines(State (&lines)[COUNT], const Tile<G>& tile, MaskedStrip<INSIDE> strip, const T (&values)[SIZE]) {
   using Over = Direction<G, OVER>;
-  const ChunkLine<Over, OVER == COLUMNS ? SPAN : 1, INSIDE> line{
-      tile.template origin<OVER>() + tile.template start<OVER>(chunk), tile.template room<OVER>(chunk)};
+  const StripLine<Over, OVER == COLUMNS ? SPAN : 1, INSIDE> line{
+      tile.template origin<OVER>() + tile.template start<OVER>(strip), tile.template room<OVER>(strip)};
   UNROLL for (int k = 0; k < COUNT; ++k) {
     T v[Over::COUNT];
     UNROLL for (int t = 0; t < Over::COUNT; ++t) v[t] = values[Over::element(t, k)];
-    if (!Over::IS_J || chunk.along == 0) lines[k] = State{};
+    if (!Over::IS_J || strip.along == 0) lines[k] = State{};
     accumulate(lines[k], v, line);
   }
 }
@@ -60,18 +60,18 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
     }
   }
 
-  template <bool INSIDE, class T, int SIZE> DEVICE void add(MaskedChunk<INSIDE> chunk, const T (&values)[SIZE]) {
-    add_lines<G, OVER, SPAN>(lines, tile, chunk, values);
+  template <bool INSIDE, class T, int SIZE> DEVICE void add(MaskedStrip<INSIDE> strip, const T (&values)[SIZE]) {
+    add_lines<G, OVER, SPAN>(lines, tile, strip, values);
     if constexpr (!Over::IS_J) {
-      merge_lanes<Kept::COUNT, 16>(chunk, 0);
-    } else if (chunk.along == Tile<G>::CHUNKS_ALONG_J - 1) {
+      merge_lanes<Kept::COUNT, 16>(strip, 0);
+    } else if (strip.along == Tile<G>::STRIPS_ALONG_J - 1) {
       UNROLL for (int k = 0; k < Kept::COUNT; ++k) {
-        shared.states[tile.template local<KEPT>(chunk, Over::element(0, k))][threadIdx.x % 4] = lines[k];
+        shared.states[tile.template local<KEPT>(strip, Over::element(0, k))][threadIdx.x % 4] = lines[k];
       }
     }
   }
 
-  // Call after the last chunk and a sync of the tile.
+  // Call after the last strip and a sync of the tile.
   DEVICE void finish() {
     UNROLL for (int e = 0; e < Kept::PER_THREAD; ++e) {
       if (!owns(e)) continue;
@@ -84,7 +84,7 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
 
  private:
   DEVICE u32 part() const { return u32(tile.template origin<OVER>()) / Over::LENGTH; }
-  DEVICE int place(int e) const { return e * GROUP_THREADS + threadIdx.x % GROUP_THREADS; }
+  DEVICE int place(int e) const { return e * WARPGROUP_THREADS + threadIdx.x % WARPGROUP_THREADS; }
   DEVICE bool owns(int e) const {
     return place(e) < min(Kept::LENGTH, tile.template limit<KEPT>() - tile.template origin<KEPT>()) &&
            place(e) % KEPT_SPAN == 0 && tile.template origin<OVER>() < tile.template limit<OVER>();
@@ -95,7 +95,7 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
 
   // Eight lanes each hold COUNT states. At every step a lane gives half of them away and merges the other half, which
   // takes a third of the shuffles that merging each state across all the lanes would.
-  template <int COUNT, int BIT> DEVICE void merge_lanes(Chunk chunk, int first) {
+  template <int COUNT, int BIT> DEVICE void merge_lanes(Strip strip, int first) {
     if constexpr (BIT >= 4) {
       const bool upper = threadIdx.x & BIT;
       constexpr int HALF = COUNT / 2;
@@ -104,12 +104,12 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
         lines[k] = select(upper, lines[k + HALF], lines[k]);
         lines[k].merge(exchange(given, BIT));
       }
-      merge_lanes<HALF ? HALF : 1, BIT / 2>(chunk, first + upper * HALF);
+      merge_lanes<HALF ? HALF : 1, BIT / 2>(strip, first + upper * HALF);
     } else if (Kept::COUNT >= 8 || !(threadIdx.x & 4)) {  // with only four states, two lanes end with the same one
       UNROLL for (int k = 0; k < COUNT; ++k) {
-        const int position = tile.template start<KEPT>(chunk) + Kept::lane_offset() + Kept::offset(first + k);
+        const int position = tile.template start<KEPT>(strip) + Kept::lane_offset() + Kept::offset(first + k);
         State& state = shared.states[position][tile.warp % 4];
-        if (chunk.slab > 0) lines[k].merge(state);
+        if (strip.slab > 0) lines[k].merge(state);
         state = lines[k];
       }
     }
@@ -118,21 +118,21 @@ template <class G, Axis OVER, class State, int SPAN = 1> struct TileReduction {
 
 // Picks along the axis OVER. Only one thread of the whole grid holds each wanted element, and it writes the only slot.
 template <Axis OVER, int SPAN, class G, Axis KEPT, int SIZE>
-DEVICE void pick(const Tile<G>& tile, Chunk chunk, const Partials<Pick>& picked,
+DEVICE void pick(const Tile<G>& tile, Strip strip, const Partials<Pick>& picked,
                  const SharedVector<G, KEPT, i64>& wanted, const float (&values)[SIZE]) {
   constexpr int OVER_SPAN = OVER == COLUMNS ? SPAN : 1, KEPT_EXTENT = Direction<G, KEPT>::EXTENT;
-  const u32 first = u32(tile.template origin<OVER>() + tile.template start<OVER>(chunk)) / OVER_SPAN;
+  const u32 first = u32(tile.template origin<OVER>() + tile.template start<OVER>(strip)) / OVER_SPAN;
   bool hit = false;
   UNROLL for (int base = 0; base < KEPT_EXTENT; base += 32) {
-    const u32 index = wanted.values[tile.template start<KEPT>(chunk) + (base + threadIdx.x % 32) % KEPT_EXTENT];
+    const u32 index = wanted.values[tile.template start<KEPT>(strip) + (base + threadIdx.x % 32) % KEPT_EXTENT];
     hit |= index - first < Direction<G, OVER>::EXTENT / OVER_SPAN;
   }
   if (__builtin_expect(!__any_sync(~0u, hit), true)) return;
   using Over = Direction<G, OVER>;
   UNROLL for (int k = 0; k < Direction<G, KEPT>::COUNT; ++k) {
-    const u32 kept = tile.template position<KEPT>(chunk, Over::element(0, k));
+    const u32 kept = tile.template position<KEPT>(strip, Over::element(0, k));
     const int offset =
-        int(wanted.at(tile, chunk, Over::element(0, k))) * OVER_SPAN - tile.template position<OVER>(chunk, 0);
+        int(wanted.at(tile, strip, Over::element(0, k))) * OVER_SPAN - tile.template position<OVER>(strip, 0);
     float value;
     bool found = false;
     UNROLL for (int t = 0; t < Over::COUNT; ++t) {
@@ -151,7 +151,7 @@ template <class D, int FROM, int TO> struct GroupLine {
   DEVICE int index(int t) const { return D::lane_offset() % TO / FROM + D::offset(t) / FROM; }
 };
 
-// Reduces groups that fit in a warp's chunk, and gives every element its group's state. No group crosses the edge.
+// Reduces groups that fit in a warp's strip, and gives every element its group's state. No group crosses the edge.
 template <class G, int FROM, int TO, class State, class T, int SIZE>
 DEVICE void reduce_groups(State (&states)[SIZE], const T (&values)[SIZE]) {
   using D = Direction<G, COLUMNS>;

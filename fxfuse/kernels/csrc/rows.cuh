@@ -24,9 +24,9 @@ template <class G, class State> struct RowReduction {
 
   DEVICE RowReduction(const Tile<G>& tile, Shared& shared) : tile(tile), shared(shared) {}
 
-  template <bool INSIDE, class T, int SIZE> DEVICE void add(MaskedChunk<INSIDE> chunk, const T (&values)[SIZE]) {
-    add_lines<G, COLUMNS, 1>(lines, tile, chunk, values);
-    if (chunk.along < Tile<G>::CHUNKS_ALONG_J - 1) return;
+  template <bool INSIDE, class T, int SIZE> DEVICE void add(MaskedStrip<INSIDE> strip, const T (&values)[SIZE]) {
+    add_lines<G, COLUMNS, 1>(lines, tile, strip, values);
+    if (strip.along < Tile<G>::STRIPS_ALONG_J - 1) return;
     // A quad holds two rows: its even lanes end with the first, and its odd lanes with the second.
     const bool odd = threadIdx.x & 1;
     State state = select(odd, lines[1], lines[0]);
@@ -34,7 +34,7 @@ template <class G, class State> struct RowReduction {
     state.merge(exchange(state, 2));
     if (threadIdx.x & 2) return;
     State& place =
-        shared.inboxes[tile.own.tiles % 2][blockIdx.x % G::ROW_CTAS][tile.template local<ROWS>(chunk, 0) + 8 * odd];
+        shared.inboxes[tile.own.tiles % 2][blockIdx.x % G::ROW_CTAS][tile.template local<ROWS>(strip, 0) + 8 * odd];
     if constexpr (G::ROW_CTAS == 1) {
       place = state;
     } else {
@@ -61,7 +61,7 @@ template <class G, class... Reductions> DEVICE void await_rows(const Tile<G>& ti
   if constexpr (G::ROW_CTAS == 1) {
     tile.sync();
   } else {
-    if (threadIdx.x % GROUP_THREADS == 0) mbarrier_expect(rows_barrier(tile), (Reductions::BYTES + ...));
+    if (threadIdx.x % WARPGROUP_THREADS == 0) mbarrier_expect(rows_barrier(tile), (Reductions::BYTES + ...));
     mbarrier_wait_for_cluster(rows_barrier(tile), tile.own.tiles / 2 % 2);
   }
 }
@@ -69,7 +69,7 @@ template <class G, class... Reductions> DEVICE void await_rows(const Tile<G>& ti
 // Every CTA of the cluster has the value, and the first stores it.
 template <class G, class T, class Wide>
 DEVICE void store_row(const Tile<G>& tile, const Tensor<T>& tensor, Wide value) {
-  const int place = threadIdx.x % GROUP_THREADS, row = tile.corner.i + place;
+  const int place = threadIdx.x % WARPGROUP_THREADS, row = tile.corner.i + place;
   if (tile.corner.j == 0 && place < G::I && row < tile.problem.m) tensor.at(row, 0) = narrow<T>(value);
 }
 

@@ -44,12 +44,12 @@ template <class G> struct Scheduler {
   int first_block, end_block;
   u32 first_tile, stride;
 
-  // With SPLIT_K the grid has a cluster for every tile, and no more splits than blocks of K.
-  DEVICE explicit Scheduler(const Problem& problem, int splits = 1, int split = 0)
+  // With DIVIDED_K the grid has a cluster for every tile, and no more CTAs in a cluster than blocks of K.
+  DEVICE explicit Scheduler(const Problem& problem, int k_ctas = 1, int k_rank = 0)
       : problem(problem), rank(blockIdx.x % G::MULTICAST) {
     const int depth = (problem.k + G::BLOCK_K - 1) / G::BLOCK_K;
-    first_block = depth * split / splits, end_block = depth * (split + 1) / splits;
-    const u32 ctas = G::MULTICAST * G::ROW_CTAS * splits;
+    first_block = depth * k_rank / k_ctas, end_block = depth * (k_rank + 1) / k_ctas;
+    const u32 ctas = G::MULTICAST * G::ROW_CTAS * k_ctas;
     first_tile = blockIdx.x / ctas, stride = gridDim.x / ctas;
   }
 
@@ -80,10 +80,10 @@ template <class G> struct Scheduler {
 
   // Calls `body(work, turn)` for each part that this warpgroup computes. `turn` counts the CTA's tiles: in ping-pong a
   // warpgroup takes every other one, and otherwise half of each.
-  template <class Body> DEVICE void each_part(int group, Body body) const {
-    for (u32 turn = G::PINGPONG ? group : 0; exists(tile_at(turn)); turn += G::PINGPONG ? 2 : 1) {
+  template <class Body> DEVICE void each_part(int warpgroup, Body body) const {
+    for (u32 turn = G::PINGPONG ? warpgroup : 0; exists(tile_at(turn)); turn += G::PINGPONG ? 2 : 1) {
       Work part = work(tile_at(turn));
-      if constexpr (!G::PINGPONG) part.corner.i += group * G::I;
+      if constexpr (!G::PINGPONG) part.corner.i += warpgroup * G::I;
       body(part, turn);
     }
   }

@@ -156,17 +156,17 @@ template <int SIZE, int THREADS, bool INTERLEAVED> struct Team {
   }
 
   // Every run of MEMBERS threads merges the slots for itself, which for few slots is quicker than sharing the result.
-  // Where it takes a whole warp, the first does it for the rest. A thread loads BATCH slots at once.
-  template <int MEMBERS, int BATCH, class State> DEVICE State merge(const Partials<State>& partials) const {
+  // Where it takes a whole warp, the first does it for the rest. A thread loads LOADS slots at once.
+  template <int MEMBERS, int LOADS, class State> DEVICE State merge(const Partials<State>& partials) const {
     constexpr bool DELEGATED = !INTERLEAVED && MEMBERS == 32 && SIZE > 32;
     State state;
     if (!DELEGATED || member < 32) {
-      ROLLED for (u32 first = member % MEMBERS; first < partials.slots.value; first += BATCH * MEMBERS) {
-        State batch[BATCH];
-        UNROLL for (int b = 0; b < BATCH; ++b) {
-          if (first + b * MEMBERS < partials.slots.value) batch[b] = partials.at(first + b * MEMBERS, row + column);
+      ROLLED for (u32 first = member % MEMBERS; first < partials.slots.value; first += LOADS * MEMBERS) {
+        State loaded[LOADS];
+        UNROLL for (int b = 0; b < LOADS; ++b) {
+          if (first + b * MEMBERS < partials.slots.value) loaded[b] = partials.at(first + b * MEMBERS, row + column);
         }
-        state.merge(tree<BATCH>(batch, [](State a, State b) { return a.merge(b), a; }));
+        state.merge(tree<LOADS>(loaded, [](State a, State b) { return a.merge(b), a; }));
       }
       state = combine<MEMBERS>(state);
     }

@@ -1,6 +1,6 @@
-// What an epilogue sees: a warpgroup's part of the product, in registers, a chunk at a time.
+// What an epilogue sees: a warpgroup's part of the product, in registers, a strip at a time.
 //
-// A chunk is 16 x CHUNK_J of each warp's accumulators. Element e of a thread lies at
+// A strip is 16 x STRIP_J of each warp's accumulators. Element e of a thread lies at
 //
 //            j:  0   1   2   3   4   5   6   7 | 8   9  ...        i = lane / 4 + 8 (e / 2 % 2)
 //     i = 0     e0  e1   .   .   .   .   .   . | e4  e5            j = 2 (lane % 4) + e % 2 + 8 (e / 4)
@@ -14,18 +14,18 @@
 
 namespace fxfuse {
 
-constexpr int GROUP_THREADS = 128;
+constexpr int WARPGROUP_THREADS = 128;
 
 // Named barriers; 0 is __syncthreads.
-constexpr int TURN_BARRIER = 1, GROUP_BARRIER = 3;
+constexpr int TURN_BARRIER = 1, WARPGROUP_BARRIER = 3;
 
-// One axis of the product, in the accumulator's terms. A thread has a line of COUNT elements along it in each chunk.
+// One axis of the product, in the accumulator's terms. A thread has a line of COUNT elements along it in each strip.
 template <class G, Axis AXIS> struct Direction {
   static constexpr bool IS_J = (AXIS == COLUMNS) != G::SWAPPED;
   static constexpr int LENGTH = IS_J ? G::J : G::I;
-  static constexpr int EXTENT = !IS_J ? 16 : G::CHUNK_J;  // of a warp's chunk
+  static constexpr int EXTENT = !IS_J ? 16 : G::STRIP_J;  // of a warp's strip
   static constexpr int COUNT = IS_J ? EXTENT / 4 : 2;
-  static constexpr int PER_THREAD = (LENGTH + GROUP_THREADS - 1) / GROUP_THREADS;  // when spread over the warpgroup
+  static constexpr int PER_THREAD = (LENGTH + WARPGROUP_THREADS - 1) / WARPGROUP_THREADS;  // spread over the warpgroup
 
   DEVICE static constexpr int place_in_line(int e) { return IS_J ? e / 4 * 2 + e % 2 : e / 2 % 2; }
   DEVICE static constexpr int offset(int t) { return IS_J ? t / 2 * 8 + t % 2 : t * 8; }
@@ -36,22 +36,22 @@ template <class G, Axis AXIS> struct Direction {
   }
 };
 
-// The `along`th chunk of a slab of 64 positions along I.
-struct Chunk { int slab, along; };
+// The `along`th strip of a slab of 64 positions along I.
+struct Strip { int slab, along; };
 // INSIDE says that no edge of the product crosses the tile.
-template <bool INSIDE> struct MaskedChunk : Chunk {};
+template <bool INSIDE> struct MaskedStrip : Strip {};
 
 // What a warp keeps from tile to tile: its places in shared memory, and counts that say whose turn it is there.
 struct Own {
   u32 patches, stream_barriers;  // see patches.cuh
-  u32 cluster_barriers;          // the warpgroup's, for rows.cuh or for a split K
+  u32 cluster_barriers;          // the warpgroup's, for rows.cuh or for a divided K
   u32 stores = 0, tiles = 0;
 };
 
 template <class Geo> struct Tile {
   using G = Geo;
-  static constexpr int CHUNK_J = G::CHUNK_J, CHUNKS_ALONG_J = G::J / CHUNK_J;
-  static constexpr int SLABS = G::I / 64, CHUNK_SIZE = CHUNK_J / 2;
+  static constexpr int STRIP_J = G::STRIP_J, STRIPS_ALONG_J = G::J / STRIP_J;
+  static constexpr int SLABS = G::I / 64, STRIP_SIZE = STRIP_J / 2;
 
   const Problem& problem;
   const int sample;
@@ -67,33 +67,33 @@ template <class Geo> struct Tile {
   template <Axis AXIS> DEVICE int origin() const { return Direction<G, AXIS>::IS_J ? corner.j : corner.i; }
   template <Axis AXIS> DEVICE int limit() const { return AXIS == ROWS ? problem.m : problem.n; }
 
-  // Where the warp's chunk starts within the tile, and where a thread's element of it lies.
-  template <Axis AXIS> DEVICE int start(Chunk chunk) const {
-    return Direction<G, AXIS>::IS_J ? chunk.along * CHUNK_J : chunk.slab * 64 + warp % 4 * 16;
+  // Where the warp's strip starts within the tile, and where a thread's element of it lies.
+  template <Axis AXIS> DEVICE int start(Strip strip) const {
+    return Direction<G, AXIS>::IS_J ? strip.along * STRIP_J : strip.slab * 64 + warp % 4 * 16;
   }
-  template <Axis AXIS> DEVICE int local(Chunk chunk, int e) const {
+  template <Axis AXIS> DEVICE int local(Strip strip, int e) const {
     using D = Direction<G, AXIS>;
-    return start<AXIS>(chunk) + D::lane_offset() + D::offset(D::place_in_line(e));
+    return start<AXIS>(strip) + D::lane_offset() + D::offset(D::place_in_line(e));
   }
-  template <Axis AXIS> DEVICE int position(Chunk chunk, int e) const { return origin<AXIS>() + local<AXIS>(chunk, e); }
-  // How many positions lie between the start of the warp's chunk and the edge of the product.
-  template <Axis AXIS> DEVICE int room(Chunk chunk) const {
-    return limit<AXIS>() - origin<AXIS>() - start<AXIS>(chunk);
+  template <Axis AXIS> DEVICE int position(Strip strip, int e) const { return origin<AXIS>() + local<AXIS>(strip, e); }
+  // How many positions lie between the start of the warp's strip and the edge of the product.
+  template <Axis AXIS> DEVICE int room(Strip strip) const {
+    return limit<AXIS>() - origin<AXIS>() - start<AXIS>(strip);
   }
 
-  DEVICE float product(int which, Chunk chunk, int e) const {
-    const int first = chunk.along * CHUNK_SIZE;
+  DEVICE float product(int which, Strip strip, int e) const {
+    const int first = strip.along * STRIP_SIZE;
     return G::SWAPPED ? acc[which][first + e] : acc[0][which * G::J / 2 + first + e];
   }
 
-  // Puts values in the place of the first product, for a second pass over the chunks. The first must say KEEPS.
-  DEVICE void keep(Chunk chunk, const float (&values)[CHUNK_SIZE]) {
-    UNROLL for (int e = 0; e < CHUNK_SIZE; ++e) acc[0][chunk.along * CHUNK_SIZE + e] = values[e];
+  // Puts values in the place of the first product, for a second pass over the strips. The first must say KEEPS.
+  DEVICE void keep(Strip strip, const float (&values)[STRIP_SIZE]) {
+    UNROLL for (int e = 0; e < STRIP_SIZE; ++e) acc[0][strip.along * STRIP_SIZE + e] = values[e];
   }
 
   // With MASKED, tiles at an edge get their own copy of the body. Each scheduler has one warp of this warpgroup, so
   // the other tiles need straight code: a branch around every mask doubles the time of a reduction.
-  template <bool MASKED, bool KEEPS = false, class Body> DEVICE void each_chunk(Body body) {
+  template <bool MASKED, bool KEEPS = false, class Body> DEVICE void each_strip(Body body) {
     if (MASKED && origin<ROWS>() + Direction<G, ROWS>::LENGTH <= problem.m &&
         origin<COLUMNS>() + Direction<G, COLUMNS>::LENGTH <= problem.n) {
       each_slab<true, KEEPS>(body);
@@ -106,7 +106,7 @@ template <class Geo> struct Tile {
   // overflows the instruction cache loses more than the moves cost.
   template <bool INSIDE, bool KEEPS, class Body> DEVICE void each_slab(Body body) {
     ROLLED for (int slab = 0; slab < SLABS; ++slab) {
-      UNROLL for (int along = 0; along < CHUNKS_ALONG_J; ++along) body(MaskedChunk<INSIDE>{slab, along});
+      UNROLL for (int along = 0; along < STRIPS_ALONG_J; ++along) body(MaskedStrip<INSIDE>{slab, along});
       if (slab == SLABS - 1 && !KEEPS) break;
       UNROLL for (int e = 0; e < G::WIDTH / 2; ++e) {
         const float done = acc[0][e];
@@ -116,7 +116,7 @@ template <class Geo> struct Tile {
     }
   }
 
-  DEVICE void sync() const { barrier_sync<GROUP_THREADS>(GROUP_BARRIER + warp / 4); }
+  DEVICE void sync() const { barrier_sync<WARPGROUP_THREADS>(WARPGROUP_BARRIER + warp / 4); }
 };
 
 }  // namespace fxfuse

@@ -23,7 +23,7 @@ template <Axis AXIS, int SPAN = 1, class G, class T, bool ALIGNED>
 DEVICE auto fetch(const Tile<G>& tile, const Tensor<T, ALIGNED>& tensor) {
   Fetched<T, Direction<G, AXIS>::PER_THREAD> fetched;
   UNROLL for (int e = 0; e < Direction<G, AXIS>::PER_THREAD; ++e) {
-    const int wanted = tile.template origin<AXIS>() + e * GROUP_THREADS + threadIdx.x % GROUP_THREADS;
+    const int wanted = tile.template origin<AXIS>() + e * WARPGROUP_THREADS + threadIdx.x % WARPGROUP_THREADS;
     const u32 position = min(wanted, tile.template limit<AXIS>() - 1);
     fetched.raw[e] = AXIS == ROWS ? tensor.at(position, 0) : tensor.at(0, position / SPAN);
   }
@@ -35,12 +35,12 @@ template <class G, Axis AXIS, class T> struct alignas(16) SharedVector {
   T values[D::LENGTH];
 
   DEVICE void publish(int e, T value) {
-    const int position = e * GROUP_THREADS + threadIdx.x % GROUP_THREADS;
+    const int position = e * WARPGROUP_THREADS + threadIdx.x % WARPGROUP_THREADS;
     if (position < D::LENGTH) values[position] = value;
   }
-  DEVICE T at(const Tile<G>& tile, Chunk chunk, int e) const {
-    if constexpr (!D::IS_J) return values[tile.template local<AXIS>(chunk, e)];
-    else return reinterpret_cast<const Packet<T, 2>&>(values[tile.template local<AXIS>(chunk, e & ~1)])[e % 2];
+  DEVICE T at(const Tile<G>& tile, Strip strip, int e) const {
+    if constexpr (!D::IS_J) return values[tile.template local<AXIS>(strip, e)];
+    else return reinterpret_cast<const Packet<T, 2>&>(values[tile.template local<AXIS>(strip, e & ~1)])[e % 2];
   }
 };
 

@@ -5,7 +5,7 @@
 
 namespace fxfuse {
 
-// An operand in shared memory, with the 128-byte swizzle. Groups of 8 rows are 1024 bytes apart. A K-major row holds
+// An operand in shared memory, with the 128-byte swizzle. Runs of 8 rows are 1024 bytes apart. A K-major row holds
 // one position's depth; otherwise it holds 64 positions at one depth, and the next 64 are 8192 bytes on.
 template <bool K_MAJOR> struct Descriptor {
   u32 low;

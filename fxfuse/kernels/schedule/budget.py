@@ -1,7 +1,7 @@
 """Divides a CTA's shared memory between the ring of operands and what the epilogue needs.
 
-    stages     the ring: blocks of K on their way to the tensor cores, as many as the rest leaves room for
-    patches    where each warp's chunks of outputs and of streamed inputs meet TMA; see `patches.cuh`
+    bays       the ring: blocks of K on their way to the tensor cores, as many as the rest leaves room for
+    patches    where each warp's strips of outputs and of streamed inputs meet TMA; see `patches.cuh`
     scratch    each warpgroup's vectors, such as a bias, and its partial states
     barriers
 
@@ -20,20 +20,20 @@ from fxfuse.kernels.schedule.stages import Epilogue
 from fxfuse.kernels.schedule.tiling import Schedule, Tiling
 from fxfuse.kernels.target import Layout
 
-_BARRIER_BYTES = 16  # a pair: each stage has one, and so has each warpgroup
-_WARPS, _PATCH_ROWS = 8, 16  # consumer warps, and the height of each one's chunk
-_STREAMED_COLUMNS = 128  # the widths of all streams' chunks together; further inputs are loaded directly
-_MIN_STAGES, _ENOUGH_STAGES, _MAX_STAGES = 2, 4, 12
+_BARRIER_BYTES = 16  # a pair: each bay has one, and so has each warpgroup
+_WARPS, _PATCH_ROWS = 8, 16  # consumer warps, and the height of each one's strip
+_STREAMED_COLUMNS = 128  # the widths of all streams' strips together; further inputs are loaded directly
+_MIN_BAYS, _ENOUGH_BAYS, _MAX_BAYS = 2, 4, 12
 # Each warp's patches for its outputs, and for each stream, from the most generous to the least.
 _PATCH_COUNTS = ((4, 2), (2, 2), (1, 2), (1, 1))
 
 
 @dataclass(frozen=True)
 class Budget:
-    stages: int
+    bays: int
     store_patches: int  # of each warp
     streams: tuple[Value, ...]  # the inputs that are read ahead through shared memory
-    stream_depth: int  # chunks that each stream has in flight
+    stream_depth: int  # strips that each stream has in flight
     bytes: int
 
 
@@ -62,38 +62,38 @@ def uses_patches(value: Value, tiling: Tiling) -> bool:
 def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) -> Budget | None:
     """None if the epilogue leaves the main loop too little."""
     tiling = schedule.tiling
-    stage = tiling.stage_bytes(schedule.matmul.split) + _BARRIER_BYTES
+    bay = tiling.bay_bytes(schedule.matmul.split) + _BARRIER_BYTES
     scratch = 2 * (_scratch_bytes(epilogue, tiling) + _BARRIER_BYTES)
     stores = any(uses_patches(value, tiling) for value in epilogue.all_stores)
     # A stream is read once, so it serves only the first pass over the tile.
     reduced = [each.operands[0] for each in epilogue.accumulators]
     first_pass = ancestry([*epilogue.stores, *filter(None, [epilogue.kept]), *reduced])
     inputs = [value for value in first_pass if _may_stream(value, tiling, layouts)]
-    streams = tuple(inputs[: _STREAMED_COLUMNS // tiling.chunk_columns])
-    patch = _WARPS * _PATCH_ROWS * tiling.chunk_columns * 2  # one for each warp
+    streams = tuple(inputs[: _STREAMED_COLUMNS // tiling.strip_columns])
+    patch = _WARPS * _PATCH_ROWS * tiling.strip_columns * 2  # one for each warp
     # Patches are given up until the ring is deep enough. Only narrow ones are small enough to be worth having four.
-    for store_patches, depth in _PATCH_COUNTS[1:] if tiling.chunk_columns == 64 else _PATCH_COUNTS:
+    for store_patches, depth in _PATCH_COUNTS[1:] if tiling.strip_columns == 64 else _PATCH_COUNTS:
         streamed = len(streams) * depth * (patch + _WARPS * _BARRIER_BYTES // 2)  # each patch has one barrier
         fixed = scratch + store_patches * stores * patch + streamed
-        stages = min((schedule.gpu.shared_memory - fixed) // stage, _ENOUGH_STAGES if tiling.portable else _MAX_STAGES)
-        if stages >= _ENOUGH_STAGES:
+        bays = min((schedule.gpu.shared_memory - fixed) // bay, _ENOUGH_BAYS if tiling.portable else _MAX_BAYS)
+        if bays >= _ENOUGH_BAYS:
             break
-    # Where K is split, the other CTAs' sums are received in the ring, once it is drained.
-    if stages < _MIN_STAGES or stages * (stage - _BARRIER_BYTES) < tiling.gathered_bytes:
+    # Where K is divided, the other CTAs' sums are received in the ring, once it is drained.
+    if bays < _MIN_BAYS or bays * (bay - _BARRIER_BYTES) < tiling.gathered_bytes:
         return None
-    return Budget(stages, store_patches * stores, streams, depth, fixed + stages * stage)
+    return Budget(bays, store_patches * stores, streams, depth, fixed + bays * bay)
 
 
 def _may_stream(value: Value, tiling: Tiling, layouts: tuple[Layout, ...]) -> bool:
-    # Where K is split, most CTAs skip the epilogue, and a CTA may not exit while a stream's loads are in flight.
-    if value.op != "input" or not tiling.has_patches or tiling.splits > 1:
+    # Where K is divided, most CTAs skip the epilogue, and a CTA may not exit while a stream's loads are in flight.
+    if value.op != "input" or not tiling.has_patches or tiling.k_ctas > 1:
         return False
     return value.extent == TILE and value.dtype.itemsize <= 2 and layouts[value.position].fits_tma
 
 
 def _scratch_bytes(epilogue: Epilogue, tiling: Tiling) -> int:
     """The size of one warpgroup's Scratch: its SharedVectors, and the Shared of each reduction."""
-    rows, columns = tiling.group_shape
+    rows, columns = tiling.warpgroup_shape
     sizes = [
         (rows if value.extent.rows else columns) * (4 if value.kind == FLOAT else value.dtype.itemsize)
         for value in shared_vectors(epilogue)

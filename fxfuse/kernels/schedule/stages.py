@@ -99,13 +99,13 @@ class Stages:
 
 
 @functools.lru_cache(maxsize=1024)
-def cut(program: Program, chunk_columns: int, sweep_rows: bool = False) -> Stages:
-    """Groups of columns that divide `chunk_columns` are reduced in registers.
+def cut(program: Program, strip_columns: int, sweep_rows: bool = False) -> Stages:
+    """Groups of columns that divide `strip_columns` are reduced in registers.
 
     `sweep_rows` moves the reductions along rows from the epilogue to a sweep. Where a sweep reads the tile anyway it
     is waiting for memory, and has the arithmetic to spare.
     """
-    local, merged = _local_values(program, chunk_columns)
+    local, merged = _local_values(program, strip_columns)
     merged = [value for value in merged if not (sweep_rows and value.extent == ROW and value.op != "pick")]
     later = ancestry([*(v for v in program.results if v not in local), *_indices(merged)], {*local, *merged})
     spills = _cheapest_spills(program, local, [v for v in later if v in local], later) if local else []
@@ -119,9 +119,9 @@ def cut(program: Program, chunk_columns: int, sweep_rows: bool = False) -> Stage
 
 
 @functools.lru_cache(maxsize=1024)
-def cut_whole_rows(program: Program, chunk_columns: int) -> Stages | None:
+def cut_whole_rows(program: Program, strip_columns: int) -> Stages | None:
     """As `cut`, for a cluster that holds whole rows: the epilogue takes over the first sweep. None if it cannot."""
-    stages = cut(program, chunk_columns)
+    stages = cut(program, strip_columns)
     if stages.epilogue is None or not stages.sweeps:
         return None
     epilogue, (sweep, *rest) = stages.epilogue, stages.sweeps
@@ -152,7 +152,7 @@ def _indices(reductions: Iterable[Value]) -> list[Value]:
     return [index for reduction in reductions for index in reduction.args[1:]]
 
 
-def _local_values(program: Program, chunk_columns: int) -> tuple[set[Value], list[Value]]:
+def _local_values(program: Program, strip_columns: int) -> tuple[set[Value], list[Value]]:
     """The values that a tile of the product determines, and their reductions along a whole axis."""
     local: set[Value] = set()
     plain: set[Value] = set()  # pointwise functions of the inputs, which any kernel can compute
@@ -165,7 +165,7 @@ def _local_values(program: Program, chunk_columns: int) -> tuple[set[Value], lis
         elif value.args[0] in local and plain.issuperset(value.args[1:]):
             if value.extent.span == WHOLE or not value.extent.rows:
                 merged.append(value)
-            elif chunk_columns % value.extent.span == 0 and len(value.args) == 1:
+            elif strip_columns % value.extent.span == 0 and len(value.args) == 1:
                 local.add(value)
     return local, merged
 

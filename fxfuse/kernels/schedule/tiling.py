@@ -13,7 +13,7 @@ from fxfuse.ir.dtypes import DTYPES, PRECISIONS
 from fxfuse.kernels.plan import ceil_div
 from fxfuse.kernels.target import Gpu, Layout
 
-ROW_BYTES = 128  # of K, in one stage
+ROW_BYTES = 128  # of K, in one block
 _BAND_BYTES = 16 << 20  # of the left operand, which L2 has to keep while a band is crossed
 _BAND_ROWS = 2048
 MAX_CLUSTER = 8  # the largest that every Hopper GPU can launch
@@ -52,7 +52,7 @@ class Matmul:
 
     @property
     def blocks(self) -> int:
-        """Stages that one tile takes."""
+        """Of K, in one tile. Each fills a bay of the ring."""
         return ceil_div(self.shape[2] * self.dtype.itemsize, ROW_BYTES)
 
 
@@ -64,24 +64,25 @@ class Tiling:
     swapped: bool = False
     pingpong: bool = False
     multicast: int = 1
-    splits: int = 1  # of K
+    k_ctas: int = 1  # so many CTAs share one tile, and divide K between them
     sweep_rows: bool = False  # see stages.cut
     row_ctas: int = 0  # if not 0, so many CTAs hold whole rows between them; see stages.cut_whole_rows
     portable: bool = False  # the kernel of portable.cuh, not that of gemm.cuh
-    max_chunk: int = 64  # along J; 32 halves the registers and the patches that an epilogue needs
+    max_strip: int = 64  # along J; 32 halves the registers and the patches that an epilogue needs
 
     def __str__(self) -> str:
         flags = [
             "portable" if self.portable else "pingpong" if self.pingpong else "cooperative",
             *["swapped"] * self.swapped,
         ]
-        flags += ["multicast"] * (self.multicast > 1) + [f"split {self.splits}"] * (self.splits > 1)
+        flags += ["multicast"] * (self.multicast > 1) + [f"K in {self.k_ctas}"] * (self.k_ctas > 1)
         flags += ["rows swept"] * self.sweep_rows + [f"rows in {self.row_ctas}"] * bool(self.row_ctas)
-        flags += ["narrow"] * (self.max_chunk < 64)
-        return f"{self.groups * self.slabs * 64}x{self.width} {' '.join(flags)}"
+        flags += ["narrow"] * (self.max_strip < 64)
+        return f"{self.warpgroups * self.slabs * 64}x{self.width} {' '.join(flags)}"
 
     @property
-    def groups(self) -> int:
+    def warpgroups(self) -> int:
+        """Those that share one tile."""
         return 1 if self.pingpong else 2
 
     @property
@@ -93,27 +94,27 @@ class Tiling:
         return self.width // (1 if self.swapped else self.products)
 
     @property
-    def group_shape(self) -> tuple[int, int]:
+    def warpgroup_shape(self) -> tuple[int, int]:
         """The rows and columns that one warpgroup finishes."""
         return (self.j, self.i) if self.swapped else (self.i, self.j)
 
     @property
     def cluster_shape(self) -> tuple[int, int]:
-        along_i = self.i * self.groups * self.multicast
+        along_i = self.i * self.warpgroups * self.multicast
         return (self.j, along_i) if self.swapped else (along_i, self.j * max(self.row_ctas, 1))
 
     @property
     def cluster(self) -> int:
         """CTAs in a cluster."""
-        return self.multicast * self.splits * max(self.row_ctas, 1)
+        return self.multicast * self.k_ctas * max(self.row_ctas, 1)
 
     @property
-    def chunk_j(self) -> int:
-        return math.gcd(self.j, self.max_chunk)
+    def strip_j(self) -> int:
+        return math.gcd(self.j, self.max_strip)
 
     @property
-    def chunk_columns(self) -> int:
-        return 16 if self.swapped else self.chunk_j
+    def strip_columns(self) -> int:
+        return 16 if self.swapped else self.strip_j
 
     @property
     def has_patches(self) -> bool:
@@ -121,11 +122,11 @@ class Tiling:
 
     @property
     def gathered_bytes(self) -> int:
-        """What one warpgroup receives from the other CTAs, where K is split."""
-        return (self.splits - 1) * self.slabs * 64 * self.width * 4
+        """What one warpgroup receives from the other CTAs, where K is divided."""
+        return (self.k_ctas - 1) * self.slabs * 64 * self.width * 4
 
-    def stage_bytes(self, split: bool) -> int:
-        return (self.groups * self.slabs * 64 + self.width * (2 if split else 1)) * ROW_BYTES
+    def bay_bytes(self, split: bool) -> int:
+        return (self.warpgroups * self.slabs * 64 + self.width * (2 if split else 1)) * ROW_BYTES
 
 
 @dataclass(frozen=True)
@@ -159,16 +160,16 @@ class Schedule:
 
     @property
     def clusters(self) -> int:
-        if self.tiling.splits > 1:
+        if self.tiling.k_ctas > 1:
             return self.tiles
         return min(self.tiles, self.gpu.multiprocessors // self.tiling.cluster)
 
     @property
     def resident_clusters(self) -> int:
-        """About how many run at once. Clusters of over two lie within groups of 16, and miss a tenth of the GPU."""
+        """About how many run at once. Clusters of over two lie within sets of 16, and miss a tenth of the GPU."""
         size, count = self.tiling.cluster, self.gpu.multiprocessors
-        groups, rest = divmod(count * 10 // 11, 16)
-        return count // size if size <= 2 else max(1, groups * (16 // size) + rest // size)
+        sets, rest = divmod(count * 10 // 11, 16)
+        return count // size if size <= 2 else max(1, sets * (16 // size) + rest // size)
 
     @property
     def band(self) -> int:
@@ -180,7 +181,7 @@ class Schedule:
 
     def slots(self, axis: str) -> int:
         """Partial states for each result of a reduction over this axis; see TileReduction in `reductions.cuh`."""
-        (m, n, _), (rows, columns) = self.matmul.shape, self.tiling.group_shape
+        (m, n, _), (rows, columns) = self.matmul.shape, self.tiling.warpgroup_shape
         if axis == "ROWS":
             return ceil_div(m, rows)
         # Along a row, tile numbers rise by the band's height, and a warpgroup takes every `workers`th number.
@@ -202,16 +203,16 @@ def candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
                 continue
             yield tiling
             length = matmul.shape[1 if swapped else 0]
-            if length > tiling.i * tiling.groups and tiling.width >= 128:
+            if length > tiling.i * tiling.warpgroups and tiling.width >= 128:
                 yield Tiling(slabs, width, products, swapped, pingpong, multicast=2)
-            for splits in (2, 3, 4, 6, MAX_CLUSTER):
-                split = Schedule(Tiling(slabs, width, products, swapped, splits=splits), matmul, gpu)
-                if not pingpong and splits <= matmul.blocks // 2 and split.tiles <= split.resident_clusters:
-                    yield split.tiling
+            for k_ctas in (2, 3, 4, 6, MAX_CLUSTER):
+                divided = Schedule(Tiling(slabs, width, products, swapped, k_ctas=k_ctas), matmul, gpu)
+                if not pingpong and k_ctas <= matmul.blocks // 2 and divided.tiles <= divided.resident_clusters:
+                    yield divided.tiling
 
 
 def _is_legal(tiling: Tiling) -> bool:
-    """A warpgroup's part is whole slabs, and only a swapped tile is narrower than a full chunk."""
+    """A warpgroup's part is whole slabs, and only a swapped tile is narrower than a full strip."""
     return tiling.i % 64 == 0 and (tiling.j >= 64 or tiling.swapped)
 
 
@@ -231,7 +232,7 @@ def _shapes(matmul: Matmul, swapped: bool) -> list[tuple[int, int, bool]]:
     if matmul.split:  # the accumulators are held twice, and the warpgroups already alternate
         return [(slabs, width, False) for width in (128, 64, 32, 16) if slabs * width <= 128]
     if swapped:
-        narrow = [width for width in (128, 64, 32, 16) if width < 2 * max(matmul.shape[0], 16) <= 512]
-        return [(slabs, width, pingpong) for width in narrow for pingpong in (False, True)]
+        widths = [width for width in (128, 64, 32, 16) if width < 2 * max(matmul.shape[0], 16) <= 512]
+        return [(slabs, width, pingpong) for width in widths for pingpong in (False, True)]
     cooperative = [(1, width, False) for width in (256, 192, 128, 64)]
     return [*cooperative, (2, 192, True), (2, 128, True), (1, 256, True), (1, 128, True), (1, 64, True)]

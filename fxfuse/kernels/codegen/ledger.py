@@ -19,7 +19,7 @@ from fxfuse.kernels.target import Gpu, samples_of
 
 
 @dataclass
-class Frame:
+class Ledger:
     program: Program
     stages: Stages
     inputs: Sequence[View]
