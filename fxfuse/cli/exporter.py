@@ -17,7 +17,7 @@ from fxfuse.failure import UsageError
 from fxfuse.kernels.target import Gpu
 from fxfuse.options import Options
 from fxfuse.passes.judge import Judge
-from fxfuse.report import advice
+from fxfuse.reasons import FORCE
 
 
 def export(file: ModelFile, model: nn.Module, inputs: Sequence[Any], options: Options, gpu: Gpu) -> tuple[str, str]:
@@ -26,7 +26,7 @@ def export(file: ModelFile, model: nn.Module, inputs: Sequence[Any], options: Op
     with file.blamed("tracing Model as one graph"):
         traced = trace(model, inputs, judge)
     if not any(region.fused for region in traced.report.regions):
-        forcible = any(advice.FORCE in text for region in traced.report.regions for text in region.advice)
+        forcible = any(FORCE in text for region in traced.report.regions for text in region.advice)
         hint = "\n\n--force takes regions that would not pay." * forcible
         raise UsageError(f"nothing is fused, so there is nothing to export.\n\n{traced.report}{hint}")
     return write(file.source, model, inputs, traced, gpu), str(traced.report)

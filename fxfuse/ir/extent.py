@@ -5,12 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fxfuse.reasons import Why
+
 WHOLE = 0  # the span of a value that has one element for all N columns
 DEPTH = -1  # the span of a matmul operand, which has the K axis
 
 
 class ProgramError(ValueError):
-    """An operation that no Program can express. The message says why, in a user's words."""
+    """An operation that no Program can express. If a report can show it, `reason` comes from a row of `Why`."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -55,5 +61,5 @@ def broadcast(extents: Iterable[Extent]) -> Extent:
     spans = [extent.span for extent in extents if extent.span != WHOLE]
     joined = Extent(any(extent.rows for extent in extents), min(spans, default=WHOLE))
     if not all(joined.covers(extent) for extent in extents):
-        raise ProgramError(f"{' and '.join(map(str, extents))} do not broadcast together")
+        raise ProgramError(Why.NO_COMMON_EXTENT(extents=" and ".join(map(str, extents))))
     return joined

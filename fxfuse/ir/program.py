@@ -29,6 +29,7 @@ from fxfuse.ir.dtypes import PRECISIONS
 from fxfuse.ir.extent import LEFT, RIGHT, WHOLE, Extent, ProgramError
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.value import Value, ancestry, intern
+from fxfuse.reasons import Why
 
 ROW_PADDING = 64  # elements
 
@@ -62,11 +63,11 @@ class Program:
         if self.precision not in PRECISIONS:
             raise ProgramError(f"unknown precision {self.precision!r}")
         if len(self.products) > 2 or len({product.args[0] for product in self.products}) > 1:
-            raise ProgramError("a region holds one matmul, or two that share their left operand")
+            raise ProgramError(Why.TOO_MANY_PRODUCTS())
         if len(set(self.results)) != len(self.outputs):
             raise ProgramError("a value is returned twice")
         if self.batched and not all(result.batched for result in self.results):
-            raise ProgramError("one of its results is the same for all samples")
+            raise ProgramError(Why.SHARED_RESULT())
         if self.batched and any(value.op == "dot_sum" for value in self.values):
             raise ProgramError("a batched Program holds no dot_sum")
 

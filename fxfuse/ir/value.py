@@ -28,6 +28,7 @@ from fxfuse.ir.extent import (
     broadcast,
 )
 from fxfuse.ir.ops import BOOLEAN, FLOAT, INTEGER, POINTWISE, REDUCTIONS
+from fxfuse.reasons import Why
 
 KINDS = {dtype: row.kind for dtype, row in DTYPES.items()}
 
@@ -77,7 +78,7 @@ def intern(
 ) -> Value:
     """The one Value with these fields. It checks only the dtype: prefer the constructors below."""
     if dtype not in KINDS:
-        raise ProgramError(f"{dtype} is not supported")
+        raise ProgramError(Why.DTYPE(dtype=dtype))
     batched = batched or any(arg.batched for arg in args)
     key = (op, tuple(map(id, args)), extent, dtype, repr(literal), batched)  # repr tells -0.0 from 0.0; equates NaNs
     return _interned.setdefault(key, Value(op, args, extent, dtype, literal, batched))
@@ -126,7 +127,7 @@ def rounded(value: Value, dtype: torch.dtype) -> Value:
 def expand(value: Value, to: Extent) -> Value:
     """Repeats a value. Pointwise ops broadcast by themselves; this is for outputs and for reductions."""
     if not to.covers(value.extent):
-        raise ProgramError(f"{value.extent} does not broadcast to {to}")
+        raise ProgramError(Why.NO_BROADCAST(extent=value.extent, to=to))
     return value if value.extent == to else intern("expand", (value,), to, value.dtype)
 
 
@@ -136,9 +137,9 @@ def pointwise(name: str, *args: Value, dtype: torch.dtype = torch.float32) -> Va
     operands = args[1:] if name == "where" else args
     kind = operands[0].kind
     if len(args) != op.arity or (name == "where" and args[0].kind != BOOLEAN):
-        raise ProgramError(f"{name} has the wrong operands")
+        raise ProgramError(Why.WRONG_OPERANDS(op=name))
     if kind not in op.kinds or any(operand.kind != kind for operand in operands):
-        raise ProgramError(f"{name} is not supported on {' and '.join(str(arg.dtype) for arg in operands)}")
+        raise ProgramError(Why.OP_DTYPE(op=name, dtypes=" and ".join(str(arg.dtype) for arg in operands)))
     dtype = torch.bool if op.predicate else dtype if kind == FLOAT else operands[0].dtype
     return intern(name, args, broadcast(arg.extent for arg in args), dtype)
 
@@ -147,11 +148,11 @@ def reduce(name: str, value: Value, to: Extent, *index: Value, dtype: torch.dtyp
     """Reduces along one axis: all of M, all of N, or groups of columns. Only `pick` takes an `index`."""
     op, source = REDUCTIONS[name], value.extent
     if source.span == DEPTH or not source.covers(to) or (source.rows != to.rows) == (source.span != to.span):
-        raise ProgramError(f"{name} from {source} to {to} is not a reduction along one axis")
+        raise ProgramError(Why.NOT_ONE_AXIS(op=name, extent=source, to=to))
     if value.kind not in op.kinds:
-        raise ProgramError(f"{name} is not supported on {value.dtype}")
+        raise ProgramError(Why.OP_DTYPE(op=name, dtypes=value.dtype))
     if len(index) != (name == "pick") or any(i.kind != INTEGER or not to.covers(i.extent) for i in index):
-        raise ProgramError(f"{name} has the wrong index")
+        raise ProgramError(Why.WRONG_INDEX(op=name))
     return intern(name, (value, *index), to, torch.int64 if op.index or value.kind == INTEGER else dtype)
 
 

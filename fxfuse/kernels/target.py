@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from fxfuse.reasons import Why
+
 VECTOR_BYTES = 16  # the alignment that TMA and vector loads need
 LINE_BYTES = 128  # of a line of L2
 
@@ -34,7 +36,7 @@ class Gpu:
         """Why the kernels cannot run on this GPU, if they cannot."""
         if self.capability >= (8, 0):
             return None
-        return f"{self.name} is {self.architecture}, and the kernels need sm_80 or later"
+        return Why.OLD_GPU(gpu=self.name, architecture=self.architecture)
 
 
 H100 = Gpu("NVIDIA H100", (9, 0), 132, 232448)

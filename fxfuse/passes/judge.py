@@ -19,6 +19,7 @@ from fxfuse.kernels.cost.rival import is_bare
 from fxfuse.kernels.target import Gpu, Layout
 from fxfuse.options import Options
 from fxfuse.patterns.region import Region
+from fxfuse.reasons import Why
 from fxfuse.runtime import device, op
 from fxfuse.runtime.settings import MIN_SPLIT_DEPTH, Settings
 
@@ -45,13 +46,13 @@ class Judge:
     def precision(self, matmul: fx.Node) -> str:
         """Raises ProgramError if a setting of PyTorch's or of Inductor's rules out every region of this matmul."""
         if option := config.exacting_option():
-            raise ProgramError(f"Inductor's setting {option} asks for particular bits, which a region would change")
+            raise ProgramError(Why.EXACT_BITS(option=option))
         return self.settings.precision(matmul.meta["val"].dtype)
 
     def gpu_for(self, program: Program, where: torch.device) -> Gpu | None:
         """None for the reference executor. Raises ProgramError if the options or the device rule the Program out."""
         if program.products and program.precision == "split" and self.options.fp32 == "native":
-            raise ProgramError('the option fp32="native" leaves float32 products to cuBLAS')
+            raise ProgramError(Why.FP32_NATIVE())
         return (self.gpu or _gpu_of(where)) if self.uses_kernels else None
 
     def refusal(self, region: Region) -> str | None:
@@ -61,19 +62,19 @@ class Judge:
                 return None
             cost = estimate(program, layouts(region), region.example_sizes, gpu, region.baseline)
         except ProgramError as error:
-            return str(error)
+            return error.reason
         if self.options.force:
             return None
         depth = region.example_inputs[program.products[0].args[0].position].shape[-1] if program.products else None
         if program.precision == "split" and depth is not None and depth < MIN_SPLIT_DEPTH:
-            return f"a float32 product with K = {depth} gains nothing from tensor cores, and would lose its last bits"
+            return Why.SHORT_K(k=depth)
         unaligned = not region.baseline.aligned or any(region.baseline.padding)  # we may win on the product itself
         if not region.saves_traffic and program.precision != "split" and not unaligned:
-            return "it would save no memory traffic, as Inductor fuses the same work into its next kernel"
+            return Why.SAVES_NO_TRAFFIC()
         if not cost.pays and is_bare(program):
-            return "nothing after it can be fused, and cuBLAS is as fast on the bare product"
+            return Why.BARE_PRODUCT()
         if not cost.pays:
-            return f"it would not pay: about {cost.ours_us:.0f} us, against Inductor's {cost.inductor_us:.0f} us"
+            return Why.DOES_NOT_PAY(ours=cost.ours_us, inductor=cost.inductor_us)
         key = (program, layouts(region), region.baseline, tuple(operand.shape for operand in region.inputs))
         if key not in self._losses:
             self._losses[key] = _loss_at_other_sizes(self.as_taken(region), gpu)
@@ -114,8 +115,7 @@ def _loss_at_other_sizes(region: Region, gpu: Gpu) -> str | None:
             cost = estimate(region.program, tuple(map(Layout.of_example, inputs)), sizes, gpu, region.baseline)
             if cost.may_lose:
                 shape = " x ".join(map(str, (sizes[0], inputs[left].shape[-1], sizes[1])))
-                times = f"about {cost.ours_us:.0f} us, against Inductor's {cost.inductor_us:.0f} us"
-                return f"its sizes are dynamic, and it might lose at {shape}: {times}"
+                return Why.MIGHT_LOSE(shape=shape, ours=cost.ours_us, inductor=cost.inductor_us)
     return None
 
 
@@ -124,7 +124,7 @@ def _noting_failure(failures: list[str | None], index: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        failures[index] = f"its kernels could not be built: {error}"
+        failures[index] = Why.BUILD_FAILED(error=error)
 
 
 def _index(where: torch.device) -> int:
@@ -133,7 +133,7 @@ def _index(where: torch.device) -> int:
 
 def _gpu_of(where: torch.device) -> Gpu:
     if where.type != "cuda" or torch.version.hip:
-        raise ProgramError(f"its tensors are on {where}, and the kernels need an NVIDIA GPU")
+        raise ProgramError(Why.NOT_ON_GPU(device=where))
     gpu = device.gpu_of(_index(where))
     if gpu.refusal:
         raise ProgramError(gpu.refusal)

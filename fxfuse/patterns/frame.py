@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from fxfuse.ir.extent import WHOLE, Extent, ProgramError
 from fxfuse.patterns.sizes import Shape, Size, product, quotient
+from fxfuse.reasons import Why
 
 SAMPLES, ROWS, COLUMNS = "B", "M", "N"
 REPEAT = ""  # along such a factor, which `expand` makes, the value does not change
@@ -106,7 +107,7 @@ class Frame:
                     axis.append(outer)
                     size = 1
                 else:
-                    raise ProgramError("it regroups elements across the rows and columns of the product")
+                    raise ProgramError(Why.REGROUPS())
             axes.append(tuple(axis))
         return Frame(tuple(axes))
 
@@ -180,5 +181,5 @@ def _join(first: Axis, second: Axis) -> Iterator[Factor]:
                 y, rest = y.split(x.size, inner)
                 b.insert(0, rest)
         if x.size != y.size or (x != y and REPEAT not in (x.along, y.along)):
-            raise ProgramError("it combines elements from different places of the product")
+            raise ProgramError(Why.DIFFERENT_PLACES())
         yield y if x.along == REPEAT else x

@@ -17,6 +17,7 @@ from fxfuse.patterns.order import REACH, Order
 from fxfuse.patterns.pointwise import lift_pointwise, lift_view, read_outside
 from fxfuse.patterns.scope import Placed, Scope
 from fxfuse.patterns.sizes import Symbols, product, shape_of
+from fxfuse.reasons import Why
 
 MAX_NODES = 256
 MAX_INPUTS = 12
@@ -79,7 +80,7 @@ class Growth:
                 except ProgramError as error:
                     if node is self.scope.seed:
                         raise
-                    self.stops[node] = str(error)
+                    self.stops[node] = error.reason
             self._pass_over(node)
 
     def _pass_over(self, node: fx.Node) -> None:
@@ -100,15 +101,15 @@ class Growth:
         order, scope, name = self.context.order, self.scope, nodes.name(node)
         known = nodes.is_view(node) or nodes.is_pointwise(node) or name in (*reductions.TARGETS, *slices.TARGETS)
         if matmul is None and not known:
-            raise ProgramError("it starts a region of its own" if name in nodes.MATMULS else "it is not in the table")
+            raise ProgramError(Why.OWN_REGION() if name in nodes.MATMULS else Why.NOT_IN_TABLE())
         if node in order.claimed:
-            raise ProgramError("it belongs to an earlier region")
+            raise ProgramError(Why.EARLIER_REGION())
         if not scope.unfinished.keys().isdisjoint(node.all_input_nodes):
-            raise ProgramError("it follows a reduction that Inductor finishes, across the samples")
+            raise ProgramError(Why.AFTER_UNFINISHED())
         if self._downstream.intersection(order.needs(node)):
-            raise ProgramError("its other operand depends on this region, through ops outside it")
+            raise ProgramError(Why.DEPENDS_ON_REGION())
         if len(self.members) >= MAX_NODES or len(scope.loaded) >= MAX_INPUTS:
-            raise ProgramError(f"a region stops growing at {MAX_NODES} nodes, or at {MAX_INPUTS} side inputs")
+            raise ProgramError(Why.TOO_MANY_NODES(nodes=MAX_NODES, inputs=MAX_INPUTS))
         if matmul is None and (reason := self.veto(node)):
             raise ProgramError(reason)
 
@@ -130,15 +131,15 @@ class Growth:
             if order.within_reach(scope.seed, user):
                 self._waiting.add(user)
             elif order.undisturbed(scope.seed, user):
-                self.stops[user] = f"it is more than {REACH} nodes after the matmul"
+                self.stops[user] = Why.TOO_FAR(reach=REACH)
             else:
-                self.stops[user] = "a tensor is changed in place at or before it"
+                self.stops[user] = Why.CHANGED_IN_PLACE()
 
     def _product(self, matmul: Matmul) -> Placed:
         scope, first = self.scope, self.matmuls[0]
         sliced = (scope.m, scope.n, scope.b) != self._unsliced
         if matmul is not first and (sliced or self.members.keys() & matmul.node.args):
-            raise ProgramError("it cannot be computed together with the first product")
+            raise ProgramError(Why.CANNOT_PAIR())
         frame = Frame.of_product(matmul.m, matmul.n, matmul.b).reshape(shape_of(matmul.node))
         left, right = first.left, matmul.right
         if cut := self._first_cut:
@@ -156,12 +157,12 @@ class Growth:
         scope = self.scope
         for member in self.members:
             if member is not tensor and not self.members.keys() >= member.users.keys():
-                raise ProgramError("the whole product is needed besides its slice")
+                raise ProgramError(Why.WHOLE_AND_SLICE())
         parts = [part for user in tensor.users for part in (user, *filter(nodes.is_item, user.users))]
         if not all(scope.order.within_reach(scope.seed, part) and part not in scope.order.claimed for part in parts):
-            raise ProgramError("the product is also used far from its slice")
+            raise ProgramError(Why.FAR_FROM_SLICE())
         if any(self._downstream.intersection(part.all_input_nodes) for part in parts):
-            raise ProgramError("the bounds of the slice depend on this region")
+            raise ProgramError(Why.SLICE_BOUNDS())
         lifted = slices.lift_slices(scope, tensor, self.halves)
         if self.cut and samples.begin(scope, self.cut):
             lifted = {node: samples.cut_placed(scope, placed, self.cut) for node, placed in lifted.items()}
@@ -178,7 +179,7 @@ class Growth:
             whole = product((self.scope.b, self.scope.m, self.scope.n))
             if rival is not None and product(shape_of(arg)) == whole and self._is_tile(node):
                 self.rivals.append(rival)
-                raise ProgramError("it also reads a later matmul, whose region can take it")
+                raise ProgramError(Why.LATER_MATMUL())
 
     def _is_tile(self, node: fx.Node) -> bool:
         placed = self.scope.placed

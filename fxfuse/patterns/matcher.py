@@ -22,8 +22,8 @@ from fxfuse.patterns.order import Order
 from fxfuse.patterns.region import Region, close
 from fxfuse.patterns.sizes import Symbols
 from fxfuse.patterns.ties import find_ties
+from fxfuse.reasons import Why
 
-_DECLINED = "a region that held it was declined"
 MAX_CUTS = 4  # the ways of cutting one product into samples that are tried
 
 _Close = Callable[[Growth], "Region | None"]
@@ -58,7 +58,7 @@ def match(graph: fx.Graph, judge: Judge) -> tuple[list[Match], Context]:
         try:
             context.matmuls[node] = recognise(node, context.order)
         except ProgramError as error:
-            matches[node] = Match(node, None, str(error))
+            matches[node] = Match(node, None, error.reason)
     for node, matmul in context.matmuls.items():
         if node not in matches:
             matches[node] = result = _choose(context, matmul, judge)
@@ -80,8 +80,8 @@ def _choose(context: Context, matmul: Matmul, judge: Judge) -> Match:
                 return Match(matmul.node, region, passed_over=first_refusal)
             largest, first_refusal = largest or region, first_refusal or refusal
     except ProgramError as error:
-        first_refusal = first_refusal or str(error)
-    return Match(matmul.node, largest, first_refusal or "nothing reads its result")
+        first_refusal = first_refusal or error.reason
+    return Match(matmul.node, largest, first_refusal or Why.UNUSED_PRODUCT())
 
 
 def _closed(growth: Growth, precision: str, may_pad: bool) -> Region | None:
@@ -155,11 +155,11 @@ def _smaller(whole: Growth) -> Iterator[Growth]:
 
 
 def _except(banned: Container[fx.Node]) -> Callable[[fx.Node], str | None]:
-    return lambda node: _DECLINED if node in banned else None
+    return lambda node: Why.LARGER_DECLINED() if node in banned else None
 
 
 def _only_the_product(node: fx.Node) -> str | None:
-    return None if nodes.is_view(node) or nodes.name(node) in nodes.SLICES else _DECLINED
+    return None if nodes.is_view(node) or nodes.name(node) in nodes.SLICES else Why.LARGER_DECLINED()
 
 
 def _applied_reductions(growth: Growth) -> list[fx.Node]:

@@ -15,6 +15,7 @@ from fxfuse.patterns.alignment import before_padding
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.order import Order
 from fxfuse.patterns.sizes import Size, product, shape_of, strides_of
+from fxfuse.reasons import Why
 
 _KEEP_ORDER = ("aten.clone", "aten.expand", "aten.reshape", "aten.view", "aten._unsafe_view", "aten.unsqueeze")
 
@@ -58,12 +59,12 @@ def recognise(node: fx.Node, order: Order | None = None) -> Matmul:
     first, second = (arg for arg in node.args[1 if bias else 0 :][:2] if isinstance(arg, fx.Node))
     left, right = Operand.of(first), Operand.of(second)
     if KINDS.get(left.dtype) != FLOAT or nodes.dtype_of(node) != left.dtype:
-        raise ProgramError(f"a product of {left.dtype} into {nodes.dtype_of(node)} is not supported")
+        raise ProgramError(Why.PRODUCT_DTYPE(operands=left.dtype, result=nodes.dtype_of(node)))
     if 0 in (*left.shape, *right.shape):
-        raise ProgramError("the product is empty")
+        raise ProgramError(Why.EMPTY_PRODUCT())
     alpha, beta = named.get("alpha", 1), named.get("beta", 1)
     if not all(isinstance(number, int | float) for number in (alpha, beta)) or alpha == 0:
-        raise ProgramError("its alpha is zero, or its alpha or beta is not a constant")
+        raise ProgramError(Why.ALPHA_OR_BETA())
     bias = bias if beta != 0 else None
     if len(left.shape) == 3 and (shared := _shared(second, node, order)):
         right = shared

@@ -16,6 +16,7 @@ from fxfuse.host import dispatch, symbolic
 from fxfuse.ir.extent import DEPTH, Extent, ProgramError
 from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, SAMPLES, Factor, Frame
 from fxfuse.patterns.sizes import Shape, Size, Symbols, product, quotient, shape_of, strides_of
+from fxfuse.reasons import Why
 
 aten = torch.ops.aten
 
@@ -95,7 +96,7 @@ def flatten(operand: Operand, frame: Frame, m: Size, n: Size, b: Size) -> tuple[
             frame = frame.narrow(operand.shape)
     factors, extent = frame.factors, frame.extent()
     if any(factor.along == REPEAT for factor in factors):
-        raise ProgramError("its other operand varies along an axis that is not one of the product's")
+        raise ProgramError(Why.OPERAND_AXIS())
     samples = _with_gaps(frame.along(SAMPLES), 1, b) if frame.along(SAMPLES) else []
     rows = _with_gaps(frame.along(ROWS), 1, m) if extent.rows else []
     columns = _with_gaps(frame.along(COLUMNS), extent.span, n) if extent.span else []
@@ -127,7 +128,7 @@ def _with_gaps(factors: Sequence[Factor], step: Size, total: Size) -> list[Facto
     result = []
     for factor in (*factors, Factor(REPEAT, 1, step)):
         if (gap := quotient(total, factor.reach)) is None:
-            raise ProgramError("its other operand does not line up with the product")
+            raise ProgramError(Why.OPERAND_MISALIGNED())
         result += [Factor(REPEAT, gap, 0), factor]
         total = factor.step
     return [factor for factor in result if factor.size != 1]

@@ -22,6 +22,7 @@ from fxfuse.patterns.frame import REPEAT, Frame
 from fxfuse.patterns.operand import Operand, flatten
 from fxfuse.patterns.scope import Placed, Scope
 from fxfuse.patterns.sizes import Size, shape_of, size_of
+from fxfuse.reasons import Why
 
 MAX_PRODUCER_DEPTH = 24
 _ON_BOOLS = {"mul": "and", "minimum": "and", "add": "or", "maximum": "or"}
@@ -53,7 +54,7 @@ def lift_pointwise(scope: Scope, node: fx.Node) -> Placed:
         leaves = ir.ancestry(_Producers(scope).read(arg, frame.narrow(shape_of(arg))) for arg in outside)
         new = {leaf for leaf in leaves if leaf.op == "input" and leaf.extent == TILE and leaf not in scope.loaded}
         if new and not _are_summed(scope, new, inside):
-            raise ProgramError("its other operand varies along an axis that is not one of the product's")
+            raise ProgramError(Why.OPERAND_AXIS())
 
     def read(arg: fx.Node) -> Value:
         return scope.placed[arg].value if arg in scope.placed else read_outside(scope, arg, frame)
@@ -120,7 +121,7 @@ class _Producers:
             operand = dataclasses.replace(operand, moves_to=scope.device)
         if extent == TILE and operand.example(scope.symbols)[1]:
             scope.suggest_cuts(frame.factors)
-            raise ProgramError("its other operand would have to be copied to line up with the product")
+            raise ProgramError(Why.OPERAND_COPIED())
         value = scope.input(operand, extent)
         if value not in scope.loaded:
             self.bytes[value] = scope.symbols.bytes(node)
@@ -139,7 +140,7 @@ def compute(scope: Sizes, node: fx.Node, read: Callable[[fx.Node], Value]) -> Va
     """The Value of a pointwise node. `read` gives those of its tensors."""
     result = nodes.dtype_of(node)
     if result not in KINDS:
-        raise ProgramError(f"{result} is not supported")
+        raise ProgramError(Why.DTYPE(dtype=result))
     if nodes.name(node) == nodes.CAST:
         return ir.cast(idioms.widened(read(nodes.source(node))), result)
     op, named = nodes.TABLE[nodes.name(node)], nodes.arguments(node)
@@ -147,10 +148,10 @@ def compute(scope: Sizes, node: fx.Node, read: Callable[[fx.Node], Value]) -> Va
         op = POINTWISE[_ON_BOOLS.get(op.name, op.name)]
     alpha = named.pop("alpha", 1)
     if named.pop("rounding_mode", None) is not None:
-        raise ProgramError("division with a rounding mode is not supported")
+        raise ProgramError(Why.ROUNDING_MODE())
     args = list(named.values())
     if len(args) != op.arity:
-        raise ProgramError(f"{node.target} is not supported")
+        raise ProgramError(Why.OVERLOAD(op=node.target))
 
     dtype = result
     if op.predicate:
@@ -188,10 +189,10 @@ def _rounded(value: Value, dtype: torch.dtype) -> Value:
 def _number(scope: Sizes, number: Any, dtype: torch.dtype, stored: bool = False) -> Value:
     if isinstance(number, fx.Node):
         if not isinstance(number.meta.get("val"), int | torch.SymInt):
-            raise ProgramError("one of its operands is a Python float that changes between calls")
+            raise ProgramError(Why.DYNAMIC_FLOAT())
         return ir.cast(scope.size(size_of(number)), dtype if KINDS.get(dtype) != FLOAT else torch.float32)
     if not isinstance(number, int | float):
-        raise ProgramError(f"{number!r} is not supported as an operand")
+        raise ProgramError(Why.OPERAND_TYPE(operand=number))
     return constant(number, dtype, stored)
 
 
@@ -201,5 +202,5 @@ def constant(number: float, dtype: torch.dtype, stored: bool) -> Value:
         narrow = stored and dtype.itemsize == 2
         return ir.constant(dispatch.rounded(number, dtype) if narrow else float(number))
     if dtype not in KINDS:
-        raise ProgramError(f"{dtype} is not supported")
+        raise ProgramError(Why.DTYPE(dtype=dtype))
     return ir.constant(int(number) if KINDS[dtype] == INTEGER else bool(number))

@@ -19,6 +19,7 @@ from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, SAMPLES, Frame, merged,
 from fxfuse.patterns.pointwise import read_outside
 from fxfuse.patterns.scope import Across, Placed, Scope
 from fxfuse.patterns.sizes import product, quotient, shape_of, size_of
+from fxfuse.reasons import Why
 
 aten = torch.ops.aten
 _IN_REGISTERS = 64  # the kernels reduce groups that divide this many columns without storing the tile
@@ -48,26 +49,26 @@ class _Axes:
         self.steps: list[Extent] = []
 
         if any(factor.along == REPEAT for factor in self.factors):
-            raise ProgramError("it reduces an axis that is not one of the product's")
+            raise ProgramError(Why.REDUCES_OTHER_AXIS())
         extent = self.value.extent
         if columns := merged(outermost_first(factor for factor in self.factors if factor.along == COLUMNS)):
             if len(columns) > 1 or columns[0].step != extent.span:
-                raise ProgramError("it reduces columns that are not adjacent")
+                raise ProgramError(Why.REDUCES_APART())
             span = WHOLE if columns[0].reach == scope.n else columns[0].reach
             if not isinstance(span, int) or (spills(span) and span > _SHORT_SAMPLE):
                 scope.suggest_cuts([columns[0]._replace(size=span, step=1)])
             if not isinstance(span, int):
-                raise ProgramError("the size of its groups changes between calls")
+                raise ProgramError(Why.DYNAMIC_GROUPS())
             extent = Extent(extent.rows, span)
             self.steps.append(extent)
         if any(factor.along == ROWS for factor in self.factors):
             if self.frame.along(ROWS):
                 if self.value.extent.span != WHOLE:  # one number for each row is cheap to leave to Inductor
                     scope.suggest_cuts(factor for factor in self.factors if factor.along == ROWS)
-                raise ProgramError("it reduces only some of the leading axes")
+                raise ProgramError(Why.REDUCES_SOME_ROWS())
             self.steps.append(Extent(False, extent.span))
         if self.across and not (partial and self.steps):
-            raise ProgramError("it reduces across samples")
+            raise ProgramError(Why.REDUCES_SAMPLES())
 
     def floats(self) -> Value:
         return self.value if self.value.kind == FLOAT else ir.cast(self.value, torch.float32)
@@ -87,13 +88,13 @@ class _Axes:
         if not self.steps:
             return ir.expand(ir.constant(0), self.value.extent)
         if [factor.along for factor in self.factors] not in ([ROWS], [COLUMNS], [ROWS, COLUMNS]):
-            raise ProgramError("it numbers the elements in another order than the product does")
+            raise ProgramError(Why.NUMBERING_ORDER())
         column = idioms.reduce(f"arg{name}", self.value, self.steps[0])
         if len(self.steps) == 1:
             return column
         width = self.factors[1].size
         if not isinstance(width, int) or width > EXACT_IN_FLOAT:
-            raise ProgramError("it numbers the elements of rows that may be too long")
+            raise ProgramError(Why.NUMBERING_RANGE())
         row = idioms.reduce(f"arg{name}", idioms.reduce(name, self.value, self.steps[0]), self.steps[1])
         column = idioms.reduce("pick", ir.cast(column, torch.float32), self.steps[1], row)
         return apply("add", apply("mul", row, width), ir.cast(column, torch.int64))
@@ -108,7 +109,7 @@ class _Axes:
             deviation = apply("add", idioms.reduce("sum", deviation, to), between)
         correction = 1.0 if correction is None else correction
         if not isinstance(correction, int | float):
-            raise ProgramError("its correction is not a constant")
+            raise ProgramError(Why.DYNAMIC_CORRECTION())
         if count.op == "constant":
             return apply("div", deviation, max((count.literal or 0) - correction, 0.0))
         return apply("div", deviation, apply("maximum", apply("sub", count, float(correction)), 0.0))
@@ -117,7 +118,7 @@ class _Axes:
 def _sum(axes: _Axes, named: dict[str, Any]) -> list[Value]:
     dtype = named.get("dtype") or (axes.value.dtype if axes.value.kind == FLOAT else torch.int64)
     if KINDS.get(dtype) not in (FLOAT, INTEGER):
-        raise ProgramError(f"a sum in {dtype} is not supported")
+        raise ProgramError(Why.SUM_DTYPE(dtype=dtype))
     return [axes.fold("sum", axes.floats() if dtype.is_floating_point else ir.cast(axes.value, dtype))]
 
 
@@ -128,7 +129,7 @@ def _plain(name: str) -> Callable[[_Axes, dict[str, Any]], list[Value]]:
 def _extreme(name: str) -> Callable[[_Axes, dict[str, Any]], list[Value]]:
     def lift(axes: _Axes, named: dict[str, Any]) -> list[Value]:
         if "other" in named:
-            raise ProgramError(f"{name} of two tensors is not supported under this name")
+            raise ProgramError(Why.TWO_TENSORS(op=name))
         return [axes.fold(name, axes.value), *([axes.position(name)] if "dim" in named else [])]
 
     return lift
@@ -172,7 +173,7 @@ TARGETS = (*_OVER_AXES, *_POOLS, "aten.gather", "aten.index")
 def lift_reduction(scope: Scope, node: fx.Node) -> dict[fx.Node, Placed]:
     """The node's Value, or if it has several results, the Value of each `getitem` that reads one."""
     if nodes.source(node) not in scope.placed:
-        raise ProgramError("the tensor that it reads comes from outside the region")
+        raise ProgramError(Why.REDUCES_OUTSIDE())
     name, named, placed = nodes.name(node), nodes.arguments(node), scope.placed[nodes.source(node)]
     if name == "aten.gather":
         axes = _Axes(scope, placed, named["dim"])
@@ -186,9 +187,9 @@ def lift_reduction(scope: Scope, node: fx.Node) -> dict[fx.Node, Placed]:
         values = [axes.fold(_POOLS[name], axes.value), *offsets]
     else:
         if name.startswith("aten.var") and "correction" not in named:
-            raise ProgramError(f"{node.target} is not supported")
+            raise ProgramError(Why.OVERLOAD(op=node.target))
         if name == "aten.any" and named.get("dim") in ([], ()):
-            raise ProgramError("it reduces no axis")
+            raise ProgramError(Why.REDUCES_NO_AXIS())
         axes = _Axes(scope, placed, named.get("dim"), partial=name in _ACROSS_SAMPLES and nodes.is_tensor(node))
         values = _OVER_AXES[name](axes, named)
         if axes.across:
@@ -200,7 +201,7 @@ def lift_reduction(scope: Scope, node: fx.Node) -> dict[fx.Node, Placed]:
     lifted = {}
     for result, index in results.items():
         if not isinstance(index, int) or index >= len(values):
-            raise ProgramError("the indices of a wide pool are not supported")
+            raise ProgramError(Why.POOL_INDICES())
         value, dtype = values[index], nodes.dtype_of(result)
         if dtype != torch.int8:  # a pool's offsets stay int64 in the region, and are converted after it
             value = ir.cast(value, dtype)
@@ -210,21 +211,21 @@ def lift_reduction(scope: Scope, node: fx.Node) -> dict[fx.Node, Placed]:
 
 def _gather(scope: Scope, node: fx.Node, axes: _Axes, index: fx.Node) -> Value:
     if len(axes.factors) != 1 or shape_of(node) != axes.frame.shape:
-        raise ProgramError("it gathers something other than one element of each row or column")
+        raise ProgramError(Why.GATHER_SHAPE())
     return idioms.reduce("pick", axes.value, axes.steps[0], _positions(scope, index, axes.frame))
 
 
 def _index(scope: Scope, node: fx.Node, placed: Placed, indices: Sequence[fx.Node | None]) -> tuple[_Axes, Value]:
     """logits[torch.arange(len(logits)), labels], which is a gather whose negative indices count from the end."""
-    shape, refusal = shape_of(nodes.source(node)), "it indexes something other than one element of each row"
+    shape = shape_of(nodes.source(node))
     if len(shape) != 2 or len(indices) != 2 or shape_of(node) != shape[:1]:
-        raise ProgramError(refusal)
+        raise ProgramError(Why.INDEX_SHAPE())
     rows, labels = indices
     if rows is None or labels is None or nodes.name(rows) != "prims.iota" or shape_of(rows) != shape[:1]:
-        raise ProgramError(refusal)
+        raise ProgramError(Why.INDEX_SHAPE())
     axes, counting = _Axes(scope, placed, 1), nodes.arguments(rows)
     if (counting["start"], counting["step"]) != (0, 1) or len(axes.factors) != 1:
-        raise ProgramError(refusal)
+        raise ProgramError(Why.INDEX_SHAPE())
     position = _positions(scope, labels, axes.frame.reshape(shape[:1]))
     position = apply("where", apply("lt", position, 0), apply("add", position, scope.size(shape[1])), position)
     return axes, idioms.reduce("pick", axes.value, axes.steps[0], position)
@@ -232,11 +233,11 @@ def _index(scope: Scope, node: fx.Node, placed: Placed, indices: Sequence[fx.Nod
 
 def _positions(scope: Scope, index: fx.Node, frame: Frame) -> Value:
     if nodes.dtype_of(index) != torch.int64:
-        raise ProgramError("its index is not int64")
+        raise ProgramError(Why.INDEX_DTYPE())
     if index not in scope.placed:
         return read_outside(scope, index, frame)
     if frame.join(scope.placed[index].frame.expand(frame.shape)) != frame:
-        raise ProgramError("its index does not line up with the product")
+        raise ProgramError(Why.INDEX_MISALIGNED())
     return scope.placed[index].value
 
 
@@ -257,9 +258,9 @@ def _windows(scope: Scope, node: fx.Node, placed: Placed, named: dict[str, Any])
             1 if size == 1 else step for size, step in zip((height, width), pair("stride", window), strict=False)
         ]
         if not plain or strides != window or named.get("divisor_override"):
-            raise ProgramError("its windows overlap, are padded or leave gaps")
+            raise ProgramError(Why.POOL_GAPS())
     counts = [step and quotient(size, step) for size, step in zip((height, width), window, strict=True)]
     if None in counts:
-        raise ProgramError("its windows do not divide the features evenly")
+        raise ProgramError(Why.POOL_UNEVEN())
     frame = placed.frame.reshape((*batch, counts[0], window[0], counts[1], window[1]))
     return _Axes(scope, Placed(placed.value, frame), (-3, -1))

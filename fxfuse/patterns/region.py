@@ -25,9 +25,9 @@ from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.outputs import choose_outputs, outside_readers
 from fxfuse.patterns.scope import Across
 from fxfuse.patterns.sizes import Size, Symbols
+from fxfuse.reasons import Why
 
 _ALIGNMENT = 16  # the bytes that a row should be a multiple of
-_RECOMPUTED = "Inductor can compute it in its next kernel, from fewer stored bytes"
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
     program = Program(tuple(map(Output, values, padded)), precision)
 
     left_out = (node for node in growth.members if node not in members and not nodes.is_view(node))
-    stops = growth.stops | dict.fromkeys(itertools.islice(left_out, 1), _RECOMPUTED)
+    stops = growth.stops | dict.fromkeys(itertools.islice(left_out, 1), Why.RECOMPUTED())
     baseline = Baseline(
         aligned=all(suits_cublas(matmul.node, scope.symbols) for matmul in growth.matmuls),
         absorbed=_is_absorbed(growth, stored),

@@ -16,6 +16,7 @@ from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, SAMPLES, Cut, Factor, F
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.order import Order
 from fxfuse.patterns.sizes import Size, Symbols, quotient
+from fxfuse.reasons import Why
 
 
 class Placed(NamedTuple):
@@ -90,7 +91,7 @@ class Scope:
 
     def checked(self, value: Value, frame: Frame) -> Placed:
         if not frame.fills(value.extent, self.m, self.n, self.b):
-            raise ProgramError("it combines elements from different places of the product")
+            raise ProgramError(Why.DIFFERENT_PLACES())
         if value.batched != self.batched:
-            raise ProgramError("its result is the same for all samples")
+            raise ProgramError(Why.SHARED_VALUE())
         return Placed(value, frame)

@@ -18,6 +18,7 @@ from torch import fx
 
 from fxfuse.host import symbolic
 from fxfuse.ir.extent import ProgramError
+from fxfuse.reasons import Why
 
 Size: TypeAlias = Any  # an int, or an expanded sympy expression
 Shape: TypeAlias = tuple[Size, ...]
@@ -100,7 +101,7 @@ class Symbols:
         """The size in the call that is being compiled."""
         value = size if isinstance(size, int) else size.xreplace(self._examples)
         if not isinstance(value, int) and not value.is_Integer:
-            raise ProgramError("one of its sizes depends on the data")
+            raise ProgramError(Why.DATA_DEPENDENT_SIZE())
         return int(value)
 
     def other_calls(self, sizes: Iterable[Size]) -> Iterator[Symbols]:

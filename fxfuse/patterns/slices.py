@@ -23,6 +23,7 @@ from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, SAMPLES, Factor, Frame,
 from fxfuse.patterns.operand import Operand, varies
 from fxfuse.patterns.scope import Placed, Scope
 from fxfuse.patterns.sizes import Size, normal, product, quotient, shape_of, size_of
+from fxfuse.reasons import Why
 
 TARGETS = (*nodes.SLICES, "aten.glu")
 
@@ -40,19 +41,19 @@ def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Pl
     value, frame = scope.placed[tensor]
     values = ir.ancestry([value])
     if value.extent != TILE or any(v.op in REDUCTIONS or v.op == "size" or v.extent.span > 1 for v in values):
-        raise ProgramError("it slices a value that depends on a reduction or on groups")
+        raise ProgramError(Why.SLICE_OF_REDUCED())
     windows = [window for user in tensor.users for window in _windows(user, tensor)]
     if not windows or len({(window.axis, window.count) for window in windows}) > 1 or windows[0].count == 0:
-        raise ProgramError("the product is sliced in several ways")
+        raise ProgramError(Why.SEVERAL_SLICINGS())
     axis, count = windows[0].axis, windows[0].count
     if len(frame.axes[axis]) != 1 or frame.axes[axis][0].along == REPEAT:
-        raise ProgramError("it slices across the rows and columns of the product")
+        raise ProgramError(Why.SLICE_ACROSS_AXES())
     (cut,) = frame.axes[axis]
     products = sum(v.op == "dot" for v in values) * len(windows)
     if len(windows) > 1 and (not halves or cut.along != COLUMNS or products > 2):
-        raise ProgramError("the product is cut into parts that are used apart")
+        raise ProgramError(Why.PARTS_USED_APART())
     if any(nodes.name(reader) == "aten.as_strided" for window in windows for reader in nodes.readers(window.node)):
-        raise ProgramError("the memory around the slice is read too")
+        raise ProgramError(Why.SLICE_SURROUNDINGS())
 
     side = (ROWS, COLUMNS, SAMPLES).index(cut.along)
     outer = quotient(scope.sizes[side], cut.reach)
@@ -64,7 +65,7 @@ def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Pl
         dim = 0 if cut.along == SAMPLES else old.batched + side
         operand = _narrow(operands[old], dim, (outer, cut.size, cut.step), window)
         if old.extent in (RIGHT, TILE) and operand.example(scope.symbols)[1]:
-            raise ProgramError("moving the slice onto an operand would copy the operand")
+            raise ProgramError(Why.SLICE_COPIES())
         return scope.input(operand, old.extent)
 
     def shrunk(factor: Factor) -> Factor:
@@ -97,7 +98,7 @@ def _narrow(operand: Operand, side: int, digits: tuple[Size, Size, Size], window
 def _windows(node: fx.Node, tensor: fx.Node) -> list[_Window]:
     name = nodes.name(node)
     if name not in TARGETS or nodes.is_view(node):
-        raise ProgramError("the whole product is needed besides its slice")
+        raise ProgramError(Why.WHOLE_AND_SLICE())
     named, shape = nodes.arguments(node), shape_of(tensor)
     axis = named["dim"] % len(shape)
     if name == "aten.glu":
@@ -108,7 +109,7 @@ def _windows(node: fx.Node, tensor: fx.Node) -> list[_Window]:
     if name == "aten.slice":
         count, step = shape_of(node)[axis], named["step"]
         if not isinstance(step, int):
-            raise ProgramError("the step of the slice changes between calls")
+            raise ProgramError(Why.SLICE_STEP())
         return [_Window(node, axis, start_of(node, count), count, step)]
     counts = [1 if name == "aten.unbind" else size_of(part.shape[axis]) for part in node.meta["val"]]
     parts = [(user, index) for user in node.users if isinstance(index := user.args[1], int)]
@@ -127,11 +128,11 @@ def start_of(node: fx.Node, count: Size) -> Size:
 def _from_start(index: object, size: Size) -> Size:
     if not isinstance(start := size_of(index), int):
         if not start.is_nonnegative:
-            raise ProgramError("the start of the slice may be negative")
+            raise ProgramError(Why.SLICE_NEGATIVE())
         return start
     if start >= 0:
         return start
     # A symbolic size is at least 2. Further back than that, the start might be clamped in some calls.
     if not isinstance(size, int) and start < -2:
-        raise ProgramError("the start of the slice may lie before the first element")
+        raise ProgramError(Why.SLICE_CLAMPED())
     return max(size + start, 0) if isinstance(size, int) else normal(size + start)

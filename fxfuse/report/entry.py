@@ -26,6 +26,7 @@ from fxfuse.patterns.growth import MAX_NODES
 from fxfuse.patterns.matcher import Match
 from fxfuse.patterns.region import Region
 from fxfuse.patterns.sizes import product, shape_of
+from fxfuse.reasons import Why, advice_for, code_of
 from fxfuse.report import advice
 from fxfuse.runtime import device
 
@@ -64,6 +65,7 @@ class Stop:
     op: str
     source: str
     reason: str
+    code: str = "other"  # the reason's row in reasons.py
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class RegionReport:
     sizes: tuple[int, ...] = field(default=(), repr=False)
     gpu: Gpu = field(default=H100, repr=False)
     spared_bytes: int = field(default=0, repr=False)  # Inductor's writes and reads of the product that do not happen
+    code: str = "other"  # of `reason`: that of the refusal, or else of the first stop
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -144,7 +147,7 @@ class RegionReport:
         lines.append(self.reason if self.fused else f"not fused: {self.reason}")
         if not self.fused and self.stops:
             lines.append(f"the region found {_ending(self.stops)}")
-        losses = (stop for stop in self.stops[:_STOPS_SHOWN] if advice.advice_for(stop.reason))
+        losses = (stop for stop in self.stops[:_STOPS_SHOWN] if advice_for(stop.code))
         elsewhere = (stop for stop in losses if stop.source not in ("", self.source))
         lines += dict.fromkeys(f"{stop.op} is at {stop.source}" for stop in elsewhere)
         if self.graph_break:
@@ -171,15 +174,19 @@ def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBr
     left, right = [shape_of(arg) for arg in node.args if isinstance(arg, fx.Node) and nodes.is_tensor(arg)][-2:]
     batch, m = (1, product(left[:-1])) if len(left) == 2 or (region and region.batch == 1) else left[:2]
     found = region.stops.items() if region else ()
-    stops = tuple(dict.fromkeys(Stop(nodes.name(user), source_of(user), reason) for user, reason in found))
+    # A report holds plain strings, so that any serialiser takes them.
+    stops = tuple(
+        dict.fromkeys(Stop(nodes.name(user), source_of(user), str(text), code_of(text)) for user, text in found)
+    )
     returned, gathered = _fate(node, region.members if region else ()) if graph != "backward" else (False, False)
     graph_break = ended_by if returned else None
     # A region that is declined has one obstacle that matters. If that is no loss in itself, its stops may be.
-    reasons = [*(stop.reason for stop in stops[:_STOPS_SHOWN]), match.passed_over]
-    if match.refusal and advice.advice_for(match.refusal):
-        reasons = [match.refusal]
+    codes = [stop.code for stop in stops[:_STOPS_SHOWN]] + ([code_of(match.passed_over)] if match.passed_over else [])
+    code = code_of(match.refusal or next((text for _, text in found), Why.END_OF_GRAPH()))
+    if match.refusal and advice_for(code):
+        codes = [code]
     hints = [advice.GRAPH_BREAK if graph_break else advice.LOGITS if returned and gathered else ""]
-    hints += [advice.advice_for(reason) for reason in reasons if reason]
+    hints += map(advice_for, codes)
     passed_over = f" ({match.passed_over})" if match.passed_over else ""
     paired = region is not None and node is not region.matmuls[0]
     values = region.program.values if region else ()
@@ -190,7 +197,8 @@ def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBr
         shape=tuple(size if isinstance(size, int) else str(size) for size in (m, left[-1], right[-1])),
         dtype=str(nodes.dtype_of(node)).removeprefix("torch."),
         fused=fused,
-        reason=match.refusal or _ending(stops) + passed_over,
+        reason=str(match.refusal or _ending(stops) + passed_over),
+        code=code,
         ops=tuple(value.op for value in values if value.op in (*POINTWISE, *REDUCTIONS, "dot_sum")),
         program=region.program if region else None,
         paired=paired,
@@ -266,7 +274,7 @@ def _fate(matmul: fx.Node, members: Container[fx.Node]) -> tuple[bool, bool]:
 
 def _ending(stops: tuple[Stop, ...]) -> str:
     shown = list(dict.fromkeys(f"{stop.op}: {stop.reason}" for stop in stops))[:_STOPS_SHOWN]
-    return f"stops at {'; at '.join(shown)}" if shown else "runs to the end of the graph"
+    return f"stops at {'; at '.join(shown)}" if shown else Why.END_OF_GRAPH()
 
 
 def module_of(node: fx.Node) -> str:

@@ -9,6 +9,7 @@ import os
 import torch
 
 from fxfuse.kernels.target import SMALLEST_SHARED_MEMORY, Gpu
+from fxfuse.reasons import Why
 
 
 @functools.cache
@@ -30,14 +31,14 @@ def unavailable() -> str | None:
 
         nvrtc = compiler.version()
     except (ImportError, RuntimeError) as error:
-        return f"NVRTC could not be loaded ({str(error).splitlines()[0]}); PyTorch's CUDA wheels bring it"
+        return Why.NO_NVRTC(error=str(error).splitlines()[0])
     if nvrtc < (12, 0):
-        return f"NVRTC {nvrtc[0]}.{nvrtc[1]} is too old: the kernels need CUDA 12"
+        return Why.OLD_NVRTC(nvrtc=nvrtc)
     if not torch.cuda.is_available():
         return None
     if (supported := driver.version())[0] < nvrtc[0]:
-        return f"the driver supports CUDA {supported[0]}.{supported[1]}, too old for kernels from NVRTC {nvrtc[0]}"
+        return Why.OLD_DRIVER(cuda=supported, nvrtc=nvrtc)
     gpus = [gpu for gpu in map(gpu_of, range(torch.cuda.device_count())) if not gpu.refusal]
     if gpus and not any(compiler.target_for(gpu.architecture) for gpu in gpus):
-        return f"NVRTC {nvrtc[0]}.{nvrtc[1]} is too old for {gpus[0].name}, which is {gpus[0].architecture}"
+        return Why.OLD_NVRTC_FOR_GPU(nvrtc=nvrtc, gpu=gpus[0].name, architecture=gpus[0].architecture)
     return None

@@ -13,6 +13,7 @@ from fxfuse.host.cuda import fp32_precision, reserved_multiprocessors
 from fxfuse.ir.extent import ProgramError
 from fxfuse.ir.program import Program
 from fxfuse.kernels.target import Gpu
+from fxfuse.reasons import Why
 
 # Rotary embeddings get their angles from a product with K = 1, and need every bit of it.
 MIN_SPLIT_DEPTH = 16
@@ -47,13 +48,13 @@ class Settings:
     def precision(self, dtype: torch.dtype) -> str:
         """A Program's, for a product of this dtype. Raises ProgramError if the product must stay with cuBLAS."""
         if dtype in self.whole_sums:
-            raise ProgramError(f"a setting forbids splitting K in {dtype}, and the kernels' order of sums varies")
+            raise ProgramError(Why.NO_SPLIT_K(dtype=dtype))
         if dtype == torch.float16 and self.float16_sums:
-            raise ProgramError("the setting allow_fp16_accumulation asks for sums in float16, which only cuBLAS has")
+            raise ProgramError(Why.FP16_SUMS())
         if dtype != torch.float32:
             return "native"
         if self.float32 not in ("ieee", "tf32"):
-            raise ProgramError(f"the setting fp32_precision={self.float32!r} asks for a product that only cuBLAS has")
+            raise ProgramError(Why.FP32_PRECISION(mode=self.float32))
         return "tf32" if self.float32 == "tf32" else "split"
 
 

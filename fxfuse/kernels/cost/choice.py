@@ -17,6 +17,7 @@ from fxfuse.kernels.schedule.sides import sides
 from fxfuse.kernels.schedule.stages import Stages, cut, cut_whole_rows
 from fxfuse.kernels.schedule.tiling import MAX_CLUSTER, Matmul, Schedule, Tiling, candidates
 from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout, samples_of
+from fxfuse.reasons import Why
 
 MAX_DIMENSION = 2**30 - 2**16  # positions are 32-bit, a split operand is twice as deep, and tiles overhang the edge
 MAX_ELEMENTS = 2**40  # so that tiles and CTAs can be numbered in 31 bits
@@ -61,9 +62,9 @@ def check_limits(program: Program, layouts: Sequence[Layout], sizes: Sequence[in
     for samples, rows, columns in shapes:
         elements = samples * round_up(rows, _PADDING) * round_up(columns, _PADDING)
         if max(rows, columns) > MAX_DIMENSION or elements > MAX_ELEMENTS:
-            raise ProgramError(f"the kernels take dimensions up to {MAX_DIMENSION}, and tensors of up to 2^40 elements")
+            raise ProgramError(Why.TOO_LARGE(limit=MAX_DIMENSION))
     if len(program.values) > MAX_VALUES or len(layouts) + len(program.outputs) > MAX_TENSORS:
-        raise ProgramError(f"a region may have up to {MAX_VALUES} values, and {MAX_TENSORS} inputs and outputs")
+        raise ProgramError(Why.TOO_MANY_VALUES(values=MAX_VALUES, tensors=MAX_TENSORS))
 
 
 def matmul_of(program: Program, layouts: Sequence[Layout]) -> Matmul:
@@ -132,5 +133,5 @@ def _tiles_read(stages: Stages) -> list[Value]:
 def choose(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> Choice:
     choices = ranked(program, layouts, gpu, only)
     if not choices:
-        raise ProgramError("the epilogue needs more shared memory than a CTA has")
+        raise ProgramError(Why.SHARED_MEMORY())
     return choices[0]

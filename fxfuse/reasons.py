@@ -1,0 +1,185 @@
+"""Every reason for which a region stops or is declined: its code, its words, and what a user can do about it."""
+
+from __future__ import annotations
+
+import enum
+
+FORCE = 'options={"force": True} fuses it anyway.'
+
+_TIMES = "about {ours:.0f} us, against Inductor's {inductor:.0f} us"
+
+_NO_LOSS = ""  # reports give no advice, and do not point at the op's line
+_NO_REMEDY = "There is no remedy: Inductor takes the rest."
+_DOCTOR = "Run `fxfuse doctor`, which says what to fix."
+_SETTING = "If that setting is not needed here, turn it off. See docs/settings.md."
+_DTYPE = "Compute it in float32, bfloat16 or float16."
+_CONSTANT = "Make it a constant, or compile with dynamic=False."
+_NEARER = "Use the product nearer to where it is computed."
+_KEPT_FIRST = "Put the axes that are kept first, and those that are reduced last."
+_OWN_LAYER = "If an activation follows a part, give it its own linear layer."
+_EXPAND = "Expand that operand to the product's shape and make it contiguous."
+_ADJACENT = "Order the layer's outputs so that those combined are adjacent."
+_POOLS = "Pools fuse if the stride equals the window, the window divides the features and there is no padding."
+
+
+class Reason(str):
+    """A row's words with their blanks filled. It goes wherever text does, and remembers the row."""
+
+    code: str
+
+
+@enum.unique
+class Why(enum.Enum):
+    """A row is `CODE = words, advice`. Calling it fills the blanks in its words: `Why.DTYPE(dtype=torch.float64)`."""
+
+    # The device
+    NOT_ON_GPU = (
+        "its tensors are on {device}, and the kernels need an NVIDIA GPU",
+        'Move the model to an NVIDIA GPU. options={"executor": "reference"} shows the regions anywhere.',
+    )
+    OLD_GPU = "{gpu} is {architecture}, and the kernels need sm_80 or later", "Run on an Ampere GPU or a later one."
+    NO_NVRTC = "NVRTC could not be loaded ({error}); PyTorch's CUDA wheels bring it", _DOCTOR
+    OLD_NVRTC = "NVRTC {nvrtc[0]}.{nvrtc[1]} is too old: the kernels need CUDA 12", _DOCTOR
+    OLD_NVRTC_FOR_GPU = "NVRTC {nvrtc[0]}.{nvrtc[1]} is too old for {gpu}, which is {architecture}", _DOCTOR
+    OLD_DRIVER = "the driver supports CUDA {cuda[0]}.{cuda[1]}, too old for kernels from NVRTC {nvrtc[0]}", _DOCTOR
+    BUILD_FAILED = "its kernels could not be built: {error}", _DOCTOR
+
+    # Options and settings
+    FP32_NATIVE = (
+        'the option fp32="native" leaves float32 products to cuBLAS',
+        "Drop that option, allow TF32, or use bfloat16.",
+    )
+    FP32_PRECISION = "the setting fp32_precision={mode!r} asks for a product that only cuBLAS has", _SETTING
+    FP16_SUMS = "the setting allow_fp16_accumulation asks for sums in float16, which only cuBLAS has", _SETTING
+    NO_SPLIT_K = "a setting forbids splitting K in {dtype}, and the kernels' order of sums varies", _SETTING
+    EXACT_BITS = "Inductor's setting {option} asks for particular bits, which a region would change", _SETTING
+
+    # Whether it pays
+    DOES_NOT_PAY = (
+        "it would not pay: " + _TIMES,
+        f"Small products gain little, so try a larger batch. {FORCE}",
+    )
+    MIGHT_LOSE = (
+        "its sizes are dynamic, and it might lose at {shape}: " + _TIMES,
+        f"Bound the size, as in mark_dynamic(x, 0, min=1024), or compile with dynamic=False. {FORCE}",
+    )
+    SAVES_NO_TRAFFIC = (
+        "it would save no memory traffic, as Inductor fuses the same work into its next kernel",
+        f"Nothing is lost. {FORCE}",
+    )
+    BARE_PRODUCT = "nothing after it can be fused, and cuBLAS is as fast on the bare product", _NO_LOSS
+    SHORT_K = "a float32 product with K = {k} gains nothing from tensor cores, and would lose its last bits", _NO_REMEDY
+
+    # Limits
+    TOO_MANY_NODES = "a region stops growing at {nodes} nodes, or at {inputs} side inputs", _NO_REMEDY
+    TOO_MANY_VALUES = "a region may have up to {values} values, and {tensors} inputs and outputs", _NO_REMEDY
+    TOO_MANY_PRODUCTS = "a region holds one matmul, or two that share their left operand", _NO_REMEDY
+    TOO_LARGE = "the kernels take dimensions up to {limit}, and tensors of up to 2^40 elements", "Split the batch."
+    SHARED_MEMORY = "the epilogue needs more shared memory than a CTA has", _NO_REMEDY
+
+    # The product
+    PRODUCT_DTYPE = "a product of {operands} into {result} is not supported", _DTYPE
+    EMPTY_PRODUCT = "the product is empty", _NO_LOSS
+    UNUSED_PRODUCT = "nothing reads its result", _NO_LOSS
+    ALPHA_OR_BETA = "its alpha is zero, or its alpha or beta is not a constant", _CONSTANT
+    CANNOT_PAIR = "it cannot be computed together with the first product", _NO_REMEDY
+    DATA_DEPENDENT_SIZE = (
+        "one of its sizes depends on the data",
+        "Pad or mask to a size that does not depend on the data.",
+    )
+
+    # A consumer's place in the graph
+    END_OF_GRAPH = "runs to the end of the graph", _NO_LOSS
+    OWN_REGION = "it starts a region of its own", _NO_LOSS
+    EARLIER_REGION = "it belongs to an earlier region", _NO_LOSS
+    LATER_MATMUL = "it also reads a later matmul, whose region can take it", _NO_LOSS
+    DEPENDS_ON_REGION = "its other operand depends on this region, through ops outside it", _NO_LOSS
+    AFTER_UNFINISHED = "it follows a reduction that Inductor finishes, across the samples", _NO_LOSS
+    LARGER_DECLINED = "a region that held it was declined", _NO_LOSS
+    RECOMPUTED = "Inductor can compute it in its next kernel, from fewer stored bytes", _NO_LOSS
+    TOO_FAR = "it is more than {reach} nodes after the matmul", _NEARER
+    CHANGED_IN_PLACE = (
+        "a tensor is changed in place at or before it",
+        "Move the in-place change after the matmul's consumers, or make it out of place.",
+    )
+
+    # Ops and their operands
+    NOT_IN_TABLE = "it is not in the table", 'Use ops from the tables in docs/patterns.md, or see "Adding an op" there.'
+    OVERLOAD = "{op} is not supported", _NO_REMEDY
+    DTYPE = "{dtype} is not supported", _DTYPE
+    OP_DTYPE = "{op} is not supported on {dtypes}", _DTYPE
+    WRONG_OPERANDS = "{op} has the wrong operands", _NO_REMEDY
+    ROUNDING_MODE = "division with a rounding mode is not supported", _NO_REMEDY
+    OPERAND_TYPE = "{operand!r} is not supported as an operand", _NO_REMEDY
+    DYNAMIC_FLOAT = "one of its operands is a Python float that changes between calls", "Pass the number as a tensor."
+
+    # How a tensor lines up with the product
+    OPERAND_AXIS = "its other operand varies along an axis that is not one of the product's", _NO_REMEDY
+    OPERAND_MISALIGNED = "its other operand does not line up with the product", _EXPAND
+    OPERAND_COPIED = "its other operand would have to be copied to line up with the product", _EXPAND
+    REGROUPS = "it regroups elements across the rows and columns of the product", _ADJACENT
+    DIFFERENT_PLACES = "it combines elements from different places of the product", _ADJACENT
+    NO_COMMON_EXTENT = "{extents} do not broadcast together", _NO_REMEDY
+    NO_BROADCAST = "{extent} does not broadcast to {to}", _NO_REMEDY
+    SHARED_VALUE = "its result is the same for all samples", _NO_REMEDY
+    SHARED_RESULT = "one of its results is the same for all samples", _NO_REMEDY
+
+    # Reductions
+    REDUCES_OUTSIDE = "the tensor that it reads comes from outside the region", _NO_REMEDY
+    REDUCES_NO_AXIS = "it reduces no axis", _NO_REMEDY
+    REDUCES_OTHER_AXIS = "it reduces an axis that is not one of the product's", _NO_REMEDY
+    REDUCES_APART = "it reduces columns that are not adjacent", _ADJACENT
+    REDUCES_SOME_ROWS = "it reduces only some of the leading axes", _KEPT_FIRST
+    REDUCES_SAMPLES = "it reduces across samples", _KEPT_FIRST
+    NOT_ONE_AXIS = "{op} from {extent} to {to} is not a reduction along one axis", _NO_REMEDY
+    DYNAMIC_GROUPS = "the size of its groups changes between calls", _CONSTANT
+    DYNAMIC_CORRECTION = "its correction is not a constant", _CONSTANT
+    SUM_DTYPE = "a sum in {dtype} is not supported", _DTYPE
+    TWO_TENSORS = "{op} of two tensors is not supported under this name", _NO_REMEDY
+    POOL_GAPS = "its windows overlap, are padded or leave gaps", _POOLS
+    POOL_UNEVEN = "its windows do not divide the features evenly", _POOLS
+    POOL_INDICES = "the indices of a wide pool are not supported", _NO_REMEDY
+
+    # Indices
+    NUMBERING_ORDER = "it numbers the elements in another order than the product does", _NO_REMEDY
+    NUMBERING_RANGE = "it numbers the elements of rows that may be too long", _NO_REMEDY
+    GATHER_SHAPE = "it gathers something other than one element of each row or column", _NO_REMEDY
+    INDEX_SHAPE = "it indexes something other than one element of each row", _NO_REMEDY
+    INDEX_DTYPE = "its index is not int64", _NO_REMEDY
+    INDEX_MISALIGNED = "its index does not line up with the product", _EXPAND
+    WRONG_INDEX = "{op} has the wrong index", _NO_REMEDY
+
+    # Slices
+    WHOLE_AND_SLICE = "the whole product is needed besides its slice", _OWN_LAYER
+    SEVERAL_SLICINGS = "the product is sliced in several ways", _OWN_LAYER
+    PARTS_USED_APART = "the product is cut into parts that are used apart", _OWN_LAYER
+    FAR_FROM_SLICE = "the product is also used far from its slice", _NEARER
+    SLICE_OF_REDUCED = "it slices a value that depends on a reduction or on groups", _NO_REMEDY
+    SLICE_ACROSS_AXES = "it slices across the rows and columns of the product", _NO_REMEDY
+    SLICE_SURROUNDINGS = "the memory around the slice is read too", _NO_REMEDY
+    SLICE_COPIES = "moving the slice onto an operand would copy the operand", _NO_REMEDY
+    SLICE_BOUNDS = "the bounds of the slice depend on this region", _NO_REMEDY
+    SLICE_STEP = "the step of the slice changes between calls", _CONSTANT
+    SLICE_NEGATIVE = "the start of the slice may be negative", _NO_REMEDY
+    SLICE_CLAMPED = "the start of the slice may lie before the first element", _NO_REMEDY
+
+    # Plain text, as from a user's own judge
+    OTHER = "{text}", _NO_REMEDY
+
+    def __init__(self, words: str, advice: str) -> None:
+        self.words, self.advice = words, advice
+
+    def __call__(self, **blanks: object) -> Reason:
+        reason = Reason(self.words.format(**blanks))
+        reason.code = self.name.lower()
+        return reason
+
+
+def code_of(reason: str) -> str:
+    """The name of its row in lower case, which is what reports give."""
+    return (reason if isinstance(reason, Reason) else Why.OTHER(text=reason)).code
+
+
+def advice_for(code: str) -> str:
+    """Empty where the reason is no loss at all."""
+    return Why[code.upper()].advice
