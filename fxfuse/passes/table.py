@@ -10,7 +10,7 @@ from torch import fx
 
 from fxfuse.passes import attention, causal, fusion, one_hot, saving, sizes, ties
 from fxfuse.passes.job import Job
-from fxfuse.passes.low_memory import step as low_memory
+from fxfuse.passes.low_memory import rewrite as low_memory
 
 # The graphs, in the order in which a compile makes them:
 #   dynamo      Python's own calls, with mutations. It is the only one whose pass must look into subgraphs itself.

@@ -105,7 +105,7 @@ def one_hot(node: fx.Node) -> tuple[fx.Node, fx.Node | float] | None:
     """If the node is zero but for one element in each row, as a gather's gradient is: their index, and their value."""
     if name(node) not in ("aten.scatter", "aten.scatter_add") or "reduce" in (named := arguments(node)):
         return None
-    shape, found = shape_of(node), (named["index"], named.get("src", named.get("value")))
+    shape, found = shape_of(node), (named["index"], named["src" if "src" in named else "value"])
     columns = all(shape_of(x) == (*shape[:-1], 1) if is_tensor(x) else not isinstance(x, fx.Node) for x in found)
     return found if columns and fill_of(named["self"]) == 0 and named["dim"] in (-1, len(shape) - 1) else None
 

@@ -107,6 +107,25 @@ def test_a_learned_temperature_and_an_accuracy():
     assert matmuls(CPU.check(model, *head(FP32), torch.tensor(0.3), train=True, memory="low")) == [3, 0]
 
 
+def test_the_matchers_other_reductions_over_the_classes():
+    def model(y, t, c):
+        return F.cross_entropy(y, t) + y.var(-1).mean(), y.argmin(-1), (y > 2).any(-1), (y > 2).sum(-1), (y > 2).sum()
+
+    assert matmuls(CPU.check(with_head(model), *head(FP32), train=True, memory="low")) == [3, 0]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_number_of_tokens_is_not_a_chunks_and_each_sequence_has_its_scale(dynamic):
+    def model(x, w, labels, scale):
+        y = F.linear(x, w) * (x.shape[0] * x.shape[1]) / 100
+        return F.cross_entropy((y[:, 1:] * scale.detach()[:, None, None]).flatten(0, 1), labels[:, 1:].flatten())
+
+    x, w, _, labels = head(FP32)
+    compiled, tracer = CPU.compile(model, dynamic, memory="low")
+    compare(model, compiled, (x.view(6, 25, K).clone(), w, labels.view(6, 25).clone(), torch.rand(6)), train=True)
+    assert any("in chunks" in region.reason for region in tracer.report.regions)
+
+
 def test_a_frozen_weight_has_no_product():
     x, w, b, labels = head(FP32)
     model = with_head(LOSSES["mean"])

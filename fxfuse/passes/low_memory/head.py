@@ -10,20 +10,12 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from fxfuse.ir.extent import ProgramError
-from fxfuse.passes.low_memory.rows import Rows, cut_of
+from fxfuse.passes.low_memory.rows import Rows, slice_of
 from fxfuse.patterns import nodes
 from fxfuse.patterns.growth import MAX_NODES
 from fxfuse.patterns.matmul import Matmul
+from fxfuse.patterns.reductions import OVER_AXES
 from fxfuse.patterns.sizes import shape_of
-
-REDUCTIONS = {
-    "aten.sum": "sum",
-    "aten.mean": "mean",
-    "aten.amax": "max",
-    "aten.amin": "min",
-    "aten.argmax": "argmax",
-    "aten.gather": "pick",
-}
 
 
 class Way(enum.Enum):
@@ -38,10 +30,12 @@ class Way(enum.Enum):
 
 @dataclass(frozen=True)
 class Exit:
+    """A node that reads a wide tensor, and is not wide itself."""
+
     node: fx.Node
     way: Way
     wide: fx.Node
-    rows: Rows
+    rows: Rows  # the tokens that `wide` holds
     factor: fx.Node | None = None  # the other operand of a product
 
 
@@ -71,6 +65,7 @@ def softmax_after(tensor: fx.Node, backward: Container[fx.Node]) -> fx.Node | No
 
 
 def find(matmul: Matmul) -> Head:
+    """Follows the logits through the forward and the backward. Each user is wide too, an exit, or a refusal."""
     if matmul.b != 1:
         raise ProgramError("its matmul is a batch that does not fold into one product")
     head = Head(matmul, {matmul.node: ()})
@@ -103,17 +98,18 @@ def _rows_after(node: fx.Node, wide: fx.Node, rows: Rows) -> Rows | None:
     if nodes.reshaped(node) is wide or (nodes.is_pointwise(node) and shape_of(node) == shape_of(wide)):
         return rows
     if nodes.name(node) == "aten.slice":
-        return (*rows, cut_of(node, wide=True))
-    if nodes.name(node) == "aten.slice_scatter" and rows[-1:] == (cut_of(node, wide=True),):
+        return (*rows, slice_of(node, wide=True))
+    if nodes.name(node) == "aten.slice_scatter" and rows[-1:] == (slice_of(node, wide=True),):
         return rows[:-1]
     return None
 
 
 def _exits(node: fx.Node, wide: fx.Node, rows: Rows) -> list[Exit]:
+    """For a user of `wide` that is not wide. A transpose is no exit itself, but each matmul that reads it is."""
     name, last = nodes.name(node), len(shape_of(wide)) - 1
     if node.op == "output":
         raise ProgramError("the compiled code returns them; compile a function that returns only the loss")
-    if name in REDUCTIONS and nodes.source(node) is wide:
+    if name in (*OVER_AXES, "aten.gather") and nodes.is_tensor(node) and nodes.source(node) is wide:
         axes = reduced_axes(node)
         if axes == {last} and (name != "aten.gather" or shape_of(node) == (*shape_of(wide)[:-1], 1)):
             return [Exit(node, Way.PER_TOKEN, wide, rows)]

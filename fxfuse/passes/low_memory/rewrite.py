@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Container
 
+import networkx as nx
 import torch
 from torch import fx
 
@@ -12,34 +13,36 @@ from fxfuse.failure import warn_once
 from fxfuse.host import partitioner, provenance
 from fxfuse.ir.extent import ProgramError
 from fxfuse.ir.ops import EXACT_IN_FLOAT
+from fxfuse.passes.job import Job
 from fxfuse.passes.judge import Judge
 from fxfuse.passes.low_memory import chunks
-from fxfuse.passes.low_memory.calls import Call, emit, plan_call
-from fxfuse.passes.low_memory.head import Head, Way, find, softmax_after
-from fxfuse.passes.low_memory.seed import find_seed
+from fxfuse.passes.low_memory.calls import add_call, finish
+from fxfuse.passes.low_memory.head import Exit, Head, Way, find, softmax_after
+from fxfuse.passes.low_memory.seed import Seed, find_seed
 from fxfuse.patterns import nodes
 from fxfuse.patterns.matmul import recognise
-from fxfuse.patterns.rewrite import detach_sizes, erase_unused, rearrange
+from fxfuse.patterns.rewrite import Emitter, all_or_nothing, detach_sizes, erase_unused, rearrange, replace
 from fxfuse.patterns.sizes import Symbols, shape_of, strides_of
 from fxfuse.patterns.ties import find_ties
 
 
-def chunk_heads(joint: fx.Graph, judge: Judge) -> None:
+def run(joint: fx.Graph, job: Job) -> int:
     """A head that cannot be chunked is left as it was, with a warning. In an inference graph this does nothing."""
-    if not (gradients := partitioner.tangents(joint)):
-        return
+    if job.options.memory != "low" or not (gradients := partitioner.tangents(joint)):
+        return 0
     detach_sizes(joint, late=gradients)
     symbols = Symbols(joint, late=gradients)
     backward = nodes.outside_forward(joint)
     heads = [node for node in joint.nodes if nodes.name(node) in nodes.MATMULS and _is_head(node, symbols, backward)]
     for node in filter(lambda node: node.users, heads):  # chunking one head may have erased another
         try:
-            _chunk(find(recognise(node)), symbols, judge)
+            _chunk(find(recognise(node)), symbols, job.judge)
         except ProgramError as error:
             _warn(node, str(error))
     for node in joint.find_nodes(op="placeholder"):
         if not heads and _holds_logits(node, backward):
             _warn(node, "they come from outside the loss's graph; look for a graph break, as indexing by a mask makes")
+    return len(joint.find_nodes(op="call_function", target=chunks.chunked))
 
 
 def _warn(logits: fx.Node, reason: str) -> None:
@@ -65,6 +68,7 @@ def _holds_logits(given: fx.Node, backward: Container[fx.Node]) -> bool:
 
 
 def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
+    """With a seed, one call in the forward gives all the exits. Otherwise the backward has a call of its own."""
     matmul, graph = head.matmul, head.matmul.node.graph
     backward = nodes.backward_of(graph)
     early, late = ([out for out in head.exits if (out.node in backward) == side] for side in (False, True))
@@ -75,33 +79,36 @@ def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
     if isinstance(matmul.n, int) and matmul.n > EXACT_IN_FLOAT:
         raise ProgramError(f"it has more than {EXACT_IN_FLOAT} classes")
 
-    calls: list[Call] = []
     # Float16 is too narrow for gradients at any scale but the one that the user's GradScaler has chosen.
     if matmul.left.dtype != torch.float16 and (seed := find_seed([out.node for out in late], backward)):
         with contextlib.suppress(ProgramError):
-            calls = [plan_call(head, head.exits, symbols, judge, seed)]
-    if not calls:
-        calls = [plan_call(head, exits, symbols, judge) for exits in (early, late)]
-        repeated = nodes.ancestors(out.node for out in late)
-        ties = find_ties(graph, nodes.outside_forward(graph))
-        if any(tie.value in head.wide and tie.test in head.wide and tie.test in repeated for tie in ties):
-            raise ProgramError("its backward looks for a winner among them, which computing them again could upset")
+            return _replace(head, [head.exits], symbols, judge, seed)
+    repeated = nodes.ancestors(out.node for out in late)
+    ties = find_ties(graph, nodes.outside_forward(graph))
+    if any(tie.value in head.wide and tie.test in head.wide and tie.test in repeated for tie in ties):
+        raise ProgramError("its backward looks for a winner among them, which computing them again could upset")
+    _replace(head, [early, late], symbols, judge, None)
 
-    replacements: dict[fx.Node, fx.Node] = {}
-    made: dict[fx.Node, fx.Node] = {}
-    try:
-        for call in calls:
-            replacements |= emit(call, symbols, judge, made)
-    except BaseException:
-        for node in reversed(made):
-            node.graph.erase_node(node)
-        raise
+
+def _replace(head: Head, calls: list[list[Exit]], symbols: Symbols, judge: Judge, seed: Seed | None) -> None:
+    """Puts one call in place of each list of exits. If this raises ProgramError, the graph is as it was."""
+    graph, replacements = head.matmul.node.graph, {}
+    backward = nodes.backward_of(graph)
+    with all_or_nothing(graph) as made:
+        for exits in calls:
+            first = min(out.node for out in exits)
+            with graph.inserting_before(first):
+                results = add_call(head, exits, Emitter(graph, symbols, first, made), judge, seed)
+            for out, result in zip(exits, results, strict=True):
+                with graph.inserting_before(out.node):
+                    replacements[out.node] = finish(out, result, Emitter(graph, symbols, out.node, made), seed)
     for node, origin in made.items():
         partitioner.assign_to_pass(node, backward=origin in backward)
-    for old, new in replacements.items():
-        old.replace_all_uses_with(new)
-    erase_unused(graph, [*replacements, *replacements.values()])
-    _sort(graph)
+    replace(graph, replacements)
+    erase_unused(graph, [node for node in graph.nodes if node in made])
+    # A call stands at its first exit, and may read later nodes. This delays it, and its users, until they are ready.
+    network = nx.DiGraph({node: list(node.users) for node in graph.nodes})
+    rearrange(list(nx.lexicographical_topological_sort(network, {node: i for i, node in enumerate(graph.nodes)}.get)))
 
 
 def _saves_memory(head: Head) -> bool:
@@ -111,18 +118,3 @@ def _saves_memory(head: Head) -> bool:
         return True
     summed = bool(head.refusal) or any(out.way is Way.SUMMED_PRODUCT for out in head.exits)
     return (m - chunks.tokens_at_once(m)) * size > summed * k * (chunks.SUM_BYTES - size)
-
-
-def _sort(graph: fx.Graph) -> None:
-    """Moves each node that stands before one of its arguments to just after the last of them."""
-    order: dict[fx.Node, None] = {}
-    met = set()
-    for first in graph.nodes:
-        met.add(first)
-        stack = [first]
-        while stack:
-            node = stack.pop()
-            if node in met and node not in order and all(arg in order for arg in node.all_input_nodes):
-                order[node] = None
-                stack.extend(reversed(node.users))
-    rearrange(list(order))

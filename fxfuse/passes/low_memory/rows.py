@@ -2,6 +2,8 @@
 
 The head's Programs run over all the rows of its product. A tensor after `logits[:, :-1]` holds only some of them, and
 its `Rows` are the slices that lead there. Reshapes change nothing, as they keep the tokens in order.
+
+The matcher moves such a slice onto the product's operands. That is no use here, as the gradients need all their rows.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ from fxfuse.patterns.slices import start_of
 aten = torch.ops.aten
 
 
-class Cut(NamedTuple):
+class Slice(NamedTuple):
     """With the tokens laid out as [outer, size, inner], it keeps `count` along the middle axis from `start` on."""
 
     outer: Size
@@ -31,33 +33,33 @@ class Cut(NamedTuple):
     count: Size
 
 
-Rows: TypeAlias = tuple[Cut, ...]
+Rows: TypeAlias = tuple[Slice, ...]
 
 
-def cut_of(node: fx.Node, wide: bool) -> Cut:
+def slice_of(node: fx.Node, wide: bool) -> Slice:
     """Of a `slice`, or of the `slice_scatter` that is its gradient. A wide tensor's last axis is the vocabulary."""
     named, whole = nodes.arguments(node), shape_of(nodes.source(node))
     axis, tokens = named["dim"] % len(whole), whole[:-1] if wide else whole
     if axis == len(tokens) or named["step"] != 1:
         raise ProgramError("a slice of its logits is not a run of tokens")
     count = shape_of(named.get("src", node))[axis]
-    return Cut(product(tokens[:axis]), whole[axis], product(tokens[axis + 1 :]), start_of(node, count), count)
+    return Slice(product(tokens[:axis]), whole[axis], product(tokens[axis + 1 :]), start_of(node, count), count)
 
 
 def select(node: fx.Node, rows: Rows) -> Operand:
     """From one element for each token of the product, those of `rows`."""
     operand = Operand.of(node)
-    for cut in rows:
-        operand = operand.reshape(cut[:3]).slice(1, cut.start, cut.count)
+    for each in rows:
+        operand = operand.reshape(each[:3]).slice(1, each.start, each.count)
     return operand
 
 
 def spread(emitter: Emitter, operand: Operand, rows: Rows) -> Operand:
-    """The inverse of `select`, with zeros for the tokens that are left out."""
-    for cut in reversed(rows):
-        part = emitter.operand(operand.reshape((cut.outer, cut.count, cut.inner)))
+    """The inverse of `select`, as [M,1], with zeros for the tokens that are left out."""
+    for each in reversed(rows):
+        part = emitter.operand(operand.reshape((each.outer, each.count, each.inner)))
         device = part.meta["val"].device
-        zeros = emitter.call(aten.full.default, [*map(emitter.size, cut[:3])], 0, dtype=operand.dtype, device=device)
-        bounds = map(emitter.size, (cut.start, normal(cut.start + cut.count)))
+        zeros = emitter.call(aten.full.default, [*map(emitter.size, each[:3])], 0, dtype=operand.dtype, device=device)
+        bounds = map(emitter.size, (each.start, normal(each.start + each.count)))
         operand = Operand.of(emitter.call(aten.slice_scatter.default, zeros, part, 1, *bounds))
-    return operand
+    return operand.reshape((product(operand.shape), 1))

@@ -1,20 +1,22 @@
-"""Finds the scalar that a head's gradients are proportional to.
+"""Finds the *seed*: the scalar that a head's gradients are proportional to, such as the gradient of a mean loss.
 
-With it, the forward can compute them for a scalar of 1 while it has each chunk's logits, and the backward only scales
+With it, the forward can compute them for a seed of 1 while it has each chunk's logits, and the backward only scales
 them. Otherwise the backward has to compute the logits again, which is a fourth matmul.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Container
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
+import torch
 from torch import fx
 
 from fxfuse.patterns import nodes
+from fxfuse.patterns.rewrite import Emitter
 from fxfuse.patterns.sizes import product, shape_of
 
-# Ops that are linear in these operands taken together. Each of them has to scale, or be zero.
+# An op's result is proportional to the seed if each of these operands is, or is zero, and no other depends on it.
 _LINEAR = {
     "aten.add": (0, 1),
     "aten.sub": (0, 1),
@@ -26,13 +28,29 @@ _LINEAR = {
 }
 
 
-class Seed(NamedTuple):
+@dataclass
+class Seed:
     node: fx.Node
     scaled: set[fx.Node]  # the nodes from the seed to the gradients
+    _copies: dict[fx.Node, fx.Node] = field(default_factory=dict)
+
+    def unscaled(self, node: fx.Node, emitter: Emitter) -> fx.Node:
+        """The node as it would be for a seed of 1, which the forward can compute."""
+        if node is self.node and node not in self._copies:
+            details = {"dtype": nodes.dtype_of(node), "device": node.meta["val"].device}
+            self._copies[node] = emitter.call(torch.ops.aten.full.default, [*shape_of(node)], 1, **details)
+        elif node in self.scaled and node not in self._copies:
+            assert callable(node.target)
+            args = fx.map_arg(node.args, lambda arg: self.unscaled(arg, emitter))
+            self._copies[node] = emitter.call(node.target, *args, **node.kwargs)
+        return self._copies.get(node, node)
 
 
 def find_seed(gradients: Collection[fx.Node], backward: Container[fx.Node]) -> Seed | None:
-    """`backward` holds the nodes that depend on an incoming gradient."""
+    """Walks back from the gradients through linear ops, until all their paths meet in one scalar.
+
+    `backward` holds the nodes that depend on an incoming gradient.
+    """
     frontier = set(gradients)
     scaled: set[fx.Node] = set()
     for node in reversed(next(iter(gradients)).graph.nodes):
