@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from fxfuse.ir.extent import WHOLE, Extent, ProgramError
 from fxfuse.patterns.sizes import Shape, Size, product, quotient
+from fxfuse.reasons import Why
 
 SAMPLES, ROWS, COLUMNS = "B", "M", "N"
 REPEAT = ""  # along such a factor, which `expand` makes, the value does not change
@@ -32,7 +33,7 @@ class Factor(NamedTuple):
         """The step of the next factor outward."""
         return product((self.size, self.step))
 
-    def split(self, outer: Size, inner: Size) -> tuple[Factor, Factor]:
+    def factored(self, outer: Size, inner: Size) -> tuple[Factor, Factor]:
         return Factor(self.along, outer, product((self.step, inner))), Factor(self.along, inner, self.step)
 
 
@@ -102,11 +103,11 @@ class Frame:
                     axis.append(rest.pop(0))
                     size = remainder
                 elif rest and (inner := quotient(rest[0].size, size)) is not None:
-                    outer, rest[0] = rest[0].split(size, inner)
+                    outer, rest[0] = rest[0].factored(size, inner)
                     axis.append(outer)
                     size = 1
                 else:
-                    raise ProgramError("it regroups elements across the rows and columns of the product")
+                    raise ProgramError(Why.REGROUPS())
             axes.append(tuple(axis))
         return Frame(tuple(axes))
 
@@ -174,11 +175,11 @@ def _join(first: Axis, second: Axis) -> Iterator[Factor]:
         x, y = a.pop(0), b.pop(0)
         if x.size != y.size:
             if (inner := quotient(x.size, y.size)) is not None:
-                x, rest = x.split(y.size, inner)
+                x, rest = x.factored(y.size, inner)
                 a.insert(0, rest)
             elif (inner := quotient(y.size, x.size)) is not None:
-                y, rest = y.split(x.size, inner)
+                y, rest = y.factored(x.size, inner)
                 b.insert(0, rest)
         if x.size != y.size or (x != y and REPEAT not in (x.along, y.along)):
-            raise ProgramError("it combines elements from different places of the product")
+            raise ProgramError(Why.DIFFERENT_PLACES())
         yield y if x.along == REPEAT else x

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 
+from fxfuse.ir import value as ir
 from fxfuse.ir.extent import ProgramError
+from fxfuse.ir.idioms import apply
 from fxfuse.ir.ops import FLOAT
 from fxfuse.ir.value import KINDS
 from fxfuse.patterns import nodes
@@ -15,6 +18,7 @@ from fxfuse.patterns.alignment import before_padding
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.order import Order
 from fxfuse.patterns.sizes import Size, product, shape_of, strides_of
+from fxfuse.reasons import Why
 
 _KEEP_ORDER = ("aten.clone", "aten.expand", "aten.reshape", "aten.view", "aten._unsafe_view", "aten.unsqueeze")
 
@@ -42,6 +46,16 @@ class Matmul:
     def b(self) -> Size:
         return next((operand.shape[0] for operand in (self.left, self.right) if len(operand.shape) == 3), 1)
 
+    def lift(self, left: ir.Value, right: ir.Value, read: Callable[[fx.Node], ir.Value]) -> ir.Value:
+        """The Value of the node, from those of its operands. `read` gives that of its bias."""
+        value = ir.dot(left, right)
+        if self.alpha != 1:
+            value = apply("mul", value, self.alpha)
+        if self.bias is not None:
+            bias = read(self.bias)
+            value = apply("add", value, bias if self.beta == 1 else apply("mul", bias, self.beta))
+        return ir.rounded(value, nodes.dtype_of(self.node))
+
     def pairs_with(self, other: Matmul) -> bool:
         """Whether one kernel can compute both, reading the left operand once."""
         same_left = _identity(self.left.node) == _identity(other.left.node) and self.left.steps == other.left.steps
@@ -58,12 +72,12 @@ def recognise(node: fx.Node, order: Order | None = None) -> Matmul:
     first, second = (arg for arg in node.args[1 if bias else 0 :][:2] if isinstance(arg, fx.Node))
     left, right = Operand.of(first), Operand.of(second)
     if KINDS.get(left.dtype) != FLOAT or nodes.dtype_of(node) != left.dtype:
-        raise ProgramError(f"a product of {left.dtype} into {nodes.dtype_of(node)} is not supported")
+        raise ProgramError(Why.PRODUCT_DTYPE(operands=left.dtype, result=nodes.dtype_of(node)))
     if 0 in (*left.shape, *right.shape):
-        raise ProgramError("the product is empty")
+        raise ProgramError(Why.EMPTY_PRODUCT())
     alpha, beta = named.get("alpha", 1), named.get("beta", 1)
     if not all(isinstance(number, int | float) for number in (alpha, beta)) or alpha == 0:
-        raise ProgramError("its alpha is zero, or its alpha or beta is not a constant")
+        raise ProgramError(Why.ALPHA_OR_BETA())
     bias = bias if beta != 0 else None
     if len(left.shape) == 3 and (shared := _shared(second, node, order)):
         right = shared

@@ -53,6 +53,11 @@ def emit(origin: fx.Node, inherit: Container[str], target: Callable[..., Any], *
     return node
 
 
+def emit_beside(origin: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    """As `emit`, with all of the origin's tags. The partitioner tells the halves of a joint graph apart by them."""
+    return emit(origin, origin.meta.keys() - {"tensor_meta"}, target, *args, **kwargs)
+
+
 def is_tensor(node: object) -> bool:
     return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
 
@@ -88,6 +93,26 @@ def _only_reshapes(as_strided: fx.Node) -> bool:
     fresh = is_pointwise(base) or name(base) == "aten.clone"
     whole = not arguments(as_strided)["storage_offset"] and product(shape_of(base)) == product(shape_of(as_strided))
     return fresh and whole and is_contiguous(base) and is_contiguous(as_strided)
+
+
+def reshaped(node: fx.Node) -> fx.Node | None:
+    """The tensor whose elements this node holds, all of them and in the same order."""
+    if name(node) in ("aten.slice_scatter", "aten.select_scatter"):
+        part: fx.Node = arguments(node)["src"]
+        return part if product(shape_of(part)) == product(shape_of(node)) else None
+    if not is_view(node) or name(node) == "aten.permute":
+        return None
+    repeats = name(node) == "aten.expand" and product(shape_of(node)) != product(shape_of(source(node)))
+    return None if repeats else source(node)
+
+
+def one_hot(node: fx.Node) -> tuple[fx.Node, fx.Node | float] | None:
+    """If the node is zero but for one element in each row, as a gather's gradient is: their index, and their value."""
+    if name(node) not in ("aten.scatter", "aten.scatter_add") or "reduce" in (named := arguments(node)):
+        return None
+    shape, found = shape_of(node), (named["index"], named["src" if "src" in named else "value"])
+    columns = all(shape_of(x) == (*shape[:-1], 1) if is_tensor(x) else not isinstance(x, fx.Node) for x in found)
+    return found if columns and fill_of(named["self"]) == 0 and named["dim"] in (-1, len(shape) - 1) else None
 
 
 def is_item(node: fx.Node) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, SAMPLES, Cut, Factor, F
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.order import Order
 from fxfuse.patterns.sizes import Size, Symbols, quotient
+from fxfuse.reasons import Why
 
 
 class Placed(NamedTuple):
@@ -66,6 +67,8 @@ class Scope:
         return device
 
     def input(self, operand: Operand, extent: Extent) -> Value:
+        if operand.node.meta["val"].device != self.device:  # a 0-d tensor on the CPU, as Dynamo makes of a Python float
+            operand = replace(operand, moves_to=self.device)
         if (operand, extent) not in self.inputs:
             self.inputs[operand, extent] = ir.tensor(len(self.inputs), extent, operand.dtype, len(operand.shape) == 3)
         return self.inputs[operand, extent]
@@ -90,7 +93,7 @@ class Scope:
 
     def checked(self, value: Value, frame: Frame) -> Placed:
         if not frame.fills(value.extent, self.m, self.n, self.b):
-            raise ProgramError("it combines elements from different places of the product")
+            raise ProgramError(Why.DIFFERENT_PLACES())
         if value.batched != self.batched:
-            raise ProgramError("its result is the same for all samples")
+            raise ProgramError(Why.SHARED_VALUE())
         return Placed(value, frame)

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 from fxfuse.explainer import Tracer
 from fxfuse.failure import FxfuseWarning
+from fxfuse.ir.extent import ROW
+from fxfuse.ir.program import parse
 from fxfuse.passes.low_memory import chunks
 from fxfuse.patterns import nodes
 from tests.support.data import K
@@ -34,6 +36,20 @@ def test_loss(target, name):
     dtype = FP32 if name in ("class-weights", "grpo") else BF16
     tracer = target.check(with_head(LOSSES[name]), *head(dtype), train=True, memory="low")
     assert matmuls(tracer) == ([1, 3] if name in RECOMPUTED else [3, 0])
+
+
+@pytest.mark.parametrize("disable", [[], ["one_hot"]])
+@pytest.mark.parametrize(
+    "loss",
+    [LOSSES["mean"], LOSSES["smoothing"], lambda y, t, c: F.nll_loss(c[: len(t), None] * y.float().log_softmax(-1), t)],
+    ids=["mean", "smoothing", "scaled"],
+)
+def test_only_without_one_hot_are_the_labels_gradients_summed(loss, disable):
+    tracer = CPU.check(with_head(loss), *head(BF16), train=True, memory="low", disable=disable)
+    (call,) = tracer.graphs[0].graph.find_nodes(op="call_function", target=chunks.chunked)
+    values = parse(nodes.arguments(call)["program"]).values
+    assert sum(value.op == "sum" and value.extent == ROW for value in values) == len(disable)
+    assert matmuls(tracer) == [3, 0]
 
 
 def test_float16_waits_for_the_gradient_scale(target):
@@ -89,6 +105,25 @@ def test_a_learned_temperature_and_an_accuracy():
         return F.cross_entropy(logits, labels), logits.argmax(-1) == labels
 
     assert matmuls(CPU.check(model, *head(FP32), torch.tensor(0.3), train=True, memory="low")) == [3, 0]
+
+
+def test_the_matchers_other_reductions_over_the_classes():
+    def model(y, t, c):
+        return F.cross_entropy(y, t) + y.var(-1).mean(), y.argmin(-1), (y > 2).any(-1), (y > 2).sum(-1), (y > 2).sum()
+
+    assert matmuls(CPU.check(with_head(model), *head(FP32), train=True, memory="low")) == [3, 0]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_number_of_tokens_is_not_a_chunks_and_each_sequence_has_its_scale(dynamic):
+    def model(x, w, labels, scale):
+        y = F.linear(x, w) * (x.shape[0] * x.shape[1]) / 100
+        return F.cross_entropy((y[:, 1:] * scale.detach()[:, None, None]).flatten(0, 1), labels[:, 1:].flatten())
+
+    x, w, _, labels = head(FP32)
+    compiled, tracer = CPU.compile(model, dynamic, memory="low")
+    compare(model, compiled, (x.view(6, 25, K).clone(), w, labels.view(6, 25).clone(), torch.rand(6)), train=True)
+    assert any("in chunks" in region.reason for region in tracer.report.regions)
 
 
 def test_a_frozen_weight_has_no_product():

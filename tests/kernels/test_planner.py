@@ -7,11 +7,11 @@ import torch
 
 from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import DEPTH, ProgramError
-from fxfuse.kernels.cost import estimate
-from fxfuse.kernels.frame import Frame
+from fxfuse.kernels.codegen.ledger import Ledger
+from fxfuse.kernels.cost.estimate import estimate
 from fxfuse.kernels.plan import Address
+from fxfuse.kernels.schedule.tiling import Tiling
 from fxfuse.kernels.target import H100, SMALLEST_SHARED_MEMORY, Gpu, Layout, is_empty
-from fxfuse.kernels.tiling import Tiling
 from tests.kernels.cases import BF16, CASES, F32
 from tests.kernels.harness import Case
 
@@ -65,13 +65,13 @@ def test_the_sweep_that_writes_a_residual_also_sums_the_left_operand(k, layout, 
 
 
 def test_every_kernel_finds_its_inputs_in_the_shape_that_it_reads(monkeypatch):
-    def checked(frame, value):
-        found = view(frame, value)
-        assert value.extent.span == DEPTH or found.layout.shape == value.extent.shape(*frame.sizes[:2])
+    def checked(ledger, value):
+        found = view(ledger, value)
+        assert value.extent.span == DEPTH or found.layout.shape == value.extent.shape(*ledger.sizes[:2])
         return found
 
-    view = Frame.view
-    monkeypatch.setattr(Frame, "view", checked)
+    view = Ledger.view
+    monkeypatch.setattr(Ledger, "view", checked)
     assert all(case.plan(*case.build("meta")).launches for case in CASES if case.program.startswith("algebra"))
 
 
@@ -164,3 +164,29 @@ def test_a_kernel_reads_early_only_the_inputs_of_a_plan_that_has_begun():
             assert number or "load_early" not in before
             early += "load_early" in before
     assert early
+
+
+@pytest.mark.parametrize(("k", "promotion"), [(1024, "256B"), (1000, "128B")])
+def test_rows_that_straddle_lines_are_multicast_and_fill_single_lines(k, promotion):
+    (launch,) = plan_of("gelu", BF16, (4096, k, 1024)).launches
+    assert launch.arguments[1].promotion.endswith(promotion)
+    assert k == 1024 or launch.cluster == 2
+
+
+def test_a_mask_is_stored_through_patches():
+    (launch,) = plan_of("saved_relu", BF16, (20000, 1024, 1000)).launches
+    assert "store_patch<bool>" in launch.kernel.source and "store_direct" not in launch.kernel.source
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("add_norm", BF16, (12608, 1000, 384)),
+        Case("add_norm", BF16, (20000, 3584, 192)),
+        Case("autocast_norm", BF16, (20000, 1000, 256)),
+        Case("autocast_residual", BF16, (19376, 1144, 3512)),
+    ],
+    ids=str,
+)
+def test_narrow_and_misaligned_regions_do_not_pay(case):
+    assert not pays(case)

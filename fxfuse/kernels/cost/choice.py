@@ -9,18 +9,19 @@ from dataclasses import dataclass, replace
 from fxfuse.ir.extent import TILE, ProgramError
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value
-from fxfuse.kernels.budget import Budget, budget, is_element
-from fxfuse.kernels.durations import Alignments, Sizes, gemm_us, sweep_us
-from fxfuse.kernels.operands import sides
+from fxfuse.kernels.cost.durations import Alignments, Dimensions, gemm_us, sweep_us
+from fxfuse.kernels.cost.rates import Rates, rates_of
 from fxfuse.kernels.plan import ceil_div, round_up
-from fxfuse.kernels.rates import Rates, rates_of
-from fxfuse.kernels.stages import Stages, cut, cut_whole_rows
+from fxfuse.kernels.schedule.budget import Budget, budget, is_element
+from fxfuse.kernels.schedule.sides import sides
+from fxfuse.kernels.schedule.stages import Stages, cut, cut_whole_rows
+from fxfuse.kernels.schedule.tiling import MAX_CLUSTER, Matmul, Schedule, Tiling, candidates
 from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout, samples_of
-from fxfuse.kernels.tiling import MAX_CLUSTER, Matmul, Schedule, Tiling, candidates
+from fxfuse.reasons import Why
 
 MAX_DIMENSION = 2**30 - 2**16  # positions are 32-bit, a split operand is twice as deep, and tiles overhang the edge
 MAX_ELEMENTS = 2**40  # so that tiles and CTAs can be numbered in 31 bits
-_PADDING = 128  # a small sample takes tiles and CTAs as if its sides were a multiple of this
+_PADDING = 128  # a small sample takes tiles and CTAs as if its M and N were a multiple of this
 MAX_VALUES = 512
 MAX_TENSORS = 24  # so that a kernel's arguments fit 4 KB
 
@@ -52,7 +53,7 @@ class Choice:
         return not (self.schedule.tiling.swapped or set(inputs) <= set(self.budget.streams))
 
     def sweeps_us(self, rates: Rates) -> float:
-        sizes = Sizes.of(self.schedule.matmul)
+        sizes = Dimensions.of(self.schedule.matmul)
         return sum(sweep_us(sweep, sizes, self.alignments, rates) for sweep in self.stages.sweeps)
 
 
@@ -61,9 +62,9 @@ def check_limits(program: Program, layouts: Sequence[Layout], sizes: Sequence[in
     for samples, rows, columns in shapes:
         elements = samples * round_up(rows, _PADDING) * round_up(columns, _PADDING)
         if max(rows, columns) > MAX_DIMENSION or elements > MAX_ELEMENTS:
-            raise ProgramError(f"the kernels take dimensions up to {MAX_DIMENSION}, and tensors of up to 2^40 elements")
+            raise ProgramError(Why.TOO_LARGE(limit=MAX_DIMENSION))
     if len(program.values) > MAX_VALUES or len(layouts) + len(program.outputs) > MAX_TENSORS:
-        raise ProgramError(f"a region may have up to {MAX_VALUES} values, and {MAX_TENSORS} inputs and outputs")
+        raise ProgramError(Why.TOO_MANY_VALUES(values=MAX_VALUES, tensors=MAX_TENSORS))
 
 
 def matmul_of(program: Program, layouts: Sequence[Layout]) -> Matmul:
@@ -99,17 +100,17 @@ def _in_place(alignments: Alignments, stages: Stages) -> Alignments:
 
 def _stages(program: Program, tiling: Tiling) -> Stages | None:
     if tiling.row_ctas:
-        return cut_whole_rows(program, tiling.chunk_columns)
-    return cut(program, tiling.chunk_columns, tiling.sweep_rows)
+        return cut_whole_rows(program, tiling.strip_columns)
+    return cut(program, tiling.strip_columns, tiling.sweep_rows)
 
 
 def _with_narrow(program: Program, tilings: Iterable[Tiling]) -> Iterator[Tiling]:
-    """Narrow chunks are worth costing where an epilogue reads tiles beside a large one of its own."""
+    """Narrow strips are worth costing where an epilogue reads tiles beside a large one of its own."""
     reads_tiles = any(value.op == "input" and is_element(value) for value in program.values)
     for tiling in tilings:
         yield tiling
-        if reads_tiles and tiling.has_patches and tiling.chunk_j == 64 and tiling.slabs * tiling.width >= 256:
-            yield replace(tiling, max_chunk=32)
+        if reads_tiles and tiling.has_patches and tiling.strip_j == 64 and tiling.slabs * tiling.width >= 256:
+            yield replace(tiling, max_strip=32)
 
 
 def _variants(program: Program, matmul: Matmul, tilings: Iterable[Tiling]) -> Iterator[Tiling]:
@@ -119,7 +120,7 @@ def _variants(program: Program, matmul: Matmul, tilings: Iterable[Tiling]) -> It
         row_ctas = ceil_div(matmul.shape[1], tiling.j)
         if row_ctas <= MAX_CLUSTER and tiling.cluster == 1 and not (tiling.swapped or tiling.portable):
             yield replace(tiling, row_ctas=row_ctas)
-        early, late = (cut(program, tiling.chunk_columns, flag) for flag in (False, True))
+        early, late = (cut(program, tiling.strip_columns, flag) for flag in (False, True))
         if early.epilogue != late.epilogue and _tiles_read(early) == _tiles_read(late):
             yield replace(tiling, sweep_rows=True)
 
@@ -132,5 +133,5 @@ def _tiles_read(stages: Stages) -> list[Value]:
 def choose(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> Choice:
     choices = ranked(program, layouts, gpu, only)
     if not choices:
-        raise ProgramError("the epilogue needs more shared memory than a CTA has")
+        raise ProgramError(Why.SHARED_MEMORY())
     return choices[0]
