@@ -50,7 +50,8 @@ def test_a_model_that_returns_its_logits_stores_them_once(target):
 def test_tied_weights_in_low_memory(target, name):
     model, batch = zoo.build(name, BF16, target.device)
     assert model.lm_head.weight is model.get_input_embeddings().weight
-    (head,) = fused(check_gradient(target, model, batch, memory="low"), "forward", "sumexp")
+    softmaxes = fused(check_gradient(target, model, batch, memory="low"), "forward", "sumexp")
+    (head,) = (region for region in softmaxes if region.batch == 1)  # Gemma's attention is a batch of them
     assert "2 more matmuls" in head.reason
 
 
