@@ -18,11 +18,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fxfuse.ir import halves
 from fxfuse.ir.dtypes import PRECISIONS
 from fxfuse.ir.extent import ROW
 from fxfuse.ir.ops import FLOAT, POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Program
-from fxfuse.ir.reference import Interpreter, dot_sum
+from fxfuse.ir.reference import Interpreter, dot, dot_sum
 from fxfuse.ir.value import Value
 
 _PORTION = 1 << 24  # elements of the product that are bounded at a time
@@ -113,13 +114,14 @@ class _Bounder(Interpreter[Range]):
         return Range(exact, exact)
 
     def product(self, value: Value, *args: Range) -> Range:
-        left, right = args[0].low, args[1].low
-        depth = left.shape[-1]
         if value.op == "dot":
+            operands = [arg.low for arg in args]
+            depth = sum(left.shape[-1] for left in operands[::2])
             error = PRECISIONS[self.precision].error + PRECISIONS[self.precision].error_for_each_term * depth
             # Below 1e-34 a split product keeps fewer bits.
-            return _around(left @ right, (left.abs() + 1e-32) @ (right.abs() + 1e-32), error)
-        weights, terms = args[2], depth + self.sizes[1 if value.extent == ROW else 0]
+            return _around(dot(operands), dot([operand.abs() + 1e-32 for operand in operands]), error)
+        left, right = args[0].low, args[1].low
+        weights, terms = args[2], left.shape[-1] + self.sizes[1 if value.extent == ROW else 0]
         doubt = (weights.high - weights.low) / 2 + weights.magnitude * _sum_error(terms)
         middle = dot_sum(left, right, (weights.low + weights.high) / 2, value.extent)
         return _around(middle, dot_sum(left.abs(), right.abs(), doubt, value.extent), 1)
@@ -142,6 +144,9 @@ class _Bounder(Interpreter[Range]):
     def viewed(self, held: Range, view: Callable[[Tensor], Tensor]) -> Range:
         ends = [view(end) for end in held.ends]
         return Range(ends[0], ends[-1])
+
+    def joined(self, first: Range, second: Range, half: int) -> Range:
+        return Range(*(halves.joined_tensors(*ends, half) for ends in zip(first, second, strict=True)))
 
 
 def _around(middle: Tensor, magnitude: Tensor, error: float) -> Range:

@@ -25,7 +25,7 @@ class _Affine(NamedTuple):
 
 def without_matmul(results: Sequence[Value]) -> list[Value] | None:
     """The same results with no product among their ancestors, or None if any of them needs one."""
-    if any(result.batched for result in results):  # the kernels have no batched dot_sum
+    if any(value.batched or value.columns.period for value in ir.ancestry(results)):  # no dot_sum of these is written
         return None
     changed = ir.transform(results, _collapse)
     if any(value.op == "dot" for value in ir.ancestry(changed)) or len(set(changed)) < len(changed):
@@ -40,7 +40,7 @@ def _collapse(value: Value) -> Value:
     forms: dict[Value, _Affine | None] = {}  # for every value that needs the product; None if it is not affine
     for x in ir.ancestry(value.args):
         if x.op == "dot":
-            forms[x] = _Affine(x, _ONE, _ONE, None)
+            forms[x] = _Affine(x, _ONE, _ONE, None) if len(x.terms) == 1 else None
         elif any(arg in forms for arg in x.args):
             forms[x] = _step(x, forms, to) if all(forms.get(arg, True) for arg in x.args) else None
     if (form := forms.get(value.args[0])) is None:

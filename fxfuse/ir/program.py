@@ -13,11 +13,14 @@ each output.
 A batched Program is the same computation on each of B samples, as `torch.vmap` would do it. Nothing is reduced across
 samples. Its sizes start with M, N and B. A value that differs between samples is spelt [B,M,N], [B,1,N] and so on; such
 an input is a 3-D tensor, as is every output. An input that all samples share stays 2-D.
+
+An input that is spelt [M,N%128] has 128 columns, which repeat along the product's.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -25,16 +28,17 @@ from dataclasses import dataclass
 
 import torch
 
+from fxfuse.ir import halves
 from fxfuse.ir.dtypes import PRECISIONS
-from fxfuse.ir.extent import LEFT, RIGHT, WHOLE, Extent, ProgramError
+from fxfuse.ir.extent import DEPTH, LEFT, RIGHT, WHOLE, Extent, ProgramError
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
-from fxfuse.ir.value import Value, ancestry, intern
+from fxfuse.ir.value import Columns, Value, ancestry, intern
 from fxfuse.reasons import Why
 
 ROW_PADDING = 64  # elements
 
-_OPS = {"input", "size", "constant", "dot", "dot_sum", "cast", "round", "expand", *POINTWISE, *REDUCTIONS}
-_LINE = re.compile(r"(v\d+) = (\w+) (.+) : (\w+)(\[\S+\])")
+_OPS = {"input", "size", "constant", "dot", "dot_sum", "cast", "round", "expand", *halves.OPS, *POINTWISE, *REDUCTIONS}
+_LINE = re.compile(r"(v\d+) = (\w+) (.+) : (\w+)(\[(?:B,)?(\w,[\w/]+)(?:%(\d+))?\])")
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Program:
-    """Up to two products that share their left operand, then pointwise ops and reductions."""
+    """Up to two products that share their left operands, then pointwise ops and reductions."""
 
     outputs: tuple[Output, ...]
     precision: str = "native"
@@ -62,7 +66,7 @@ class Program:
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             raise ProgramError(f"unknown precision {self.precision!r}")
-        if len(self.products) > 2 or len({product.args[0] for product in self.products}) > 1:
+        if len(self.products) > 2 or len({product.args[::2] for product in self.products}) > 1:
             raise ProgramError(Why.TOO_MANY_PRODUCTS())
         if len(set(self.results)) != len(self.outputs):
             raise ProgramError("a value is returned twice")
@@ -72,14 +76,16 @@ class Program:
             raise ProgramError("a batched Program holds no dot_sum")
 
     def check_inputs(self, inputs: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
-        values = [value for value in self.values if value.op == "input"]
-        depth = next((inputs[value.position].shape[-1] for value in values if value.extent == LEFT), 0)
-        operands = {LEFT: (sizes[0], depth), RIGHT: (depth, sizes[1])}
         if self.batched and len(sizes) < 3:
             raise ValueError("the sizes of a batched Program must start with M, N and B")
-        for value in values:
-            matrix, got = operands.get(value.extent) or value.extent.shape(*sizes[:2]), inputs[value.position]
-            wanted = (sizes[2], *matrix) if value.batched else matrix
+        if sizes[1] % self.period:
+            raise ValueError(f"N is {sizes[1]}, and must be a multiple of {self.period}")
+        shapes = [(x, x.shape(*sizes[:2])) for x in self.values if x.op == "input" and x.extent.span != DEPTH]
+        for left, right in self.terms:
+            depth = inputs[left.position].shape[-1]
+            shapes += [(left, (sizes[0], depth)), (right, (depth, sizes[1]))]
+        for value, matrix in shapes:
+            wanted, got = (sizes[2], *matrix) if value.batched else matrix, inputs[value.position]
             if (got.shape, got.dtype) != (wanted, value.dtype):
                 raise ValueError(
                     f"input {value.position} is {got.dtype}{tuple(got.shape)}, and must be {value.dtype}{wanted}"
@@ -100,6 +106,21 @@ class Program:
     @functools.cached_property
     def products(self) -> tuple[Value, ...]:
         return tuple(value for value in self.values if value.op == "dot")
+
+    @functools.cached_property
+    def terms(self) -> tuple[tuple[Value, Value], ...]:
+        """Each pair of operands, which the graph had a matmul for."""
+        return tuple(dict.fromkeys(term for x in self.values if x.op in ("dot", "dot_sum") for term in x.terms))
+
+    def depth(self, inputs: Sequence[torch.Tensor]) -> int:
+        """The K of all a product's terms together, or 0 if there is no product."""
+        return sum(inputs[left.position].shape[-1] for product in self.products[:1] for left, _ in product.terms)
+
+    @functools.cached_property
+    def period(self) -> int:
+        """The columns after which all its halves and repeating inputs start again."""
+        groups = (2 * halves.half_of(value) for value in self.values if value.op in halves.OPS)
+        return math.lcm(*groups, *(value.columns.period or 1 for value in self.values))
 
     @functools.cached_property
     def consumed(self) -> Counter[Value]:
@@ -135,11 +156,12 @@ def parse(text: str) -> Program:
             match = _LINE.fullmatch(line)
             if not match or match[2] not in _OPS:
                 raise ValueError(line)
-            name, op, operands, dtype, axes = match.groups()
+            name, op, operands, dtype, axes, extent, period = match.groups()
             leaf = op in ("input", "size", "constant")
             args = () if leaf else tuple(values[arg] for arg in operands.split())
             literal, batched = _number(operands) if leaf else None, op == "input" and axes.startswith("[B,")
-            values[name] = intern(op, args, _extent(axes.replace("[B,", "[")), getattr(torch, dtype), literal, batched)
+            columns = Columns(int(period or 0) * (op == "input"))
+            values[name] = intern(op, args, _extent(extent), getattr(torch, dtype), literal, batched, columns)
             if values[name].axes != axes:
                 raise ValueError(line)
         returned = (item.split() for item in tail.removeprefix("return").split(","))
@@ -157,6 +179,6 @@ def _number(text: str) -> float:
 
 def _extent(text: str) -> Extent:
     if "K" in text:
-        return {"[M,K]": LEFT, "[K,N]": RIGHT}[text]
-    rows, columns = text[1:-1].split(",")
+        return {"M,K": LEFT, "K,N": RIGHT}[text]
+    rows, columns = text.split(",")
     return Extent(rows == "M", WHOLE if columns == "1" else 1 if columns == "N" else int(columns.removeprefix("N/")))

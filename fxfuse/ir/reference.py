@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Generic, TypeVar
@@ -9,6 +10,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from fxfuse.ir import halves
 from fxfuse.ir.extent import ROW, WHOLE, Extent
 from fxfuse.ir.ops import FLOAT, POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Program
@@ -36,6 +38,10 @@ def evaluate(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int], e
     with torch.autocast(inputs[0].device.type, enabled=False):
         known = _Evaluator(program, inputs, sizes, exact).run(program.values, {}, program.results)
     return [known[value] for value in program.results]
+
+
+def dot(operands: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, map(torch.matmul, operands[::2], operands[1::2]))
 
 
 def dot_sum(left: Tensor, right: Tensor, weights: Tensor, to: Extent) -> Tensor:
@@ -77,6 +83,10 @@ class Interpreter(ABC, Generic[T]):
     def viewed(self, held: T, view: Callable[[Tensor], Tensor]) -> T:
         """The same elements in another arrangement."""
 
+    @abstractmethod
+    def joined(self, first: T, second: T, half: int) -> T:
+        """As `halves.joined_tensors`."""
+
     def run(self, values: Sequence[Value], known: dict[Value, T], keep: Collection[Value]) -> dict[Value, T]:
         """Adds the values to `known`. Those not to `keep` are dropped after their last use, to save memory."""
         last_use = {arg: value for value in values for arg in value.args}
@@ -90,7 +100,8 @@ class Interpreter(ABC, Generic[T]):
 
     def _leaf(self, value: Value) -> T:
         if value.op == "input":
-            return self.leaf(value, self.inputs[value.position])
+            tensor, period = self.inputs[value.position], value.columns.period
+            return self.leaf(value, tensor.tile(self.sizes[1] // period) if period else tensor)
         number = self.sizes[value.position] if value.op == "size" else value.literal
         assert number is not None
         wide = torch.float64 if value.kind == FLOAT else value.dtype  # a constant may overflow float32, to infinity
@@ -102,6 +113,10 @@ class Interpreter(ABC, Generic[T]):
         source, to = value.args[0].extent, value.extent
         extents = [source if value.op in REDUCTIONS and not i else to for i in range(len(args))]
         args = [self._spread(*each, value.batched) for each in zip(args, value.args, extents, strict=True)]
+        if value.op == "swap":
+            return self.viewed(args[0], lambda x: halves.swapped_tensor(x, halves.half_of(value)))
+        if value.op == "join":
+            return self.joined(args[0], args[1], halves.half_of(value))
         if value.op not in REDUCTIONS:
             return self.pointwise(value, args)
         if source.rows != to.rows or to.span == WHOLE:
@@ -129,7 +144,7 @@ class _Evaluator(Interpreter[Tensor]):
         return self._computed(value, tensor)
 
     def product(self, value: Value, *args: Tensor) -> Tensor:
-        return args[0] @ args[1] if value.op == "dot" else dot_sum(args[0], args[1], args[2], value.extent)
+        return dot(args) if value.op == "dot" else dot_sum(args[0], args[1], args[2], value.extent)
 
     def pointwise(self, value: Value, args: list[Tensor]) -> Tensor:
         return POINTWISE[value.op].reference(*args) if value.op in POINTWISE else self._computed(value, args[0])
@@ -143,3 +158,6 @@ class _Evaluator(Interpreter[Tensor]):
 
     def viewed(self, held: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
         return view(held)
+
+    def joined(self, first: Tensor, second: Tensor, half: int) -> Tensor:
+        return halves.joined_tensors(first, second, half)

@@ -14,11 +14,10 @@ from fxfuse.ir.value import Value
 
 @dataclass(frozen=True)
 class Product:
-    """left @ right + bias, rounded once. The operands are named by their positions among the call's inputs."""
+    """The bias plus each left @ right, rounded after each. Inputs are named by their positions in the call."""
 
     output: Output
-    left: int
-    right: int
+    terms: tuple[tuple[int, int], ...]
     bias: int | None
 
 
@@ -26,9 +25,7 @@ class Product:
 class Unfused:
     products: tuple[Product, ...]
     rest: Program | None  # it reads the call's inputs, and then the products; None if they are all that is returned
-    returned: tuple[
-        int, ...
-    ]  # each of the call's outputs, as a position among the products and then the rest's outputs
+    returned: tuple[int, ...]  # the call's outputs, as positions among the products and then the rest's outputs
 
 
 @functools.lru_cache(maxsize=1024)
@@ -54,15 +51,15 @@ def _as_cublas(program: Program, dot: Value) -> Product | None:
         single = program.consumed[value] == 1 and value not in program.results
         return next(user for user in program.values if value in user.args) if single else None
 
-    (left, right), top, bias = dot.args, dot, None
+    left, top, bias = dot.args[0], dot, None
     if (user := only_user(top)) and user.op == "add" and user.args[0] is top:
         term = user.args[1]
         term = term.args[0] if term.op == "cast" and term.dtype == left.dtype else term  # as autocast passes a bias
-        if term.op == "input" and term.extent == COLUMN and user.args[1].dtype == left.dtype:
+        if term.op == "input" and term.axes == str(COLUMN) and user.args[1].dtype == left.dtype:
             top, bias = user, term.position
     if top.dtype != left.dtype:
         if (user := only_user(top)) is None or (user.op, user.dtype) != ("round", left.dtype):
             return None
         top = user
     output = next((output for output in program.outputs if output.value is top), Output(top))
-    return Product(output, left.position, right.position, bias)
+    return Product(output, tuple((a.position, b.position) for a, b in dot.terms), bias)

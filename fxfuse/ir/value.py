@@ -11,6 +11,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -33,6 +34,16 @@ from fxfuse.reasons import Why
 KINDS = {dtype: row.kind for dtype, row in DTYPES.items()}
 
 
+class Columns(NamedTuple):
+    """How an input lies along the product's columns. By default, one to one."""
+
+    period: int = 0  # the tensor has only this many of them, and repeats; it must divide N
+    half: int = 0  # it is read as through a `swap` of these halves; only lowered Programs have this
+
+
+PLAIN = Columns()
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
     op: str
@@ -41,6 +52,7 @@ class Value:
     dtype: torch.dtype
     literal: float | None = None  # a constant's value, or the position of an input or a size
     batched: bool = False  # whether it differs between samples: an input declares this, and its consumers inherit it
+    columns: Columns = PLAIN  # of an input
 
     @property
     def kind(self) -> str:
@@ -54,12 +66,22 @@ class Value:
 
     def with_args(self, args: Iterable[Value]) -> Value:
         """The same op on other operands of the same extents."""
-        return intern(self.op, tuple(args), self.extent, self.dtype, self.literal, self.batched and not self.args)
+        return intern(self.op, tuple(args), self.extent, self.dtype) if self.args else self
+
+    @property
+    def terms(self) -> list[tuple[Value, Value]]:
+        """The pairs of operands of a `dot` or a `dot_sum`."""
+        return list(zip(self.args[::2], self.args[1::2], strict=False))
+
+    def shape(self, m: int, n: int) -> tuple[int, int]:
+        """Of the tensor that holds one sample of it."""
+        return self.extent.shape(m, self.columns.period or n)
 
     @property
     def axes(self) -> str:
-        """Its shape as a Program's text spells it, such as [M,1] or [B,1,N]."""
-        return f"[B,{str(self.extent)[1:]}" if self.batched else str(self.extent)
+        """Its shape as a Program's text spells it, such as [M,1], [B,1,N] or [M,N%128]."""
+        marks = (f"{sign}{number}" for sign, number in zip("%^", self.columns, strict=True) if number)
+        return f"[{'B,' * self.batched}{str(self.extent)[1:-1]}{''.join(marks)}]"
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{self.axes}>"
@@ -75,18 +97,25 @@ def intern(
     dtype: torch.dtype,
     literal: float | None = None,
     batched: bool = False,
+    columns: Columns = PLAIN,
 ) -> Value:
     """The one Value with these fields. It checks only the dtype: prefer the constructors below."""
     if dtype not in KINDS:
         raise ProgramError(Why.DTYPE(dtype=dtype))
     batched = batched or any(arg.batched for arg in args)
-    key = (op, tuple(map(id, args)), extent, dtype, repr(literal), batched)  # repr tells -0.0 from 0.0; equates NaNs
-    return _interned.setdefault(key, Value(op, args, extent, dtype, literal, batched))
+    # repr tells -0.0 from 0.0, and equates NaNs.
+    key = (op, tuple(map(id, args)), extent, dtype, repr(literal), batched, columns)
+    return _interned.setdefault(key, Value(op, args, extent, dtype, literal, batched, columns))
 
 
-def tensor(position: int, extent: Extent, dtype: torch.dtype, batched: bool = False) -> Value:
-    """An input, with any strides: a 2-D tensor of the extent's shape, or if `batched`, a 3-D one of B such."""
-    return intern("input", (), extent, dtype, position, batched)
+def tensor(position: int, extent: Extent, dtype: torch.dtype, batched: bool = False, period: int = 0) -> Value:
+    """An input, with any strides: a 2-D tensor of the extent's shape, or if `batched`, a 3-D one of B such.
+
+    With a `period`, its shape is as if N were that, and it repeats along the columns.
+    """
+    if period and (extent.span < 1 or period % extent.span):
+        raise ProgramError(Why.OPERAND_MISALIGNED())
+    return intern("input", (), extent, dtype, position, batched, Columns(period))
 
 
 def size(position: int) -> Value:
@@ -100,11 +129,16 @@ def constant(number: float) -> Value:
     return intern("constant", (), SCALAR, dtype, number)
 
 
-def dot(left: Value, right: Value) -> Value:
-    """The product as it stands in the accumulators: float32, not yet rounded."""
-    if (left.extent, right.extent) != (LEFT, RIGHT) or left.dtype != right.dtype or left.kind != FLOAT:
+def dot(left: Value, right: Value, *more: Value) -> Value:
+    """The product as it stands in the accumulators: float32, not yet rounded.
+
+    `more` are further pairs of operands, each with a K of its own. Their products are terms of the same sum.
+    """
+    operands = (left, right, *more)
+    paired = [operand.extent for operand in operands] == [LEFT, RIGHT] * (len(operands) // 2)
+    if not paired or any(operand.dtype != left.dtype for operand in operands) or left.kind != FLOAT:
         raise ProgramError("a product needs an [M,K] and a [K,N] input of one floating-point dtype")
-    return intern("dot", (left, right), TILE, torch.float32)
+    return intern("dot", operands, TILE, torch.float32)
 
 
 def dot_sum(product: Value, weights: Value, to: Extent) -> Value:
@@ -182,5 +216,5 @@ def transform(roots: Iterable[Value], change: Callable[[Value], Value]) -> list[
 def renumber_inputs(roots: list[Value]) -> tuple[list[Value], list[Value]]:
     """Numbers the inputs in the order that the roots meet them. Returns the new roots, and the old inputs in order."""
     used = [value for value in ancestry(roots) if value.op == "input"]
-    renumbered = {value: tensor(i, value.extent, value.dtype, value.batched) for i, value in enumerate(used)}
+    renumbered = {x: tensor(i, x.extent, x.dtype, x.batched, x.columns.period) for i, x in enumerate(used)}
     return transform(roots, lambda value: renumbered.get(value, value)), used

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import fx
 
 from fxfuse.ir.extent import LEFT, RIGHT, TILE, ProgramError
+from fxfuse.ir.value import Value
 from fxfuse.patterns import nodes, reductions, samples, slices
 from fxfuse.patterns.frame import Cut, Frame
 from fxfuse.patterns.matmul import Matmul
@@ -15,6 +16,7 @@ from fxfuse.patterns.order import REACH, Order
 from fxfuse.patterns.pointwise import lift_pointwise, lift_view, read_outside
 from fxfuse.patterns.scope import Placed, Scope
 from fxfuse.patterns.sizes import Symbols, product, shape_of
+from fxfuse.patterns.sums import Sum
 from fxfuse.reasons import Why
 
 MAX_NODES = 256
@@ -40,7 +42,7 @@ class Growth:
     def __init__(
         self,
         context: Context,
-        matmuls: Sequence[Matmul],
+        matmuls: Sequence[Sum],
         veto: Callable[[fx.Node], str | None] = lambda node: None,
         halves: bool = False,
         cut: Cut | None = None,
@@ -95,7 +97,7 @@ class Growth:
                     if need in self._follows:
                         self._follows[node] = self._follows[need]
 
-    def _take(self, node: fx.Node, matmul: Matmul | None) -> None:
+    def _take(self, node: fx.Node, matmul: Sum | None) -> None:
         order, scope, name = self.context.order, self.scope, nodes.name(node)
         known = nodes.is_view(node) or nodes.is_pointwise(node) or name in (*reductions.TARGETS, *slices.TARGETS)
         if matmul is None and not known:
@@ -114,6 +116,7 @@ class Growth:
         if matmul is not None:
             lifted = {node: self._product(matmul)}
             self.roots.append(node)
+            self.members.update(dict.fromkeys(matmul.inner))
         elif nodes.is_view(node):
             lifted = {node: lift_view(scope, node)}
         elif name in slices.TARGETS:
@@ -133,18 +136,22 @@ class Growth:
             else:
                 self.stops[user] = Why.CHANGED_IN_PLACE()
 
-    def _product(self, matmul: Matmul) -> Placed:
-        scope, first = self.scope, self.matmuls[0]
+    def _product(self, matmul: Sum) -> Placed:
+        scope, first, cut = self.scope, self.matmuls[0], self._first_cut
         sliced = (scope.m, scope.n, scope.b) != self._unsliced
         if matmul is not first and (sliced or self.members.keys() & matmul.node.args):
             raise ProgramError(Why.CANNOT_PAIR())
-        frame = Frame.of_product(matmul.m, matmul.n, matmul.b).reshape(shape_of(matmul.node))
-        left, right = first.left, matmul.right
-        if cut := self._first_cut:
-            frame = frame.cut(cut)
-            left, right = samples.cut_operand(left, LEFT, cut), samples.cut_operand(right, RIGHT, cut)
-        operands = scope.input(left, LEFT), scope.input(right, RIGHT)
-        return Placed(matmul.lift(*operands, lambda bias: read_outside(scope, bias, frame)), frame)
+        frame = Frame.of_product(matmul.m, matmul.n, matmul.b)
+        frame = frame.cut(cut) if cut else frame
+
+        def operands(term: Matmul) -> tuple[Value, Value]:
+            left, right = (term if matmul is first else first.terms[0]).left, term.right
+            if cut:
+                left, right = samples.cut_operand(left, LEFT, cut), samples.cut_operand(right, RIGHT, cut)
+            return scope.input(left, LEFT), scope.input(right, RIGHT)
+
+        value = matmul.lift(operands, lambda outside, shape: read_outside(scope, outside, frame.reshape(shape)))
+        return Placed(value, frame.reshape(shape_of(matmul.node)))
 
     def _narrow(self, tensor: fx.Node) -> dict[fx.Node, Placed]:
         scope = self.scope

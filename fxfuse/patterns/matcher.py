@@ -17,10 +17,11 @@ from fxfuse.ir.value import Value
 from fxfuse.patterns import nodes, reductions
 from fxfuse.patterns.frame import COLUMNS, Uncuttable
 from fxfuse.patterns.growth import Context, Growth
-from fxfuse.patterns.matmul import Matmul, recognise
+from fxfuse.patterns.matmul import recognise
 from fxfuse.patterns.order import Order
 from fxfuse.patterns.region import Region, close
 from fxfuse.patterns.sizes import Symbols
+from fxfuse.patterns.sums import Sum, alone, find_sums
 from fxfuse.patterns.ties import find_ties
 from fxfuse.reasons import Why
 
@@ -41,7 +42,7 @@ class Judge(Protocol):
 
 @dataclass
 class Match:
-    """What became of one matmul. Two matmuls that were paired share a region."""
+    """What became of one matmul. Those that were paired, or are terms of one sum, share a region."""
 
     matmul: fx.Node
     region: Region | None  # the one taken; failing that, the largest offered
@@ -59,29 +60,45 @@ def match(graph: fx.Graph, judge: Judge) -> tuple[list[Match], Context]:
             context.matmuls[node] = recognise(node, context.order)
         except ProgramError as error:
             matches[node] = Match(node, None, error.reason)
-    for node, matmul in context.matmuls.items():
-        if node not in matches:
-            matches[node] = result = _choose(context, matmul, judge)
+    for matmul in _in_turn(context):
+        if all(term.node not in matches for term in matmul.terms):
+            result = _choose(context, matmul, judge)
             if result.region is not None and result.refusal is None:
                 context.order.claim(result.region.members)
-                matches.update({other: Match(other, result.region) for other in result.region.matmuls[1:]})
+                matches.update({other: Match(other, result.region) for other in result.region.matmuls})
+                matches[result.matmul] = result
+            elif len(matmul.terms) == 1:
+                matches[result.matmul] = result
     return [matches[node] for node in found], context
 
 
-def _choose(context: Context, matmul: Matmul, judge: Judge) -> Match:
-    largest, first_refusal, offered = None, None, set()
+def _in_turn(context: Context) -> Iterator[Sum]:
+    """In the graph's order. A sum stands where its last term does, and its terms come after it, for want of it."""
+    sums = find_sums(context.matmuls, context.order, context.symbols)
+    numbers = {node: number for number, node in enumerate(context.matmuls)}
+    for node, matmul in context.matmuls.items():
+        if (total := sums.get(node)) is None:
+            yield alone(matmul)
+        elif (terms := sorted((term.node for term in total.terms), key=numbers.__getitem__))[-1] is node:
+            if context.order.claimed.isdisjoint([total.node, *total.inner]):
+                yield total
+            yield from (alone(context.matmuls[term]) for term in terms)
+
+
+def _choose(context: Context, matmul: Sum, judge: Judge) -> Match:
+    node, largest, first_refusal, offered = matmul.terms[0].node, None, None, set()
     try:
-        precision = judge.precision(matmul.node)
+        precision = judge.precision(node)
         for region in _candidates(context, matmul, lambda growth: _closed(growth, precision, judge.may_pad)):
             if region is None or region.program in offered:
                 continue
             offered.add(region.program)
             if (refusal := judge.refusal(region)) is None:
-                return Match(matmul.node, region, passed_over=first_refusal)
+                return Match(node, region, passed_over=first_refusal)
             largest, first_refusal = largest or region, first_refusal or refusal
     except ProgramError as error:
         first_refusal = first_refusal or error.reason
-    return Match(matmul.node, largest, first_refusal or Why.UNUSED_PRODUCT())
+    return Match(node, largest, first_refusal or Why.UNUSED_PRODUCT())
 
 
 def _closed(growth: Growth, precision: str, may_pad: bool) -> Region | None:
@@ -93,11 +110,12 @@ def _closed(growth: Growth, precision: str, may_pad: bool) -> Region | None:
     return region if _hangs_together(growth, region) else None
 
 
-def _candidates(context: Context, matmul: Matmul, closed: _Close) -> Iterator[Region | None]:
+def _candidates(context: Context, matmul: Sum, closed: _Close) -> Iterator[Region | None]:
     whole = Growth(context, [matmul], halves=True)
     cuts = _cuts(whole)
-    if partner := next((rival for each in (whole, *cuts) for rival in each.rivals if matmul.pairs_with(rival)), None):
-        pair = Growth(context, [matmul, partner])
+    rivals = (rival for each in (whole, *cuts) for rival in each.rivals if len(matmul.terms) == 1)
+    if partner := next(filter(matmul.terms[0].pairs_with, rivals), None):
+        pair = Growth(context, [matmul, alone(partner)])
         yield from _best_first(pair, _cuts(pair), closed)
     yield from _best_first(whole, cuts, closed)
     if any(each.was_halved for each in (whole, *cuts)):
@@ -178,7 +196,7 @@ def _crosses_tiles(growth: Growth, reduction: fx.Node) -> bool:
 
 def _hangs_together(growth: Growth, region: Region) -> bool:
     """Whether the outputs need each of the matmuls. Two products belong together only if one output needs both."""
-    if len(region.matmuls) != len(growth.matmuls) or not any(v.op in ("dot", "dot_sum") for v in region.program.values):
+    if len(region.matmuls) != sum(len(each.terms) for each in growth.matmuls) or not region.program.terms:
         return False
     products = set(region.program.products)
     return len(products) < 2 or any(products <= set(ir.ancestry([result])) for result in region.program.results)

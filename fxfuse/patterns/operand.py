@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from fxfuse.host import dispatch, symbolic
 from fxfuse.ir.extent import DEPTH, Extent, ProgramError
+from fxfuse.patterns import nodes
 from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, SAMPLES, Factor, Frame
 from fxfuse.patterns.sizes import Shape, Size, Symbols, product, quotient, shape_of, strides_of
 from fxfuse.reasons import Why
@@ -25,7 +26,7 @@ aten = torch.ops.aten
 class Operand:
     node: fx.Node
     shape: Shape
-    steps: tuple[tuple[Any, ...], ...] = ()  # each is an ATen view and its arguments after the first
+    steps: tuple[tuple[Any, ...], ...] = ()  # each is an ATen view, or a scaling, and its arguments after the first
     moves_to: torch.device | None = None  # for a scalar that is on another device
 
     @staticmethod
@@ -62,11 +63,23 @@ class Operand:
         shape = (*self.shape[:axis], count, *self.shape[axis + 1 :])
         return self._then(shape, aten.slice.Tensor, axis, start, product([start + (count - 1) * step + 1]), step)
 
+    def scaled(self, factor: Any) -> Operand:
+        """A copy. It is made before a transpose, so that it has the original's layout."""
+        if not self.steps and nodes.name(self.node) == "aten.permute":
+            return Operand.of(nodes.source(self.node)).scaled(factor).permute(nodes.arguments(self.node)["dims"])
+        return self._then(self.shape, aten.mul.Tensor, float(factor))
+
+    @property
+    def is_scaled(self) -> bool:
+        return any(step[0] is aten.mul.Tensor for step in self.steps)
+
     def example(self, symbols: Symbols) -> tuple[Tensor, bool]:
         """The operand as a meta tensor at the example sizes, and whether making it takes a copy."""
 
         def concrete(arg: Any) -> Any:
-            return tuple(map(symbols.example, arg)) if isinstance(arg, tuple) else symbols.example(arg)
+            if isinstance(arg, tuple):
+                return tuple(map(symbols.example, arg))
+            return arg if isinstance(arg, float) else symbols.example(arg)
 
         shape, strides = concrete(shape_of(self.node)), concrete(strides_of(self.node))
         offset = symbolic.example_offset(self.node.meta["val"])

@@ -90,15 +90,16 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
 
     left_out = (node for node in growth.members if node not in members and not nodes.is_view(node))
     stops = growth.stops | dict.fromkeys(itertools.islice(left_out, 1), Why.RECOMPUTED())
+    matmuls = [term.node for each in growth.matmuls for term in each.terms]
     baseline = Baseline(
-        aligned=all(suits_cublas(matmul.node, scope.symbols) for matmul in growth.matmuls),
+        aligned=all(suits_cublas(matmul, scope.symbols) for matmul in matmuls),
         absorbed=_is_absorbed(growth, stored),
-        demanded=tuple(i for i, value in enumerate(used) if value.extent == TILE and _is_demanded(growth, inputs[i])),
+        demanded=tuple(i for i, value in enumerate(used) if _is_demanded(growth, value, inputs[i])),
         padding=tuple(spared_passes(operands[value], operand) for value, operand in zip(used, inputs, strict=True)),
     )
     return Region(
         program=program,
-        matmuls=tuple(matmul.node for matmul in growth.matmuls if matmul.node in members),
+        matmuls=tuple(matmul for matmul in matmuls if matmul in members),
         batch=growth.matmuls[0].b,
         members=tuple(node for node in growth.members if node in members),
         inputs=tuple(inputs),
@@ -125,12 +126,17 @@ def _is_unaligned(value: Value, n: Size) -> bool:
 
 
 def _is_absorbed(growth: Growth, stored: list[fx.Node]) -> bool:
+    """Inductor also has cuBLAS add one product to another, where no view lies between them."""
+    if any(nodes.name(user) == "aten.add" for term in growth.matmuls[0].terms[1:] for user in term.node.users):
+        return True
     tiles = [node for node in stored if growth.scope.placed[node].value.extent == TILE]
     readers = [reader for node in tiles for reader in outside_readers(growth, node)]
     return bool(tiles) and all(map(nodes.fuses_producers, readers))
 
 
-def _is_demanded(growth: Growth, operand: Operand) -> bool:
+def _is_demanded(growth: Growth, value: Value, operand: Operand) -> bool:
+    if value.extent != TILE:
+        return operand.is_scaled
     source = nodes.under_views(operand.node)
     computed = nodes.is_pointwise(source) and source not in growth.context.order.claimed
     return computed and not outside_readers(growth, source)
@@ -141,4 +147,4 @@ def _saves_traffic(growth: Growth, program: Program, stored: list[fx.Node]) -> b
     if not all(map(nodes.fuses_producers, readers)) or any(v.op in (*REDUCTIONS, "dot_sum") for v in program.values):
         return True
     tiles_read = sum(v.op == "input" and v.extent == TILE and v.batched == program.batched for v in program.values)
-    return sum(value.extent == TILE for value in program.results) < len(program.products) + tiles_read
+    return sum(value.extent == TILE for value in program.results) < len(program.terms) + tiles_read

@@ -178,7 +178,9 @@ class Emitter:
             return self.call(SPACED, matrix, pitch)
 
     def size(self, size: Size) -> Any:
-        if isinstance(size, int) or size.is_Integer:
+        if isinstance(size, int | float):
+            return size
+        if size.is_Integer:
             return int(size)
         if size not in self.sizes:
             self.sizes[size] = self._compute_size(size)

@@ -39,7 +39,7 @@ class Scope:
     seed: fx.Node  # the first matmul
     sizes: list[Size]  # M, N, B if `batched`, and any other integers that the Program reads
     batched: bool = False
-    inputs: dict[tuple[Operand, Extent], Value] = field(default_factory=dict)
+    inputs: dict[tuple[Operand, Extent, int], Value] = field(default_factory=dict)
     loaded: set[Value] = field(default_factory=set)  # the inputs that are read besides the operands of the products
     placed: dict[fx.Node, Placed] = field(default_factory=dict)
     later: set[fx.Node] = field(default_factory=set)  # outside nodes that depend on a matmul after the seed
@@ -66,15 +66,15 @@ class Scope:
         device: torch.device = self.seed.meta["val"].device
         return device
 
-    def input(self, operand: Operand, extent: Extent) -> Value:
+    def input(self, operand: Operand, extent: Extent, period: int = 0) -> Value:
         if operand.node.meta["val"].device != self.device:  # a 0-d tensor on the CPU, as Dynamo makes of a Python float
             operand = replace(operand, moves_to=self.device)
-        if (operand, extent) not in self.inputs:
-            self.inputs[operand, extent] = ir.tensor(len(self.inputs), extent, operand.dtype, len(operand.shape) == 3)
-        return self.inputs[operand, extent]
+        if (key := (operand, extent, period)) not in self.inputs:
+            self.inputs[key] = ir.tensor(len(self.inputs), extent, operand.dtype, len(operand.shape) == 3, period)
+        return self.inputs[key]
 
     def operands(self) -> dict[Value, Operand]:
-        return {value: operand for (operand, _), value in self.inputs.items()}
+        return {value: operand for (operand, *_), value in self.inputs.items()}
 
     def suggest_cuts(self, factors: Iterable[Factor]) -> None:
         """Notes a cut at each end of these factors, unless that is an end of the product too."""

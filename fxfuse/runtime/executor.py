@@ -78,11 +78,13 @@ def unfused_runner(program: Program, inputs: Sequence[Tensor], sizes: Sequence[i
     def run(tensors: Sequence[Tensor]) -> list[Tensor]:
         results = [torch.empty_strided(shape, strides, dtype=t, device=device) for shape, strides, t in stored]
         for product, out in zip(parts.products, results, strict=True):
-            operands = tensors[product.left], tensors[product.right]
+            operands, *more = ((tensors[left], tensors[right]) for left, right in product.terms)
             if product.bias is None:
                 torch.mm(*operands, out=out)
             else:  # only a bias of one axis is added in cuBLAS's own epilogue
                 torch.addmm(tensors[product.bias][0].to(out.dtype), *operands, out=out)
+            for operands in more:
+                out.addmm_(*operands)
         results += rest([*tensors, *results]) if rest else []
         return [results[position] for position in parts.returned]
 

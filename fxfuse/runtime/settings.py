@@ -64,12 +64,13 @@ def at_call(program: Program, inputs: Sequence[torch.Tensor]) -> Program | None:
     The text of a Program says only what it was judged for. A backward, a cached graph or a saved one may run under
     another setting. A float32 Program that says "native" may use TF32, but is never split.
     """
-    if not program.products or (left := inputs[program.products[0].args[0].position]).dtype != torch.float32:
+    if not program.products or program.products[0].args[0].dtype != torch.float32:
         return program
     mode = float32_mode()
     if mode == "tf32":
         return dataclasses.replace(program, precision="tf32")
-    may_split = program.precision == "split" or (program.precision == "tf32" and left.shape[-1] >= MIN_SPLIT_DEPTH)
+    deep = program.depth(inputs) >= MIN_SPLIT_DEPTH
+    may_split = program.precision == "split" or (program.precision == "tf32" and deep)
     return dataclasses.replace(program, precision="split") if mode == "ieee" and may_split else None
 
 

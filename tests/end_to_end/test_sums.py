@@ -1,0 +1,89 @@
+"""Sums of products share one accumulator, and a constant factor costs no pass over a large tensor."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.fake import trace_on_cuda
+from tests.support.target import compare
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+WIDTH, OUT, RANK = 136, 200, 8
+
+
+def tensors(dtype, *shapes):
+    return [(torch.randn(shape) * shape[-1] ** -0.5).to(dtype) for shape in shapes]
+
+
+def adapter(dtype, tokens=(3, 45)):
+    return tensors(dtype, (*tokens, WIDTH), (OUT, WIDTH), (OUT,), (RANK, WIDTH), (OUT, RANK))
+
+
+def adapted(x, w, bias, a, b, scale=0.3):
+    return F.linear(x, w, bias) + F.linear(F.linear(x, a), b) * scale
+
+
+def terms(tracer, graph=None):
+    """How many terms each sum has."""
+    programs = {id(r.program): r.program for r in tracer.report.regions if r.fused and graph in (None, r.graph)}
+    return sorted(len(dot.terms) for program in programs.values() for dot in program.products if len(dot.terms) > 1)
+
+
+@pytest.mark.parametrize(("dtype", "scale", "sums"), [(BF16, 0.3, [2]), (F32, -4, [2]), (F16, 1, [2]), (F16, 2, [])])
+def test_an_adapter_joins_its_layer(target, dtype, scale, sums):
+    tracer = target.check(lambda *args: adapted(*args, scale).relu(), *adapter(dtype), whole=False)
+    assert terms(tracer) == sums and tracer.report.regions[-1].program.results[0].op == "relu"
+
+
+def test_the_gradient_of_a_shared_input_is_one_sum(target):
+    def three(x, w, bias, a, b):
+        return [adapted(x, w * i, bias, a * i, b).sin() for i in (1, 2, 3)]
+
+    tracer = target.check(three, *adapter(BF16), train=True, whole=False)
+    assert terms(tracer, "forward") == [2] * 3 and 6 in terms(tracer, "backward")
+
+
+SUMS = {
+    "among other tensors": (lambda x, y, u, v, z: (x @ u + z) + (y @ v + z.exp()), [2]),
+    "in float32": (lambda x, y, u, v, z: ((x @ u).float() + (y @ v).float()).softmax(-1), [2]),
+    "of one operand": (lambda x, y, u, v, z: x @ u + x @ u.flip(0), [2]),
+    "then sliced": (lambda x, y, u, v, z: (x @ u + y @ v)[:, 1:].tanh(), [2]),
+    "gated on halves": (lambda x, y, u, v, z: F.glu(x @ u + y @ v), [2, 2]),
+    "pooled over each sample": (lambda x, y, u, v, z: (x @ u + y @ v).amax(1), [2]),
+    "summed": (lambda x, y, u, v, z: (x @ u + y @ v).sum(-1), [2]),
+    "of samples": (lambda x, y, u, v, z: x @ x.mT + y @ y.mT, [2]),
+    "too many": (lambda x, y, u, v, z: sum((x @ (u * i) for i in range(2, 9)), y @ v), [6]),
+    "a term that is returned": (lambda x, y, u, v, z: (first := x @ u, first + y @ v), []),
+    "a term that is transposed": (lambda x, y, u, v, z: x @ x.mT + (y @ y.flip(1).mT).mT, []),
+    "a term that is broadcast": (lambda x, y, u, v, z: x @ u + y[0] @ v, []),
+    "a difference": (lambda x, y, u, v, z: torch.add(x @ u, y @ v, alpha=-2), []),
+    "a scale of 0": (lambda x, y, u, v, z: x @ u + y @ v * 0, []),
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_spellings(target, name):
+    function, sums = SUMS[name]
+    inputs = tensors(BF16, (3, 45, WIDTH), (3, 45, 24), (WIDTH, OUT), (24, OUT), (3, 45, OUT))
+    assert terms(target.check(function, *inputs, whole=False)) == sums
+
+
+def test_an_operand_that_is_changed_between_the_terms(target):
+    def function(x, w, bias, a, b):
+        first = F.linear(x, w)
+        return first + F.linear(x.mul_(2), w.flip(0))
+
+    target.check(function, *adapter(BF16), whole=False)
+
+
+def test_training_at_any_size_under_inductor(target):
+    compiled = target.compile_with_inductor(adapted, dynamic=True)
+    for tokens in ((3, 45), (5, 64)):
+        compare(adapted, compiled, target.place(*adapter(BF16, tokens)), train=True)
+
+
+@pytest.mark.parametrize("dynamic_rows", [None, 2])
+def test_an_adapter_pays(dynamic_rows):
+    shapes = (8, 1024, 2048), (2048, 2048), (2048,), (16, 2048), (2048, 16)
+    like = (torch.empty(shape, dtype=BF16, device="meta") for shape in shapes)
+    assert terms(trace_on_cuda(adapted, *like, dynamic_rows=dynamic_rows)) == [2]
