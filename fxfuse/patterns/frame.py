@@ -91,6 +91,11 @@ class Frame:
         return [factor for axis in self.axes for factor in axis]
 
     @property
+    def stored(self) -> list[Factor]:
+        """The factors as they lie in a region's output, outermost first."""
+        return self.along(SAMPLES) + self.along(ROWS) + self.along(COLUMNS)
+
+    @property
     def shape(self) -> Shape:
         return tuple(product(factor.size for factor in axis) for axis in self.axes)
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import fx
 
 from fxfuse.ir.extent import LEFT, RIGHT, TILE, ProgramError
 from fxfuse.ir.value import Value
-from fxfuse.patterns import nodes, reductions, samples, slices
+from fxfuse.patterns import nodes, reductions, rotary, samples, slices
 from fxfuse.patterns.frame import Cut, Frame
 from fxfuse.patterns.matmul import Matmul
 from fxfuse.patterns.order import REACH, Order
 from fxfuse.patterns.pointwise import lift_pointwise, lift_view, read_outside
+from fxfuse.patterns.rotary import Half
 from fxfuse.patterns.scope import Placed, Scope
 from fxfuse.patterns.sizes import Symbols, product, shape_of
 from fxfuse.patterns.sums import Sum
@@ -37,6 +38,7 @@ class Growth:
     """One scan from the first of `matmuls`. `veto` may refuse a node by giving a reason.
 
     `cut` divides the product into samples as soon as it has the cut's size, which may be only after a slice.
+    With `halves`, two slices may become two products. With `joins`, slices that are halves wait for their `cat`.
     """
 
     def __init__(
@@ -46,22 +48,34 @@ class Growth:
         veto: Callable[[fx.Node], str | None] = lambda node: None,
         halves: bool = False,
         cut: Cut | None = None,
+        joins: bool = False,
     ) -> None:
         first = matmuls[0]
         self.context, self.matmuls, self.veto, self.halves, self.cut = context, matmuls, veto, halves, cut
         sizes = [first.m, first.n] if first.b == 1 else [first.m, first.n, first.b]
-        self.scope = Scope(context.order, context.symbols, context.tied, first.node, sizes, batched=first.b != 1)
+        self.scope = Scope(context.order, context.symbols, context.tied, first.node, sizes, first.b != 1, joins)
         self._first_cut = cut if samples.begin(self.scope, cut) else None
         self._unsliced = (self.scope.m, self.scope.n, self.scope.b)
         self.members: dict[fx.Node, None] = {}
         self.roots: list[fx.Node] = []  # the members that stand for a product
         self.was_halved = False
+        self.met_halves = False  # whether `joins` would have made a difference
+        self._halves: dict[fx.Node, Half] = {}  # these members are not placed, so none can become an output
         self.stops: dict[fx.Node, str] = {}
         self.rivals: list[Matmul] = []  # later matmuls whose consumers this region has met
         self._waiting: set[fx.Node] = set()  # the users that the scan has yet to reach
         self._downstream: set[fx.Node] = set()  # outside nodes that depend on the region
         self._follows: dict[fx.Node, Matmul] = {}  # outside nodes that are a pointwise function of a later product
         self._scan()
+
+    @property
+    def joins(self) -> list[fx.Node]:
+        """The members that make a whole of halves. Empty unless it took both halves, and none is read outside."""
+        users = dict.fromkeys(user for half in self._halves for user in half.users)
+        both = len({half.place for half in self._halves.values()}) == 2
+        return (
+            [user for user in users if user not in self._halves] if both and users.keys() <= self.members.keys() else []
+        )
 
     def _scan(self) -> None:
         order, seeds = self.context.order, {matmul.node: matmul for matmul in self.matmuls}
@@ -100,7 +114,8 @@ class Growth:
     def _take(self, node: fx.Node, matmul: Sum | None) -> None:
         order, scope, name = self.context.order, self.scope, nodes.name(node)
         known = nodes.is_view(node) or nodes.is_pointwise(node) or name in (*reductions.TARGETS, *slices.TARGETS)
-        if matmul is None and not known:
+        reads_half = not self._halves.keys().isdisjoint(node.all_input_nodes)
+        if matmul is None and not (known or reads_half):
             raise ProgramError(Why.OWN_REGION() if name in nodes.MATMULS else Why.NOT_IN_TABLE())
         if node in order.claimed:
             raise ProgramError(Why.EARLIER_REGION())
@@ -113,10 +128,17 @@ class Growth:
         if matmul is None and (reason := self.veto(node)):
             raise ProgramError(reason)
 
+        parted = rotary.halves_of(scope, node)
+        self.met_halves |= bool(parted)
+        lifted: Mapping[fx.Node, Placed | Half]
         if matmul is not None:
             lifted = {node: self._product(matmul)}
             self.roots.append(node)
             self.members.update(dict.fromkeys(matmul.inner))
+        elif reads_half:
+            lifted = {node: rotary.lift(scope, node, self._halves)}
+        elif parted and scope.rotary:
+            lifted = parted
         elif nodes.is_view(node):
             lifted = {node: lift_view(scope, node)}
         elif name in slices.TARGETS:
@@ -126,7 +148,8 @@ class Growth:
         else:
             self._defer_to_rival(node)
             lifted = {node: lift_pointwise(scope, node)}
-        scope.placed.update(lifted)
+        scope.placed.update({result: each for result, each in lifted.items() if isinstance(each, Placed)})
+        self._halves.update({result: each for result, each in lifted.items() if isinstance(each, Half)})
         self.members.update(dict.fromkeys([node, *lifted]))
         for user in (user for result in lifted for user in result.users if user.op != "output"):
             if order.within_reach(scope.seed, user):
@@ -155,6 +178,8 @@ class Growth:
 
     def _narrow(self, tensor: fx.Node) -> dict[fx.Node, Placed]:
         scope = self.scope
+        if self._halves:
+            raise ProgramError(Why.SEVERAL_SLICINGS())
         for member in self.members:
             if member is not tensor and not self.members.keys() >= member.users.keys():
                 raise ProgramError(Why.WHOLE_AND_SLICE())

@@ -103,6 +103,8 @@ def _choose(context: Context, matmul: Sum, judge: Judge) -> Match:
 
 def _closed(growth: Growth, precision: str, may_pad: bool) -> Region | None:
     """None if the region is not worth offering."""
+    if growth.scope.rotary and not growth.joins:
+        return None
     region = close(growth, precision, may_pad)
     # Samples that were cut along N are stored one after the other, so a tile would be copied to get the graph's layout.
     if growth.cut and growth.cut.along == COLUMNS and any(value.extent == TILE for value in region.program.results):
@@ -117,6 +119,9 @@ def _candidates(context: Context, matmul: Sum, closed: _Close) -> Iterator[Regio
     if partner := next(filter(matmul.terms[0].pairs_with, rivals), None):
         pair = Growth(context, [matmul, alone(partner)])
         yield from _best_first(pair, _cuts(pair), closed)
+    if any(each.met_halves for each in (whole, *cuts)):
+        joined = Growth(context, [matmul], joins=True)
+        yield from _best_first(joined, _cuts(joined), closed)
     yield from _best_first(whole, cuts, closed)
     if any(each.was_halved for each in (whole, *cuts)):
         unhalved = Growth(context, [matmul])
@@ -129,7 +134,7 @@ def _cuts(uncut: Growth) -> list[Growth]:
     grown = []
     for cut in itertools.islice(uncut.scope.cuts, MAX_CUTS):
         with contextlib.suppress(Uncuttable, ProgramError):
-            grown.append(Growth(uncut.context, uncut.matmuls, halves=uncut.halves, cut=cut))
+            grown.append(Growth(uncut.context, uncut.matmuls, halves=uncut.halves, cut=cut, joins=uncut.scope.rotary))
     return grown
 
 
@@ -169,7 +174,7 @@ def _smaller(whole: Growth) -> Iterator[Growth]:
     across_tiles = [node for node in applied if _crosses_tiles(whole, node)]
     for banned in (across_tiles, applied):
         if banned:
-            yield Growth(whole.context, whole.matmuls, _except(banned), whole.halves, whole.cut)
+            yield Growth(whole.context, whole.matmuls, _except(banned), whole.halves, whole.cut, whole.scope.rotary)
 
 
 def _except(banned: Container[fx.Node]) -> Callable[[fx.Node], str | None]:

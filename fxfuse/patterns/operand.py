@@ -101,12 +101,23 @@ def varies(extent: Extent, along: str) -> bool:
     return extent.rows if along == ROWS else extent.span == 1 or (extent.span == DEPTH and not extent.rows)
 
 
-def flatten(operand: Operand, frame: Frame, m: Size, n: Size, b: Size) -> tuple[Operand, Extent]:
-    """Lays a tensor out as the input of the smallest extent that can hold it: 3-D if it differs between samples."""
+def is_table(extent: Extent) -> bool:
+    """Whether a side input varies along both the rows and the columns."""
+    return extent.rows and extent.span > 0
+
+
+def unexpanded(operand: Operand, frame: Frame) -> tuple[Operand, Frame]:
+    """Without the axes along which the tensor only repeats."""
     for axis, stride in enumerate(strides_of(operand.node) if not operand.steps else ()):
         if stride == 0 and frame.axes[axis]:
             operand = operand.slice(axis, 0, 1)
             frame = frame.narrow(operand.shape)
+    return operand, frame
+
+
+def flatten(operand: Operand, frame: Frame, m: Size, n: Size, b: Size) -> tuple[Operand, Extent]:
+    """Lays a tensor out as the input of the smallest extent that can hold it: 3-D if it differs between samples."""
+    operand, frame = unexpanded(operand, frame)
     factors, extent = frame.factors, frame.extent()
     if any(factor.along == REPEAT for factor in factors):
         raise ProgramError(Why.OPERAND_AXIS())
@@ -123,7 +134,7 @@ def flatten(operand: Operand, frame: Frame, m: Size, n: Size, b: Size) -> tuple[
 
 def unflatten(operand: Operand, frame: Frame, shape: Shape) -> Operand:
     """The inverse of `flatten`: a region's output as the tensor that the graph expects."""
-    stored = frame.along(SAMPLES) + frame.along(ROWS) + frame.along(COLUMNS)
+    stored = frame.stored
     if stored != frame.factors:
         operand = operand.reshape([factor.size for factor in stored])
         operand = operand.permute([stored.index(factor) for factor in frame.factors if factor.along != REPEAT])

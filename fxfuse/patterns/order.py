@@ -20,12 +20,12 @@ class Order:
         self.nodes: list[fx.Node] = list(graph.nodes)
         self.position = {node: i for i, node in enumerate(self.nodes)}
         self.claimed: set[fx.Node] = set()
-        self._epoch: dict[fx.Node, int] = {}  # how many mutations come before the node, or with it
+        self.epoch: dict[fx.Node, int] = {}  # how many mutations come before the node, or with it
         self._after: dict[fx.Node, list[fx.Node]] = {}  # what a node must follow, besides its arguments
         epoch, last_effect = 0, None
         for node in self.nodes:
             epoch += nodes.mutates(node)
-            self._epoch[node] = epoch
+            self.epoch[node] = epoch
             if nodes.has_effect(node):
                 self._after[node] = [last_effect] if last_effect else []
                 last_effect = node
@@ -35,7 +35,7 @@ class Order:
 
     def undisturbed(self, a: fx.Node, b: fx.Node) -> bool:
         """Whether no mutation lies between two nodes."""
-        return self._epoch[a] == self._epoch[b]
+        return self.epoch[a] == self.epoch[b]
 
     def within_reach(self, seed: fx.Node, node: fx.Node) -> bool:
         near = 0 <= self.position[node] - self.position[seed] < REACH

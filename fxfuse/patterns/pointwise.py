@@ -17,13 +17,15 @@ from fxfuse.ir.extent import LEFT, TILE, ProgramError
 from fxfuse.ir.ops import FLOAT, INTEGER, POINTWISE
 from fxfuse.ir.value import KINDS, Value
 from fxfuse.patterns import nodes
-from fxfuse.patterns.frame import REPEAT, Frame
-from fxfuse.patterns.operand import Operand, flatten
+from fxfuse.patterns.frame import COLUMNS, REPEAT, Frame
+from fxfuse.patterns.operand import Operand, flatten, is_table, unexpanded
 from fxfuse.patterns.scope import Placed, Scope
-from fxfuse.patterns.sizes import Size, shape_of, size_of
+from fxfuse.patterns.sizes import Size, quotient, shape_of, size_of
 from fxfuse.reasons import Why
 
 MAX_PRODUCER_DEPTH = 24
+_WIDEST_HEAD = 256  # a table of up to this many columns is worth a copy that has a row for each of the product's
+_FAST_PERIOD = 32  # a vector whose period is no multiple of this is read faster from a copy of full width
 _ON_BOOLS = {"mul": "and", "minimum": "and", "add": "or", "maximum": "or"}
 
 
@@ -34,11 +36,13 @@ class Sizes(Protocol):
 
 def lift_view(scope: Scope, node: fx.Node) -> Placed:
     value, frame = scope.placed[nodes.source(node)]
-    if nodes.name(node) == "aten.permute":
-        return Placed(value, frame.permute(nodes.arguments(node)["dims"]))
-    if nodes.name(node) == "aten.expand":
-        return Placed(value, frame.expand(shape_of(node)))
-    return Placed(value, frame.reshape(shape_of(node)))
+    return Placed(value, frame_of_view(node, frame))
+
+
+def frame_of_view(view: fx.Node, source: Frame) -> Frame:
+    if nodes.name(view) == "aten.permute":
+        return source.permute(nodes.arguments(view)["dims"])
+    return source.expand(shape_of(view)) if nodes.name(view) == "aten.expand" else source.reshape(shape_of(view))
 
 
 def lift_pointwise(scope: Scope, node: fx.Node) -> Placed:
@@ -66,7 +70,8 @@ def _are_summed(scope: Scope, tiles: set[Value], inside: list[Placed]) -> bool:
     """Whether the tiles are the left operand, and algebra would leave a sweep over that in place of the matmul."""
     bases = {value: nodes.under_views(operand.node) for value, operand in scope.operands().items()}
     lefts = {base for value, base in bases.items() if value.extent == LEFT}
-    return {bases[tile] for tile in tiles} <= lefts and bool(algebra.without_matmul([each.value for each in inside]))
+    values = scope.unrolled(each.value for each in inside)
+    return {bases[tile] for tile in tiles} <= lefts and bool(algebra.without_matmul(values))
 
 
 def read_outside(scope: Scope, node: fx.Node, frame: Frame) -> Value:
@@ -110,19 +115,37 @@ class _Producers:
                 return None  # a later matmul's own region is the better place for its consumers
             if frame.extent() == TILE and not all(map(nodes.fuses_producers, nodes.readers(node))):
                 return None  # it is in memory anyway
+            if scope.rotary and is_table(frame.extent()) and not _widens(node):
+                return None  # every head of every layer would compute the same sines
             return compute(scope, node, lambda arg: self.read(arg, frame.narrow(shape_of(arg)), depth - 1, thrifty))
         return None
 
     def _load(self, node: fx.Node, frame: Frame) -> Value:
         scope = self.scope
-        operand, extent = flatten(Operand.of(node), frame, scope.m, scope.n, scope.b)
-        if extent == TILE and operand.example(scope.symbols)[1]:
+        operand, narrowed = unexpanded(Operand.of(node), frame)
+        period = _period(scope, narrowed)
+        operand, extent = flatten(operand, narrowed, scope.m, period or scope.n, scope.b)
+        may_copy = scope.rotary and scope.symbols.example(period or scope.n) <= _WIDEST_HEAD
+        if extent == TILE and not may_copy and operand.example(scope.symbols)[1]:
             scope.suggest_cuts(frame.factors)
             raise ProgramError(Why.OPERAND_COPIED())
-        value = scope.input(operand, extent)
+        value = scope.input(operand, extent, period)
         if value not in scope.loaded:
             self.bytes[value] = scope.symbols.bytes(node)
         return value
+
+
+def _period(scope: Scope, frame: Frame) -> int:
+    """The columns after which an input starts again, or 0 to read it at the product's full width."""
+    columns, extent = frame.along(COLUMNS), frame.extent()
+    if not columns or not isinstance(period := columns[0].reach, int) or quotient(scope.n, period) in (None, 1):
+        return 0
+    repeats = scope.rotary if extent.rows else extent.span == 1 and period % _FAST_PERIOD == 0
+    return period if repeats else 0
+
+
+def _widens(node: fx.Node) -> bool:
+    return nodes.name(node) == nodes.CAST and nodes.dtype_of(node) == torch.float32
 
 
 def _frame_of_source(view: fx.Node, frame: Frame) -> Frame:

@@ -24,7 +24,7 @@ from fxfuse.patterns.growth import Growth
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.outputs import choose_outputs, outside_readers
 from fxfuse.patterns.scope import Across
-from fxfuse.patterns.sizes import Size, Symbols
+from fxfuse.patterns.sizes import Size, Symbols, strides_of
 from fxfuse.reasons import Why
 
 _ALIGNMENT = 16  # the bytes that a row should be a multiple of
@@ -46,6 +46,7 @@ class Region:
     matmuls: tuple[fx.Node, ...]
     batch: Size  # how many products each of them is; 1 for a plain one, even if the Program cuts it into samples
     members: tuple[fx.Node, ...]
+    unused: tuple[fx.Node, ...]  # dead consumers, for whose sake Inductor might compute the product again
     inputs: tuple[Operand, ...]
     sizes: tuple[Size, ...]
     results: tuple[Result, ...]
@@ -81,7 +82,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         may_pad and _is_unaligned(value, scope.n) and all(strides_are_free(r.node) for r in results if r.output == i)
         for i, value in enumerate(values)
     ]
-    values = algebra.without_matmul(values) or values
+    values = algebra.without_matmul(scope.unrolled(values)) or values
 
     operands = scope.operands()
     values, used = ir.renumber_inputs(values)  # so that equal layers get equal Programs
@@ -91,9 +92,11 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
     left_out = (node for node in growth.members if node not in members and not nodes.is_view(node))
     stops = growth.stops | dict.fromkeys(itertools.islice(left_out, 1), Why.RECOMPUTED())
     matmuls = [term.node for each in growth.matmuls for term in each.terms]
+    # The kernel that copies a result into the graph's layout could as well have rotated it.
+    copied = scope.rotary and not all(_is_in_order(result, scope.symbols) for result in results)
     baseline = Baseline(
         aligned=all(suits_cublas(matmul, scope.symbols) for matmul in matmuls),
-        absorbed=_is_absorbed(growth, stored),
+        absorbed=copied or _is_absorbed(growth, stored),
         demanded=tuple(i for i, value in enumerate(used) if _is_demanded(growth, value, inputs[i])),
         padding=tuple(spared_passes(operands[value], operand) for value, operand in zip(used, inputs, strict=True)),
     )
@@ -102,6 +105,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         matmuls=tuple(matmul for matmul in matmuls if matmul in members),
         batch=growth.matmuls[0].b,
         members=tuple(node for node in growth.members if node in members),
+        unused=tuple(node for node in growth.members if not node.users),
         inputs=tuple(inputs),
         sizes=tuple(scope.sizes),
         results=tuple(results),
@@ -110,7 +114,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         example_inputs=tuple(operand.example(scope.symbols)[0] for operand in inputs),
         example_sizes=tuple(map(scope.symbols.example, scope.sizes)),
         baseline=baseline,
-        saves_traffic=_saves_traffic(growth, program, stored),
+        saves_traffic=not copied and _saves_traffic(growth, program, stored),
     )
 
 
@@ -123,6 +127,13 @@ def _is_unaligned(value: Value, n: Size) -> bool:
     # A symbolic N is left alone: reshaping the padded tensor would guard on whether N happens to be aligned.
     size = value.dtype.itemsize
     return value.extent == TILE and size <= 2 and isinstance(n, int) and n * size % _ALIGNMENT != 0
+
+
+def _is_in_order(result: Result, symbols: Symbols) -> bool:
+    """Whether the graph's tensor lies in memory as the output does."""
+    strides = [*map(symbols.example, strides_of(result.node))]
+    frame = result.frame.permute(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+    return frame.factors == frame.stored
 
 
 def _is_absorbed(growth: Growth, stored: list[fx.Node]) -> bool:
@@ -146,5 +157,6 @@ def _saves_traffic(growth: Growth, program: Program, stored: list[fx.Node]) -> b
     readers = [reader for node in stored for reader in outside_readers(growth, node)]
     if not all(map(nodes.fuses_producers, readers)) or any(v.op in (*REDUCTIONS, "dot_sum") for v in program.values):
         return True
-    tiles_read = sum(v.op == "input" and v.extent == TILE and v.batched == program.batched for v in program.values)
+    tiles = (v for v in program.values if v.op == "input" and v.extent == TILE and not v.columns.period)
+    tiles_read = sum(tile.batched == program.batched for tile in tiles)
     return sum(value.extent == TILE for value in program.results) < len(program.terms) + tiles_read

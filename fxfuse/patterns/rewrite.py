@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
@@ -19,7 +21,7 @@ from fxfuse.ir.extent import ProgramError
 from fxfuse.patterns import nodes
 from fxfuse.patterns.alignment import SPACED
 from fxfuse.patterns.growth import Context
-from fxfuse.patterns.operand import Operand, unflatten
+from fxfuse.patterns.operand import Operand, is_table, unflatten
 from fxfuse.patterns.region import Region, Result
 from fxfuse.patterns.sizes import Size, Symbols, normal, shape_of, size_of, strides_of
 
@@ -47,13 +49,18 @@ def rewrite(
         return {}
     rearrange(context.order.nodes)
     replacements: dict[fx.Node, fx.Node] = {}
+    position = context.order.position.__getitem__
+    firsts = {min(region.members, key=position): region for region in regions}
+    copies: dict[int, dict[Operand, fx.Node]] = defaultdict(dict)  # a mutation may leave the earlier ones stale
     with all_or_nothing(graph) as made:
-        for region in regions:
-            first = min(region.members, key=context.order.position.__getitem__)
+        for first in sorted(firsts, key=position):
+            region = firsts[first]
             with graph.inserting_before(first):
                 emitter = Emitter(graph, context.symbols, region.matmuls[0], made)
-                replacements |= emitter.region(region, *call(region))
+                inputs = emitter.inputs(region, copies[context.order.epoch[first]])
+                replacements |= emitter.region(region, inputs, *call(region))
     replace(graph, replacements)
+    erase_unused(graph, [node for region in regions for node in region.unused])
     return made
 
 
@@ -117,8 +124,24 @@ class Emitter:
         self.graph, self.symbols, self.origin, self.made = graph, symbols, origin, made
         self.sizes: dict[Size, fx.Node] = {}
 
-    def region(self, region: Region, op: Callable[..., Any], *extra: Any) -> dict[fx.Node, fx.Node]:
-        inputs = [self.operand(operand) for operand in region.inputs]
+    def inputs(self, region: Region, copies: dict[Operand, fx.Node]) -> list[fx.Node]:
+        """A table that has to be copied is added to `copies`, where all later regions find it."""
+        tables = (region.inputs[x.position] for x in region.program.values if x.op == "input" and is_table(x.extent))
+        for table in tables:
+            if table not in copies and table.example(self.symbols)[1]:
+                copies[table] = self.copy(table)
+        return [copies.get(operand) or self.operand(operand) for operand in region.inputs]
+
+    def copy(self, operand: Operand) -> fx.Node:
+        """Spells out the copy that the operand's last reshape needs. Inductor would make it anew for each reader."""
+        steps = operand.steps[:-1] if operand.steps[-1][0] is aten.reshape.default else operand.steps
+        node = self.operand(dataclasses.replace(operand, steps=steps))
+        node = self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
+        return self.operand(Operand.of(node).reshape(operand.shape))
+
+    def region(
+        self, region: Region, inputs: list[fx.Node], op: Callable[..., Any], *extra: Any
+    ) -> dict[fx.Node, fx.Node]:
         call = self.call(op, inputs, [self.size(size) for size in region.sizes], region.program.line, *extra)
         outputs: dict[int, fx.Node] = {}
         replacements = {}

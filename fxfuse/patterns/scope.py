@@ -39,6 +39,7 @@ class Scope:
     seed: fx.Node  # the first matmul
     sizes: list[Size]  # M, N, B if `batched`, and any other integers that the Program reads
     batched: bool = False
+    rotary: bool = False  # whether it follows halves (see rotary.py), and so reads tables
     inputs: dict[tuple[Operand, Extent, int], Value] = field(default_factory=dict)
     loaded: set[Value] = field(default_factory=set)  # the inputs that are read besides the operands of the products
     placed: dict[fx.Node, Placed] = field(default_factory=dict)
@@ -75,6 +76,19 @@ class Scope:
 
     def operands(self) -> dict[Value, Operand]:
         return {value: operand for (operand, *_), value in self.inputs.items()}
+
+    def unrolled(self, values: Iterable[Value]) -> list[Value]:
+        """The same values, reading a copy of full width in place of each vector that repeats."""
+        operands = self.operands()
+
+        def change(value: Value) -> Value:
+            if not value.columns.period or value.extent.rows:
+                return value
+            *outer, period = operands[value].shape
+            repeated = operands[value].reshape((*outer, 1, period)).expand((*outer, quotient(self.n, period), period))
+            return self.input(repeated.reshape((*outer, self.n)), value.extent)
+
+        return ir.transform(values, change)
 
     def suggest_cuts(self, factors: Iterable[Factor]) -> None:
         """Notes a cut at each end of these factors, unless that is an end of the product too."""

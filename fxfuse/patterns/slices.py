@@ -15,6 +15,7 @@ from torch import fx
 
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import RIGHT, TILE, ProgramError
+from fxfuse.ir.halves import OPS as HALF_OPS
 from fxfuse.ir.idioms import apply
 from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.value import Value
@@ -28,7 +29,7 @@ from fxfuse.reasons import Why
 TARGETS = (*nodes.SLICES, "aten.glu")
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     node: fx.Node
     axis: int
     start: Size
@@ -38,11 +39,13 @@ class _Window(NamedTuple):
 
 def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Placed]:
     """Narrows the region to the slices that are all the users of `tensor`. Its earlier values no longer apply."""
-    value, frame = scope.placed[tensor]
+    (value,), frame = scope.unrolled([scope.placed[tensor].value]), scope.placed[tensor].frame
     values = ir.ancestry([value])
     if value.extent != TILE or any(v.op in REDUCTIONS or v.op == "size" or v.extent.span > 1 for v in values):
         raise ProgramError(Why.SLICE_OF_REDUCED())
-    windows = [window for user in tensor.users for window in _windows(user, tensor)]
+    if any(v.op in HALF_OPS or v.columns.period for v in values):
+        raise ProgramError(Why.SLICE_OF_REDUCED())
+    windows = [window for user in tensor.users for window in windows_of(user, tensor)]
     if not windows or len({(window.axis, window.count) for window in windows}) > 1 or windows[0].count == 0:
         raise ProgramError(Why.SEVERAL_SLICINGS())
     axis, count = windows[0].axis, windows[0].count
@@ -59,7 +62,7 @@ def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Pl
     outer = quotient(scope.sizes[side], cut.reach)
     operands = scope.operands()
 
-    def narrowed(old: Value, window: _Window) -> Value:
+    def narrowed(old: Value, window: Window) -> Value:
         if old.op != "input" or not (old.batched if cut.along == SAMPLES else varies(old.extent, cut.along)):
             return old
         dim = 0 if cut.along == SAMPLES else old.batched + side
@@ -86,7 +89,7 @@ def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Pl
     return lifted
 
 
-def _narrow(operand: Operand, side: int, digits: tuple[Size, Size, Size], window: _Window) -> Operand:
+def _narrow(operand: Operand, side: int, digits: tuple[Size, Size, Size], window: Window) -> Operand:
     outer, _, inner = digits
     if (outer, inner) == (1, 1):
         return operand.slice(side, window.start, window.count, window.step)
@@ -95,7 +98,7 @@ def _narrow(operand: Operand, side: int, digits: tuple[Size, Size, Size], window
     return operand.reshape((*before, product((outer, window.count, inner)), *after))
 
 
-def _windows(node: fx.Node, tensor: fx.Node) -> list[_Window]:
+def windows_of(node: fx.Node, tensor: fx.Node) -> list[Window]:
     name = nodes.name(node)
     if name not in TARGETS or nodes.is_view(node):
         raise ProgramError(Why.WHOLE_AND_SLICE())
@@ -103,17 +106,17 @@ def _windows(node: fx.Node, tensor: fx.Node) -> list[_Window]:
     axis = named["dim"] % len(shape)
     if name == "aten.glu":
         half = shape_of(node)[axis]
-        return [_Window(node, axis, 0, half), _Window(node, axis, half, half)]
+        return [Window(node, axis, 0, half), Window(node, axis, half, half)]
     if name == "aten.select":
-        return [_Window(node, axis, _from_start(named["index"], shape[axis]), 1)]
+        return [Window(node, axis, _from_start(named["index"], shape[axis]), 1)]
     if name == "aten.slice":
         count, step = shape_of(node)[axis], named["step"]
         if not isinstance(step, int):
             raise ProgramError(Why.SLICE_STEP())
-        return [_Window(node, axis, start_of(node, count), count, step)]
+        return [Window(node, axis, start_of(node, count), count, step)]
     counts = [1 if name == "aten.unbind" else size_of(part.shape[axis]) for part in node.meta["val"]]
     parts = [(user, index) for user in node.users if isinstance(index := user.args[1], int)]
-    return [_Window(user, axis, normal(sum(counts[:index])), counts[index]) for user, index in parts]
+    return [Window(user, axis, normal(sum(counts[:index])), counts[index]) for user, index in parts]
 
 
 def start_of(node: fx.Node, count: Size) -> Size:
