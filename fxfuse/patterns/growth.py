@@ -69,13 +69,10 @@ class Growth:
         self._scan()
 
     @property
-    def joins(self) -> list[fx.Node]:
-        """The members that make a whole of halves. Empty unless it took both halves, and none is read outside."""
-        users = dict.fromkeys(user for half in self._halves for user in half.users)
+    def is_joined(self) -> bool:
+        """Whether it took both halves, and nothing outside reads either."""
         both = len({half.place for half in self._halves.values()}) == 2
-        return (
-            [user for user in users if user not in self._halves] if both and users.keys() <= self.members.keys() else []
-        )
+        return both and all(user in self.members for half in self._halves for user in half.users)
 
     def _scan(self) -> None:
         order, seeds = self.context.order, {matmul.node: matmul for matmul in self.matmuls}

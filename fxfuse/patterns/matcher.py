@@ -103,9 +103,11 @@ def _choose(context: Context, matmul: Sum, judge: Judge) -> Match:
 
 def _closed(growth: Growth, precision: str, may_pad: bool) -> Region | None:
     """None if the region is not worth offering."""
-    if growth.scope.rotary and not growth.joins:
+    if growth.scope.rotary and not growth.is_joined:
         return None
     region = close(growth, precision, may_pad)
+    if growth.scope.rotary and not any(value.op == "join" for value in region.program.values):
+        return None
     # Samples that were cut along N are stored one after the other, so a tile would be copied to get the graph's layout.
     if growth.cut and growth.cut.along == COLUMNS and any(value.extent == TILE for value in region.program.results):
         return None

@@ -43,13 +43,16 @@ def _minimum_cut(
     growth: Growth, computed: list[fx.Node], required: set[fx.Node], optional: list[fx.Node]
 ) -> set[fx.Node]:
     scope, network = growth.scope, nx.DiGraph()
+    unplaced = growth.members.keys() - scope.placed.keys()
     for node in computed:
         cost = 0 if node in required else scope.symbols.bytes(node) + _PER_TENSOR
         network.add_edge((node, "in"), (node, "out"), capacity=cost)
-        if node in growth.roots or node in scope.tied or not nodes.is_pointwise(node):
+        joins = nodes.name(node) == "aten.cat"  # its halves cannot be stored, so they are recomputed with it
+        steps = {node} | nodes.ancestors(node.all_input_nodes if joins else (), unplaced)
+        if node in growth.roots or any(step in scope.tied for step in steps) or not (joins or nodes.is_pointwise(node)):
             network.add_edge("source", (node, "in"))
             continue
-        for arg in filter(nodes.is_tensor, node.all_input_nodes):
+        for arg in filter(nodes.is_tensor, {arg for step in steps for arg in step.all_input_nodes} - steps):
             if arg in scope.placed:
                 while arg not in growth.roots and nodes.is_view(arg):
                     arg = nodes.source(arg)

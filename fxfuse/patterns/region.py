@@ -93,7 +93,8 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
     stops = growth.stops | dict.fromkeys(itertools.islice(left_out, 1), Why.RECOMPUTED())
     matmuls = [term.node for each in growth.matmuls for term in each.terms]
     # The kernel that copies a result into the graph's layout could as well have rotated it.
-    copied = scope.rotary and not all(_is_in_order(result, scope.symbols) for result in results)
+    tiles = (result for result in results if values[result.output].extent == TILE)
+    copied = scope.rotary and not all(_is_in_order(tile, scope.symbols) for tile in tiles)
     baseline = Baseline(
         aligned=all(suits_cublas(matmul, scope.symbols) for matmul in matmuls),
         absorbed=copied or _is_absorbed(growth, stored),

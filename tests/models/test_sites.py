@@ -10,6 +10,7 @@ from tests.models import zoo
 
 LAYER_NORM = ["add", "mean", "rsqrt"]  # with the residual
 RMS_NORM = ["add", "mul", "mean", "rsqrt"]
+ROTARY = ["mul", "neg", "mul", "add"]
 LOSS = ["sumexp", "pick", "sum"]
 
 # The end of a module's path, and the ops that its region has to hold, each at least that often.
@@ -31,6 +32,8 @@ SITES = {
         "lm_head": LOSS,
     },
     "llama": {
+        "q_proj": ROTARY,
+        "k_proj": ROTARY,
         "o_proj": RMS_NORM,
         "gate_proj": ["silu", "mul"],
         "up_proj": ["silu", "mul"],
@@ -38,6 +41,8 @@ SITES = {
         "lm_head": LOSS,
     },
     "gemma2": {
+        "q_proj": ROTARY,
+        "k_proj": ROTARY,
         "o_proj": 2 * RMS_NORM,  # one norm before the residual, and one after it
         "gate_proj": ["gelu_tanh", "mul"],
         "up_proj": ["gelu_tanh", "mul"],

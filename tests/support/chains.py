@@ -72,6 +72,12 @@ BATCHES = {
     "segments_of_rows": ("x", lambda x, w: F.linear(x, w)),
     "segments_of_columns": ("w", lambda x, w: F.linear(x, w.flatten(0, 1)).unflatten(1, w.shape[:2]).transpose(0, 1)),
 }
+# The turn in a rotary embedding of the product, whose heads have HEAD columns.
+ROTATIONS = {
+    "rotated_halves": lambda q: torch.cat((-q[..., HEAD // 2 :], q[..., : HEAD // 2]), -1),
+    "rotated_pairs": lambda q: torch.stack((-q[..., 1::2], q[..., ::2]), -1).flatten(-2),
+}
+HEAD = 32
 _REDUCING = ALONG_AN_AXIS | IN_GROUPS | ACROSS_SAMPLES
 LAYOUTS = {
     "plain": lambda x: x,
@@ -106,7 +112,8 @@ class Chain:
         sides = []
 
         def side(y, kind):
-            shape = {"row": (y.shape[-2], 1), "column": y.shape[-1:], "tile": y.shape[-2:]}[kind]
+            rows, columns = y.shape[-2:]
+            shape = {"row": (rows, 1), "column": (columns,), "tile": (rows, columns), "table": (rows, HEAD)}[kind]
             if self.batch and torch.rand(()) < 0.6:  # each sample has its own
                 shape = (len(y), *(1, *shape)[-2:])
             sides.append(torch.randn(shape).to(self.dtype))
@@ -129,6 +136,9 @@ class Chain:
             y = F.silu(y) * multiply(x, v)
         elif self.product == "halves":
             y = F.glu(y)
+        elif self.product in ROTATIONS:
+            q, cos, sin = y.unflatten(-1, (-1, HEAD)), *(side(y, "table").unsqueeze(-2) for _ in range(2))
+            y = (q * cos + ROTATIONS[self.product](q) * sin).flatten(-2)
         results = []
         for i, (name, argument) in enumerate(self.steps):
             if i == self.escapes:
@@ -160,7 +170,7 @@ def _cancels(chain, inputs, train):
 
 def _batched(rng, chain):
     m, k, n = chain.shape
-    grouped = any(name in IN_GROUPS for name, _ in chain.steps)
+    grouped = chain.product in ROTATIONS or any(name in IN_GROUPS for name, _ in chain.steps)
     shape = rng.choice([m, m, 180]) if m < 300 else 200, k, n if grouped or n < 520 else rng.choice([180, 200])
     batch, steps = rng.choice(list(BATCHES)), chain.steps
     if batch == "segments_of_columns":  # they are cut only if no tile is stored
@@ -174,7 +184,8 @@ def _draw(rng):
     m = rng.choice([1, 2, 7, 64, 129, 300, 520])
     k = rng.choice([2, 2, 3, 5, 8, 15, 50, 64, 136, 777])  # half of them are shorter than one step of the tensor cores
     n = rng.choice([64, 96, 257, 520, 1024, 1536, *([1, 10] if m > 1 else [])])  # Inductor unrolls tiny matmuls
-    product = rng.choice(["bias", "bias", "no_bias", "gated", "halves" if n % 2 == 0 and n > 2 else "bias"])
+    rotation = list(ROTATIONS)[k % 2] if n % HEAD == 0 else "bias"
+    product = rng.choice(["bias", rotation, "no_bias", "gated", "halves" if n % 2 == 0 and n > 2 else "bias"])
     shape, transposed, steps = [m, n // 2 if product == "halves" else n], False, []
     for _ in range(rng.randint(1, 6)):
         kind = rng.random()
