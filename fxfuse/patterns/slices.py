@@ -41,9 +41,7 @@ def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Pl
     """Narrows the region to the slices that are all the users of `tensor`. Its earlier values no longer apply."""
     (value,), frame = scope.unrolled([scope.placed[tensor].value]), scope.placed[tensor].frame
     values = ir.ancestry([value])
-    if value.extent != TILE or any(v.op in REDUCTIONS or v.op == "size" or v.extent.span > 1 for v in values):
-        raise ProgramError(Why.SLICE_OF_REDUCED())
-    if any(v.op in HALF_OPS or v.columns.period for v in values):
+    if value.extent != TILE or any(map(_needs_its_place, values)):
         raise ProgramError(Why.SLICE_OF_REDUCED())
     windows = [window for user in tensor.users for window in windows_of(user, tensor)]
     if not windows or len({(window.axis, window.count) for window in windows}) > 1 or windows[0].count == 0:
@@ -87,6 +85,11 @@ def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Pl
     lifted = {node: Placed(part, smaller.reshape(shape_of(node))) for node, part in parts.items()}
     scope.sizes[side] = product((outer, count, cut.step))
     return lifted
+
+
+def _needs_its_place(value: Value) -> bool:
+    """Whether it would mean something else in a smaller product."""
+    return value.op in (*REDUCTIONS, *HALF_OPS, "size") or value.extent.span > 1 or value.columns.period > 0
 
 
 def _narrow(operand: Operand, side: int, digits: tuple[Size, Size, Size], window: Window) -> Operand:

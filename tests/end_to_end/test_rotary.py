@@ -109,14 +109,12 @@ def test_layers_share_one_copy_of_each_table_at_any_size(target):
 
     compiled, tracer = target.compile(function)
     for tokens in ((3, 45), (5, 64)):
-        x, w, angles, _ = target.place(*tensors(tokens=tokens))
-        torch._dynamo.mark_dynamic(x, (0, 1))
-        torch._dynamo.mark_dynamic(angles, 1)
-        compare(function, compiled, (x, w, angles))
-    (gm,), programs = tracer.graphs, joined(tracer.report.regions)
-    assert len(programs) == 3 and not any(value.op in ("cos", "sin") for each in programs for value in each.values)
-    copies = [nodes.name(nodes.source(node)) for node in gm.graph.nodes if nodes.name(node) == "aten.clone"]
-    assert copies == ["aten.expand"] * 2  # Inductor would drop the copy of a contiguous tensor
+        compare(function, compiled, target.place(*tensors(tokens=tokens)[:3]))
+    programs = joined(tracer.report.regions)
+    assert len(programs) == 6 and not any(value.op in ("cos", "sin") for each in programs for value in each.values)
+    for gm in tracer.graphs:  # the second has dynamic sizes
+        copies = [nodes.name(nodes.source(node)) for node in gm.graph.nodes if nodes.name(node) == "aten.clone"]
+        assert copies == ["aten.expand"] * 2  # Inductor would drop the copy of a contiguous tensor
 
 
 def matched(tail, judge=None, **sizes):
