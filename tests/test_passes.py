@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import fxfuse
 from fxfuse.backend import backend
 from fxfuse.explainer import Tracer
-from fxfuse.passes import pipeline
+from fxfuse.passes import pipeline, scales
 from fxfuse.passes.caching import fingerprint
 from fxfuse.passes.pipeline import parse_options
 from fxfuse.passes.table import NAMES, PASSES
@@ -21,6 +21,11 @@ from tests.support.target import Target
 CPU = Target("cpu", {"executor": "reference", "force": True, "shape_padding": False})
 LENGTH, WIDTH = 8, 16
 NEEDED_BY = {"ties": {"saving", "fusion"}, "fusion": {"ties", "saving"}}
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(scales, "_MIN_BYTES", 0)
 
 
 def everything(x, w, head, other, labels, q):
@@ -33,6 +38,8 @@ def everything(x, w, head, other, labels, q):
     rows, labels = x.flatten(0, 1), labels.flatten()
     gate, up = (rows @ w.T).chunk(2, 1)
     losses = F.cross_entropy(rows @ head.T, labels) + F.cross_entropy((rows @ other.T).float(), labels)
+    more = rows.repeat(4, 1)
+    losses = losses + (more @ w.T + (more @ head[:2].T) @ w[:, :2].T * 0.5).sin().mean()
     return losses + (F.silu(gate) * up).sum() + (rows @ other.T).tanh().amax(1).sum() + q.sum()
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from torch import fx
 
-from fxfuse.passes import attention, causal, fusion, key_heads, one_hot, padded, saving, sizes, ties
+from fxfuse.passes import attention, causal, fusion, key_heads, one_hot, padded, saving, scales, sizes, ties
 from fxfuse.passes.job import Job
 from fxfuse.passes.low_memory import rewrite as low_memory
 
@@ -39,6 +39,7 @@ PASSES = (
     Pass("one_hot", "joint", one_hot.run, "row sums taken from the label alone", reorders_sums=True),
     Pass("padded", "joint", padded.run, "masks parted into is_causal and one row", reorders_sums=True),
     Pass("key_heads", "joint", key_heads.run, "calls given their keys unrepeated", reorders_sums=True),
+    Pass("scales", "joint", scales.run, "factors moved to narrow products", reorders_sums=True),
     Pass("low_memory", "joint", low_memory.run, "calls that work in chunks", explains=True),
     Pass("ties", "late joint", ties.run, "values kept from being computed twice", needs=("fusion",)),
     Pass("saving", "late joint", saving.run, "parts saved in place of their product", needs=("ties", "fusion")),

@@ -20,7 +20,7 @@ from fxfuse.ir.ops import POINTWISE
 from fxfuse.ir.program import Output, Program
 from fxfuse.runtime import op
 from tests.kernels.harness import Case
-from tests.kernels.programs import PROGRAMS, applying
+from tests.kernels.programs import COLUMN_MULTIPLE, PROGRAMS, applying
 from tests.support.data import K, M, N, linear
 from tests.support.losses import head, with_head
 
@@ -70,7 +70,7 @@ def test_a_wrong_element_of_a_batch_is_placed(monkeypatch):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_right_results_pass_and_one_wrong_element_does_not(name, dtype, monkeypatch):
     monkeypatch.setattr(bounds, "_PORTION", 32 * SHAPE[2])
-    program, inputs, sizes = call(name, dtype)
+    program, inputs, sizes = call(name, dtype, (*SHAPE[:2], math.lcm(SHAPE[2], COLUMN_MULTIPLE.get(name, 1))))
     for run in (as_a_kernel_may, reference.run):
         outputs = run(program, inputs, sizes)
         assert fault_in(program, inputs, sizes, outputs) is None

@@ -76,6 +76,30 @@ def test_an_operand_that_is_changed_between_the_terms(target):
     target.check(function, *adapter(BF16), whole=False)
 
 
+def factors_moved(tracer):
+    return sum(each.count for each in tracer.report.passes if each.name == "scales")
+
+
+@pytest.mark.parametrize(("dtype", "tokens", "moved"), [(BF16, 11000, 1), (F16, 11000, 0), (BF16, 100, 0)])
+def test_the_backward_scales_the_narrow_products(target, dtype, tokens, moved):
+    assert factors_moved(target.check(adapted, *adapter(dtype, (tokens,)), train=True, whole=False)) == moved
+
+
+@pytest.mark.parametrize(
+    ("function", "moved"),
+    [
+        (lambda x, a: (x @ a, x * 3 @ a), 1),
+        (lambda x, a: (x @ a, (y := x * 3) @ a, y.sin()), 0),
+        (lambda x, a: (x @ a, (y := x * 3).T @ y), 0),
+        (lambda x, a: (x @ a, (x * 3)[1:] @ a), 0),
+        (lambda x, a: x.sin() * 3 @ a, 0),
+    ],
+    ids=["stored", "read by another op", "read twice", "sliced", "computed"],
+)
+def test_a_factor_moves_only_if_that_spares_a_pass(target, function, moved):
+    assert factors_moved(target.check(function, *tensors(F32, (8192, WIDTH), (WIDTH, RANK)), whole=False)) == moved
+
+
 def test_training_at_any_size_under_inductor(target):
     compiled = target.compile_with_inductor(adapted, dynamic=True)
     for tokens in ((3, 45), (5, 64)):

@@ -7,7 +7,7 @@ import torch
 
 from fxfuse.kernels.schedule.tiling import Tiling
 from tests.kernels.harness import Case
-from tests.kernels.programs import COLUMN_MULTIPLE, PROGRAMS
+from tests.kernels.programs import COLUMN_MULTIPLE, HALVED, PROGRAMS
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -37,15 +37,15 @@ SPLIT_TILINGS = [SPLIT, SPLIT_SWAPPED, Tiling(1, 64, k_ctas=2), Tiling(1, 32, sw
 
 def _case(name, dtype, shape, tiling=None, **rest):
     multiple = COLUMN_MULTIPLE.get(name, 1)
-    if tiling and name in ("swiglu", "saved_swiglu", "gated_sum"):
+    if tiling and name in ("swiglu", "saved_swiglu", "gated_sum", "gated_adapter"):
         slabs, width = (2, min(tiling.width, 64)) if tiling.swapped else (tiling.slabs, tiling.width)
         tiling = replace(tiling, products=2, slabs=slabs, width=width)
-    return Case(name, dtype, (*shape[:2], shape[2] // multiple * multiple), tiling, **rest)
+    return Case(name, dtype, (*shape[:2], max(shape[2] // multiple, 1) * multiple), tiling, **rest)
 
 
 def every_program():
     """Each Program in both orientations, on aligned and odd sizes, and on the planner's own choice."""
-    for name in PROGRAMS:
+    for name in (name for name in PROGRAMS if name not in HALVED):
         yield _case(name, BF16, (700, 200, 1000), PINGPONG)
         yield _case(name, F16, (333, 136, 777), COOPERATIVE, layout="rco")
         yield _case(name, F32, (333, 100, 777), SPLIT_SWAPPED)
@@ -127,7 +127,7 @@ def batched():
         (BF16, (180, 72, 200), Tiling(1, 128, portable=True), 37),
     ]
     batches = ["bbb", "b-h", "-bb", "ppp", "ehh", "bb-", "uuu"]
-    names = [name for name in PROGRAMS if not name.startswith("algebra")]
+    names = [name for name in PROGRAMS if not name.startswith("algebra") and name not in HALVED]
     for name, (dtype, shape, tiling, samples), batch in zip(names, cycle(schedules), cycle(batches), strict=False):
         yield _case(name, dtype, shape, tiling, samples=samples, batch=batch)
 
@@ -162,4 +162,30 @@ def batched():
     yield case("add_norm", BF16, (200, 72, 200), None, 1, "bbb")
 
 
+def sums():
+    """Terms that end inside a CTA's share of K, in each layout, and over many tiles."""
+    for tiling in (Tiling(1, 64, k_ctas=4), Tiling(1, 128, k_ctas=2), Tiling(1, 32, swapped=True, portable=True)):
+        yield _case("four_terms", BF16, (300, 328, 520), tiling)
+    for layout, tiling in (("rrr", PINGPONG), ("ccr", COOPERATIVE), ("oor", Tiling(2, 128, portable=True))):
+        yield _case("four_terms", BF16, (2200, 72, 5008), tiling, layout=layout)
+    yield _case("four_terms", F32, (328, 200, 520), COOPERATIVE, layout="rrr", precision="tf32")
+    yield _case("four_terms", BF16, (200, 72, 200), PINGPONG, samples=9, batch="hh-")
+
+
+def halved():
+    """Halves within a strip and across strips, and groups of several strips."""
+    pingpong = Tiling(2, 128, pingpong=True, multicast=2)
+    for name in HALVED:
+        yield _case(name, BF16, (2200, 72, 5008), pingpong)
+        yield _case(name, F16, (333, 136, 777), COOPERATIVE, layout="rco")
+        yield _case(name, F32, (333, 100, 777), Tiling(1, 128, portable=True), layout="ooc")
+    for name in ("normed_rotary", "autocast_rotary", "heads"):
+        yield _case(name, BF16, (2200, 72, 5008), replace(COOPERATIVE, max_strip=32))
+        yield _case(name, BF16, (2200, 72, 5008), replace(pingpong, max_strip=32))
+    yield _case("rotary", BF16, (2200, 72, 5008), PINGPONG)
+    yield _case("rotary", F32, (300, 328, 520), Tiling(1, 64, k_ctas=2))
+    yield _case("normed_rotary", BF16, (200, 72, 400), pingpong, samples=37, batch="b-h")
+
+
 CASES = [*every_program(), *every_schedule(), *whole_rows(), *every_layout(), *portable(), *batched()]
+CASES += [*sums(), *halved()]

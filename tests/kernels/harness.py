@@ -87,7 +87,7 @@ class Case:
         """With `exact`, floats are multiples of 1/8: every product is exact, so even an argmax has one right answer."""
         program, values = build(self.program, self.dtype, self.precision, batched=self._is_batched)
         torch.manual_seed(0)
-        return program, [self._input(value, device, exact) for value in values]
+        return program, [self._input(value, self._depth(program, value), device, exact) for value in values]
 
     def plan(self, program, inputs, gpu=H100):
         tiling = self.tiling if gpu.hopper else None  # another GPU takes the planner's choice of portable tiling
@@ -116,9 +116,17 @@ class Case:
         spacing = self.batch[_ROLES.get(extent, 2)]
         return bool(self.samples) and spacing != "-" and (spacing != "h" or position % 2 == 0)
 
-    def _input(self, value, device, exact):
-        m, k, n = self.shape
-        shape = {LEFT: (m, k), RIGHT: (k, n)}.get(value.extent) or value.extent.shape(m, n)
+    def _depth(self, program, operand):
+        """The further terms of a sum are shorter than a block of K, longer than one, and the shortest aligned."""
+        depths = (self.shape[1], 16, 136, 8)
+        found = (
+            depth for dot in program.products for depth, term in zip(depths, dot.terms, strict=False) if operand in term
+        )
+        return next(found, self.shape[1])
+
+    def _input(self, value, k, device, exact):
+        m, _, n = self.shape
+        shape = {LEFT: (m, k), RIGHT: (k, n)}.get(value.extent) or value.shape(m, n)
         role = _ROLES.get(value.extent, 2)
         order, spacing = self.layout[role], self.batch[role] if value.batched else "-"
         rows, columns = shape[::-1] if order == "c" else shape

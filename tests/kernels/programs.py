@@ -2,6 +2,7 @@
 
 import torch
 
+from fxfuse.ir import halves
 from fxfuse.ir import value as v
 from fxfuse.ir.extent import COLUMN, LEFT, RIGHT, ROW, SCALAR, TILE, Extent, group
 from fxfuse.ir.ops import FLOAT, POINTWISE
@@ -21,13 +22,23 @@ class Builder:
         self.dtype, self.batched, self.inputs = dtype, batched, []
         self.left = self.input(LEFT)
 
-    def input(self, extent, dtype=None):
+    def input(self, extent, dtype=None, period=0):
         position = len(self.inputs)
-        self.inputs.append(v.tensor(position, extent, dtype or self.dtype, self.batched(extent, position)))
+        self.inputs.append(v.tensor(position, extent, dtype or self.dtype, self.batched(extent, position), period))
         return self.inputs[-1]
 
     def dot(self):
         return v.dot(self.left, self.input(RIGHT))
+
+    def sum_of_products(self, *lefts):
+        operands = (operand for left in (self.left, *lefts) for operand in (left, self.input(RIGHT)))
+        return v.rounded(v.dot(*operands), self.dtype)
+
+    def rotated(self, x, half, dtype=None):
+        cos, sin = (self.input(TILE, dtype, 2 * half) for _ in range(2))
+        partner = halves.swap(x, half)
+        turned = halves.join(self.op("neg", partner), partner, half)
+        return self.op("add", self.op("mul", x, cos), self.op("mul", turned, sin))
 
     def linear(self, bias=True):
         product = self.dot()
@@ -300,8 +311,62 @@ def algebra_weighted_by_a_sum(b):
     return [b.op("add", rows, b.input(TILE)), v.dot_sum(product, rows, COLUMN)]
 
 
+@program
+def four_terms(b):
+    x = b.sum_of_products(*(b.input(LEFT) for _ in range(3)))
+    return [b.op("add", x, b.input(TILE)), b.reduce("max", x, ROW)]
+
+
+@program
+def gated_adapter(b):
+    low = b.input(LEFT)
+    return [b.op("mul", b.op("silu", b.sum_of_products(low)), b.sum_of_products(low))]
+
+
+@program
+def heads(b):
+    x = b.op("mul", b.linear(), b.input(COLUMN, period=128))
+    best = b.reduce("max", x, group(128))
+    return [b.softmax(x, group(128)), b.reduce("argmax", x, group(128)), b.reduce("sum", best, ROW)]
+
+
+@program
+def rotary(b):
+    return [b.rotated(b.linear(), 32)]
+
+
+@program
+def normed_rotary(b, dtype=None):
+    x = b.sum_of_products(b.input(LEFT))
+    scale = v.pointwise("rsqrt", b.op("add", v.reduce("mean", v.pointwise("mul", x, x), group(128)), 1e-2))
+    return [x, scale, b.rotated(b.op("mul", b.op("mul", x, scale), b.input(COLUMN, period=128)), 64, dtype)]
+
+
+@program
+def autocast_rotary(b):
+    return normed_rotary(b, torch.float32)
+
+
+@program
+def rotary_pairs(b):
+    """Its tile input is swapped too, and its angles are shared by the columns of a pair."""
+    x, cos, sin = b.op("add", b.linear(), b.input(TILE)), *(b.input(group(2), period=20) for _ in range(2))
+    own, other = b.op("mul", x, cos), b.op("mul", halves.swap(x, 1), sin)
+    return [halves.join(b.op("sub", own, other), b.op("add", own, other), 1)]
+
+
+@program
+def rotary_softmax(b):
+    """Sweeps swap and join too."""
+    x = b.rotated(b.op("add", b.linear(), b.input(TILE)), 8)
+    shares = b.softmax(x, ROW)
+    return [halves.join(shares, x, 8), b.reduce("max", halves.join(shares, b.input(COLUMN), 8), COLUMN)]
+
+
 # What N must be a multiple of.
-COLUMN_MULTIPLE = {"gated_sum": 8, "pools": 16, "group_norm": 32, "wide_groups": 96}
+COLUMN_MULTIPLE = {"gated_sum": 8, "pools": 16, "group_norm": 32, "wide_groups": 96, "heads": 128}
+HALVED = {"rotary": 64, "normed_rotary": 128, "autocast_rotary": 128, "rotary_pairs": 20, "rotary_softmax": 16}
+COLUMN_MULTIPLE |= HALVED
 
 
 def applying(*names):

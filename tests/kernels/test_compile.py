@@ -17,6 +17,7 @@ from tests.kernels.cases import (
     SPLIT_TILINGS,
     batched,
     every_program,
+    halved,
 )
 from tests.kernels.harness import Case
 from tests.kernels.programs import applying
@@ -60,8 +61,8 @@ def test_common_epilogues_fit_beside_the_largest_tiles(program, tiling):
     assert not any(binary.spill_bytes for binary in compiled(Case(program, BF16, (4096, 768, 3072), tiling)))
 
 
-@pytest.mark.parametrize("case", [*batched()], ids=str)
-def test_every_batched_case(case):
+@pytest.mark.parametrize("case", [*batched(), *halved()][::3], ids=str)
+def test_batches_and_halves(case):
     compiled(case)
 
 
@@ -73,10 +74,13 @@ def test_every_batched_case(case):
         Case("modulated_norm", BF16, (256, 1152, 1152), samples=64, batch="b-b"),
         Case("modulated_norm", BF16, (256, 4608, 1152), samples=64, batch="b-b"),
         Case("gelu", F32, (1024, 1024, 1024), layout="rrr", samples=32),
+        Case("rotary", BF16, (4096, 2048, 2048)),
+        Case("normed_rotary", BF16, (16384, 1024, 2048)),
+        Case("four_terms", BF16, (8192, 2048, 2048), layout="rrr"),
     ],
     ids=str,
 )
-def test_common_batches_without_spills(case):
+def test_common_layers_without_spills(case):
     assert not any(binary.spill_bytes for binary in compiled(case))
 
 

@@ -9,7 +9,7 @@ import torch
 from fxfuse.ir import reference
 from tests.kernels.cases import BF16, F16, F32
 from tests.kernels.harness import Case
-from tests.kernels.programs import PROGRAMS
+from tests.kernels.programs import COLUMN_MULTIPLE, PROGRAMS
 
 SHAPE = (1100, 8, 1032)  # large enough for a norm to overlook a few wrong elements
 
@@ -33,7 +33,7 @@ class Faulty(Case):
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_right_results_pass(name, dtype):
-    Faulty(name, dtype, (33, 40, 96)).check(device="cpu")
+    Faulty(name, dtype, (33, 40, math.lcm(96, COLUMN_MULTIPLE.get(name, 1)))).check(device="cpu")
 
 
 def test_right_results_pass_in_tf32_where_gelu_turns():

@@ -1,6 +1,7 @@
 """A region with dynamic sizes leaves its products to cuBLAS at the sizes where it would lose."""
 
 import dataclasses
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -19,10 +20,11 @@ from tests.kernels.harness import Case
 from tests.support.fake import trace_on_cuda
 
 PARTED = ["bare", "saved_gelu", "saved_relu", "saved_swiglu", "side_inputs", "add_norm", "cross_entropy", "pools"]
+PARTED += ["rotary", "normed_rotary", "rotary_pairs"]
 
 
-@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
-@pytest.mark.parametrize("name", PARTED)
+# cuBLAS rounds a sum after each term, as eager does, so only in float32 is that the Program's result.
+@pytest.mark.parametrize(("name", "dtype"), [*itertools.product(PARTED, [BF16, F32]), ("four_terms", F32)], ids=str)
 def test_the_parts_give_the_programs_results(target, name, dtype, monkeypatch):
     executor = pytest.importorskip("fxfuse.runtime.executor")
 
@@ -32,7 +34,7 @@ def test_the_parts_give_the_programs_results(target, name, dtype, monkeypatch):
 
     if target.device == "cpu":
         monkeypatch.setattr(executor, "prepare", interpreted)
-    case = Case(name, dtype, (70, 40, 208))
+    case = Case(name, dtype, (70, 40, 640))
     program, inputs = case.build(target.device)
     outputs = executor.unfused_runner(program, inputs, case.sizes)(inputs)
     assert [(x.shape, x.stride(), x.dtype) for x in outputs] == [each.layout(case.sizes) for each in program.outputs]

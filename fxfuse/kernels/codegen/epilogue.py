@@ -46,12 +46,17 @@ class EpilogueWriter:
         accumulators = (*self.epilogue.reductions, *self.finish.reductions)
         self.reductions = {each: f"reduction{number}" for number, each in enumerate(accumulators)}
         self.scalars = [value for value in self.epilogue.values if value.extent == SCALAR]
+        strip, states = schedule.tiling.strip_columns, ledger.stages.accumulators
+        wide = (
+            states[v] for v in self.epilogue.values if v.op in REDUCTIONS and is_element(v) and v.extent.span > strip
+        )
+        self.wide = {each: f"wide{number}" for number, each in enumerate(dict.fromkeys(wide))}
         self.scratch: list[str] = []  # the members of struct Scratch
         answered = [value for value, each in ledger.stages.accumulators.items() if each in self.epilogue.partials]
         self.named = [*self.epilogue.values, *answered]  # what the kernel is named after
         # These describe the pass over the strips that is being written.
         self.known: set[Value] = set()  # the values that already have a line in it
-        self.groups: dict[Accumulator, str] = {}  # the names of the states of reductions within a strip
+        self.groups: dict[Accumulator, str] = {}  # the names of the states of reductions of groups
         self.accumulated = ledger.program.products  # the values that it finds in the accumulators
         self.streams = budget.streams
 
@@ -68,6 +73,8 @@ class EpilogueWriter:
         synchronized = bool(self.vectors or self.reductions)
         if synchronized:
             line("tile.sync();")
+        for accumulator, name in self.wide.items():
+            line(f"WideGroups<G, {accumulator.state}, {accumulator.to.span}> {name};")
         with self._pass(str(bool(self.reductions)).lower() + ", true" * bool(self.finish.kept)):
             self._strip()
         if self.finish.reductions:
@@ -108,7 +115,8 @@ class EpilogueWriter:
 
     def _input(self, value: Value) -> str:
         view = self.ledger.view(value)
-        return self.source.tensor(f"{self.name(value)}_in", view, value.extent == TILE and view.layout.vectorizable)
+        aligned = value.extent == TILE and view.layout.vectorizable
+        return self.source.tensor(f"{self.name(value)}_in", view, aligned, value)
 
     def _request_inputs(self) -> None:
         """These loads are in flight during the main loop."""
@@ -121,7 +129,7 @@ class EpilogueWriter:
                 self.source.line(f"const auto {name}_fetched = fetch<{arguments}>(tile, {self._input(value)});")
             elif value in self.budget.streams:
                 tensor_map, number = self._patch_map(self.ledger.view(value)), self.budget.streams.index(value)
-                stream = f"Stream<G, {ELEMENT_TYPES[value.dtype]}, {number}, {tensor_map.rank}>"
+                stream = f"Stream<G, {ELEMENT_TYPES[value.dtype]}, {number}, {tensor_map.rank}, {value.columns.period}>"
                 parameter = self.source.tensor_map(f"{name}_map", tensor_map)
                 self.source.line(f"const {stream} {name}_stream(tile, {parameter});")
             elif value.extent == TILE and self.ledger.view(value).layout.vectorizable:
@@ -169,6 +177,12 @@ class EpilogueWriter:
 
     def _strip(self) -> None:
         """Part 4. Registers are scarce, so a result leaves once it is known, and an input is read at its first use."""
+        for accumulator, name in self.wide.items():
+            with self.source.braces(f"{name}.reduce(strip, [&](Strip strip, auto add) INLINE", "});"):
+                self._compute(accumulator.operands)
+                self.source.line(f"add({self.name(accumulator.operands[0])});")
+            self.known = set(self.scalars)
+        self.groups = dict(self.wide)
         for value in self.epilogue.stores:
             self._compute([value])
             self._store(value)
@@ -192,7 +206,10 @@ class EpilogueWriter:
     def _compute(self, roots: Sequence[Value]) -> None:
         """Writes these values for the strip, with whatever they need that this pass has not yet computed."""
         leaves = {*self.known, *self.vectors, *self.accumulated}
-        missing = [value for value in ancestry(roots, leaves) if value not in self.known]
+        ready = (
+            v for v in self.epilogue.values if v.op == "swap" or self.ledger.stages.accumulators.get(v) in self.wide
+        )
+        missing = [value for value in ancestry(roots, leaves.union(ready)) if value not in self.known]
         self.known.update(missing)
         loads = [value for value in missing if value.op == "input" and is_element(value)]
         for value in loads:
@@ -230,9 +247,12 @@ class EpilogueWriter:
             return self.ledger.as_read(
                 value, f"{states}[e].{value.op}({value.extent.span // value.args[0].extent.span})"
             )
-        return self.ledger.computed(
-            self.source, value, [self.name(v) + "[e]" * (v.extent != SCALAR) for v in value.args]
-        )
+        args = [self.name(v) + "[e]" * (v.extent != SCALAR) for v in value.args]
+        if value.op == "swap":
+            return f"tile.partner<{args[1]}>({self.accumulated.index(value.args[0])}, strip, e)"
+        if value.op == "join":
+            return self.ledger.as_read(value, f"tile.in_first_half<{args[2]}>(strip, e) ? {args[0]} : {args[1]}")
+        return self.ledger.computed(self.source, value, args)
 
     def _patch_map(self, view: View) -> TensorMap:
         return TensorMap(view, _PATCH_ROWS, box_bytes=view.layout.dtype.itemsize * self.schedule.tiling.strip_columns)

@@ -15,7 +15,7 @@ from fxfuse.kernels.codegen.pack import prepare
 from fxfuse.kernels.codegen.source import ELEMENT_TYPES, Source, kernel_name, size_check
 from fxfuse.kernels.plan import Launch, Struct, TensorMap, View, divisor
 from fxfuse.kernels.schedule.budget import Budget
-from fxfuse.kernels.schedule.sides import Side, sides
+from fxfuse.kernels.schedule.sides import Side, operands_of, sides
 from fxfuse.kernels.schedule.tiling import ROW_BYTES, Schedule
 from fxfuse.kernels.target import LINE_BYTES, Layout
 
@@ -25,20 +25,23 @@ _CACHE_BYTES = 50 << 20  # of an H100's L2
 
 def gemm_launches(ledger: Ledger, schedule: Schedule, budget: Budget) -> list[Launch]:
     """The kernels that pack operands, if any must be, then the matmul."""
-    tiling, matmul, products = schedule.tiling, schedule.matmul, ledger.program.products
-    left = [ledger.view(products[0].args[0])]
-    rights = [ledger.view(product.args[1]).transposed for product in products]
+    tiling, matmul = schedule.tiling, schedule.matmul
+    lefts, rights = operands_of(ledger.program, ledger.inputs)
     a, b = sides(matmul, tiling)
-    a_views, b_views = (rights, left) if tiling.swapped else (left, rights)
+    a_views, b_views = (rights, lefts) if tiling.swapped else (lefts, rights)
     a_packs, a_matrices = prepare(a, a_views, ledger.workspace)
     b_packs, b_matrices = prepare(b, b_views, ledger.workspace)
 
     source = Source("portable.cuh" if tiling.portable else "gemm.cuh", ledger.precise, "tile.sample")
     source.parameter("problem", "Problem", _problem(schedule, [ledger.view(value).layout for value in budget.streams]))
-    a_side = _operand_parameters(source, "a", a, a_matrices, schedule)
-    b_side = _operand_parameters(source, "b", b, b_matrices, schedule)
+    a_sides = _operand_parameters(source, "a", a, a_matrices, schedule)
+    b_sides = _operand_parameters(source, "b", b, b_matrices, schedule)
+    ends = ["0", *(source.integer(f"end{i}", end) for i, end in enumerate(matmul.ends[:-1])), "problem.blocks"]
+    with source.braces("const auto terms = [&](auto term) INLINE", "};"):
+        for arguments in zip(a_sides, b_sides, ends, ends[1:], strict=False):
+            source.line(f"term({', '.join(arguments)});")
     epilogue = EpilogueWriter(ledger, source, schedule, budget)
-    head = f"gemm<G, Scratch>(problem, {a_side}, {b_side}, [&](Tile<G>& tile, Scratch& scratch, auto multiply) INLINE"
+    head = "gemm<G, Scratch>(problem, terms, [&](Tile<G>& tile, Scratch& scratch, auto multiply) INLINE"
     with source.braces(head, "});"):
         epilogue.write()
     states = dict.fromkeys(each.state for each in epilogue.epilogue.accumulators)
@@ -75,13 +78,14 @@ def _problem(schedule: Schedule, streams: list[Layout]) -> Struct:
     (down, across), band = schedule.whole_grid, schedule.band
     sample_length = schedule.grid[1 if schedule.side_by_side else 0]
     divisors = (field for each in (band * across, band, down % band or band, sample_length) for field in divisor(each))
-    return Struct("4Q3i13I", (*_policies(schedule, streams), *schedule.matmul.shape, schedule.tiles, *divisors))
+    sizes = (*schedule.matmul.shape, schedule.matmul.blocks, schedule.tiles)
+    return Struct("4Q3i13I", (*_policies(schedule, streams), *sizes, *divisors))
 
 
 def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:
     """How soon L2 may evict A, B, the streams and the stores. What is used only once goes first."""
     (down, across), tiling, matmul = schedule.grid, schedule.tiling, schedule.matmul
-    m, n, _ = matmul.shape
+    m, n = matmul.shape
 
     def unshared(layouts: Sequence[Layout]) -> bool:
         return all(layout.copies == matmul.samples for layout in layouts)
@@ -90,17 +94,18 @@ def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:
         # An operand far larger than L2 is left alone: its lines would evict each other before they were fully read.
         return readers == 1 and unshared(operands) and sum(each.bytes for each in operands) < 3 * _CACHE_BYTES
 
-    left, right = read_once([matmul.left], across * max(tiling.row_ctas, 1)), read_once(matmul.rights, down)
+    left, right = read_once(matmul.lefts, across * max(tiling.row_ctas, 1)), read_once(matmul.rights, down)
     # Unless rows of 16-bit elements are whole lines, neighbouring tiles share a line, which is then used twice.
     whole_lines = n * 2 % LINE_BYTES == 0
     # An output that L2 could hold much of is kept there for the next kernel.
     stores = whole_lines and matmul.samples * m * n * matmul.dtype.itemsize > 2 * _CACHE_BYTES
-    once = (*((right, left) if tiling.swapped else (left, right)), whole_lines and unshared(streams), stores)
+    streamed = whole_lines and unshared(streams) and all(layout.shape[1] == n for layout in streams)
+    once = (*((right, left) if tiling.swapped else (left, right)), streamed, stores)
     return tuple(_EVICT_FIRST if flag else _EVICT_NORMAL for flag in once)
 
 
-def _operand_parameters(source: Source, letter: str, side: Side, matrices: list[View], schedule: Schedule) -> str:
-    """Adds a parameter for each of a side's matrices, and returns the expression of their Side."""
+def _operand_parameters(source: Source, letter: str, side: Side, matrices: list[View], schedule: Schedule) -> list[str]:
+    """Adds a parameter for each of a side's matrices, and returns the expression of each term's Side."""
     tiling, names = schedule.tiling, [f"{letter}{number}" for number in range(len(matrices))]
     # A CTA needs `length` positions of this side. The CTAs that multicast B each load a share of its rows for all.
     length, sharers = (tiling.i * tiling.warpgroups, 1) if letter == "a" else (tiling.j, tiling.multicast)
@@ -114,7 +119,8 @@ def _operand_parameters(source: Source, letter: str, side: Side, matrices: list[
             # A box's rows are 128 bytes long. There is one for each position if K-major, and else one for each k.
             rows = length if side.k_major else ROW_BYTES // layout.dtype.itemsize
             source.tensor_map(name, TensorMap(view, rows // sharers, schedule.matmul.tf32))
-    return f"side({names[0]}, {names[-1]})"
+    count = len(names) // len(schedule.matmul.lefts)
+    return [f"side({first}, {last})" for first, last in zip(names[::count], names[count - 1 :: count], strict=True)]
 
 
 def _constants(**values: int) -> str:

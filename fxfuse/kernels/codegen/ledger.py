@@ -14,6 +14,7 @@ from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value
 from fxfuse.kernels.codegen.source import Source, expression, rounding
 from fxfuse.kernels.plan import Address, Struct, View, Workspace, divisor
+from fxfuse.kernels.schedule.lowering import layout_of
 from fxfuse.kernels.schedule.stages import Accumulator, Stages
 from fxfuse.kernels.target import Gpu, samples_of
 
@@ -46,7 +47,8 @@ class Ledger:
     def view(self, value: Value) -> View:
         """Where a value is stored. Workspace is reserved for it on first use."""
         if value.op == "input":
-            return self.inputs[value.position]
+            view = self.inputs[value.position]
+            return View(view.address, layout_of(value, view.layout))
         return self.destination(value)
 
     def destination(self, value: Value) -> View:

@@ -43,10 +43,14 @@ class Source:
     def integer(self, name: str, number: int, wide: bool = False) -> str:
         return self.parameter(name, "i64" if wide else "int", Struct("q" if wide else "i", (number,)))
 
-    def tensor(self, name: str, view: View, aligned: bool = False) -> str:
-        layout = view.layout
+    def tensor(self, name: str, view: View, aligned: bool = False, read_as: Value | None = None) -> str:
+        """`read_as` is the value that is loaded from it, which may repeat or be swapped."""
+        layout, flags = view.layout, ", true" * aligned
+        if read_as and any(read_as.columns):
+            period, half = read_as.columns
+            flags = f", {str(aligned).lower()}, {period // read_as.extent.span}, {half}"
         strides = (stride if size > 1 else 0 for size, stride in zip(layout.shape, layout.strides, strict=True))
-        cuda_type = f"Tensor<{ELEMENT_TYPES[layout.dtype]}{', true' * aligned}>"
+        cuda_type = f"Tensor<{ELEMENT_TYPES[layout.dtype]}{flags}>"
         argument = Struct("Qqq", (view.address, *strides))
         return self.of_sample(name + "_aligned" * aligned, cuda_type, argument, layout.sample_stride)
 

@@ -137,7 +137,8 @@ class _Writer:
             name = ledger.name(value)
             if value in self.sweep.loads:
                 self._wait()
-                text = f"team.load{_ratio(value, self.segment)}({source.tensor(f'{name}_in', ledger.view(value))})"
+                tensor = source.tensor(f"{name}_in", ledger.view(value), read_as=value)
+                text = f"team.load{_ratio(value, self.segment)}({tensor})"
             elif value in ledger.stages.accumulators:
                 text = ledger.as_read(value, self._answer(value))
             else:
@@ -174,7 +175,7 @@ class _Writer:
 
         def tensor(value: Value, suffix: str, view: View) -> str:
             aligned = vector > 1 and value.extent.span == extent.span and view.layout.vectorizable
-            return source.tensor(f"{ledger.name(value)}_{suffix}", view, aligned)
+            return source.tensor(f"{ledger.name(value)}_{suffix}", view, aligned, value if suffix == "in" else None)
 
         def load(value: Value) -> str:
             method = f"load{_ratio(value, extent)}" if self.waited else "load_early"
@@ -182,6 +183,12 @@ class _Writer:
 
         def element(value: Value) -> str:
             return ledger.name(value) + "[e]" * (value not in self.shared)
+
+        def expression(value: Value) -> str:
+            args = [*map(element, value.args)]
+            if value.op == "join":
+                return ledger.as_read(value, f"in_first_half<{args[2]}>({run}.column_of(e)) ? {args[0]} : {args[1]}")
+            return ledger.computed(source, value, args)
 
         axis = "ROWS" if extent.rows != self.segment.rows else "COLUMNS"
         ragged = str(self._length(extent) % vector != 0).lower()
@@ -204,7 +211,7 @@ class _Writer:
                 if self.segment == SCALAR and vector == 1 and pieces > 2:  # few threads do it all: spare them the rest
                     source.line(f"if (!{run}.valid(e)) break;")
                 for value in computed:
-                    source.line(f"{element(value)} = {ledger.computed(source, value, [*map(element, value.args)])};")
+                    source.line(f"{element(value)} = {expression(value)};")
             for value in stores:
                 source.line(f"{run}.store({tensor(value, 'out', ledger.destination(value))}, {ledger.name(value)});")
             for accumulator in accumulators:

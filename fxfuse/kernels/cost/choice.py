@@ -6,14 +6,17 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from fxfuse.ir import halves
 from fxfuse.ir.extent import TILE, ProgramError
+from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value
 from fxfuse.kernels.cost.durations import Alignments, Dimensions, gemm_us, sweep_us
 from fxfuse.kernels.cost.rates import Rates, rates_of
 from fxfuse.kernels.plan import ceil_div, round_up
 from fxfuse.kernels.schedule.budget import Budget, budget, is_element
-from fxfuse.kernels.schedule.sides import sides
+from fxfuse.kernels.schedule.lowering import layout_of
+from fxfuse.kernels.schedule.sides import operands_of, sides
 from fxfuse.kernels.schedule.stages import Stages, cut, cut_whole_rows
 from fxfuse.kernels.schedule.tiling import MAX_CLUSTER, Matmul, Schedule, Tiling, candidates
 from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout, samples_of
@@ -68,14 +71,13 @@ def check_limits(program: Program, layouts: Sequence[Layout], sizes: Sequence[in
 
 
 def matmul_of(program: Program, layouts: Sequence[Layout]) -> Matmul:
-    rights = tuple(layouts[product.args[1].position].transposed for product in program.products)
-    return Matmul(layouts[program.products[0].args[0].position], rights, program.precision, samples_of(layouts))
+    return Matmul(*operands_of(program, layouts), program.precision, samples_of(layouts))
 
 
 def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> list[Choice]:
     """The ways to run a lowered Program, fastest first."""
     matmul, choices = matmul_of(program, layouts), []
-    alignments = alignments_of(program, layouts, matmul.shape[:2])
+    alignments = alignments_of(program, layouts, matmul.shape)
     for tiling in [only] if only else _variants(program, matmul, _with_narrow(program, candidates(matmul, gpu))):
         schedule, stages = Schedule(tiling, matmul, gpu), _stages(program, tiling)
         if stages and stages.epilogue and (fit := budget(schedule, stages.epilogue, layouts)):
@@ -85,7 +87,7 @@ def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling
 
 def alignments_of(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> Alignments:
     """Of the inputs and the outputs. One whose rows are not contiguous counts as unaligned."""
-    placed = {value: layouts[value.position] for value in program.values if value.op == "input"}
+    placed = {value: layout_of(value, layouts[value.position]) for value in program.values if value.op == "input"}
     sizes = (*sizes[:2], samples_of(layouts))
     placed |= {output.value: Layout.strided(*output.layout(sizes)) for output in program.outputs}
     return {
@@ -99,9 +101,20 @@ def _in_place(alignments: Alignments, stages: Stages) -> Alignments:
 
 
 def _stages(program: Program, tiling: Tiling) -> Stages | None:
-    if tiling.row_ctas:
-        return cut_whole_rows(program, tiling.strip_columns)
-    return cut(program, tiling.strip_columns, tiling.sweep_rows)
+    """None if the tiling cannot run the Program."""
+    halved, reduced = _groups(program)
+    if not all(map(tiling.holds, halved)):
+        return None
+    strip = tiling.strip_columns
+    wide = tuple(size for size in reduced if size > strip and size % strip == 0 and tiling.holds(size))
+    return cut_whole_rows(program, strip, wide) if tiling.row_ctas else cut(program, strip, wide, tiling.sweep_rows)
+
+
+@functools.lru_cache(maxsize=1024)
+def _groups(program: Program) -> tuple[set[int], set[int]]:
+    """The sizes of the groups of columns that have halves, and of those that are reduced."""
+    halved = {2 * halves.half_of(value) for value in program.values if value.op in halves.OPS}
+    return halved, {value.extent.span for value in program.values if value.op in REDUCTIONS}
 
 
 def _with_narrow(program: Program, tilings: Iterable[Tiling]) -> Iterator[Tiling]:
@@ -120,9 +133,9 @@ def _variants(program: Program, matmul: Matmul, tilings: Iterable[Tiling]) -> It
         row_ctas = ceil_div(matmul.shape[1], tiling.j)
         if row_ctas <= MAX_CLUSTER and tiling.cluster == 1 and not (tiling.swapped or tiling.portable):
             yield replace(tiling, row_ctas=row_ctas)
-        early, late = (cut(program, tiling.strip_columns, flag) for flag in (False, True))
-        if early.epilogue != late.epilogue and _tiles_read(early) == _tiles_read(late):
-            yield replace(tiling, sweep_rows=True)
+        early, late = _stages(program, tiling), _stages(program, swept := replace(tiling, sweep_rows=True))
+        if early and late and early.epilogue != late.epilogue and _tiles_read(early) == _tiles_read(late):
+            yield swept
 
 
 def _tiles_read(stages: Stages) -> list[Value]:

@@ -39,14 +39,14 @@ class Dimensions(NamedTuple):
     samples: int = 1
 
     def elements(self, value: Value) -> int:
-        return math.prod(value.extent.shape(self.m, self.n)) * (self.samples if value.batched else 1)
+        return math.prod(value.shape(self.m, self.n)) * (self.samples if value.batched else 1)
 
     def megabytes(self, values: Iterable[Value]) -> float:
         return sum(self.elements(value) * value.dtype.itemsize for value in values) / 1e6
 
     @staticmethod
     def of(matmul: Matmul) -> Dimensions:
-        return Dimensions(*matmul.shape[:2], matmul.samples)
+        return Dimensions(*matmul.shape, matmul.samples)
 
 
 def slowest(*times: float) -> float:
@@ -112,7 +112,7 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
 
 def _memory_us(schedule: Schedule, epilogue_megabytes: float, rates: Rates) -> float:
     weights = sum(right.bytes for right in schedule.matmul.rights) / 1e6
-    left = schedule.matmul.left.bytes / 1e6
+    left = sum(left.bytes for left in schedule.matmul.lefts) / 1e6
     operands = left * (1 + rates.across * (schedule.grid[1] > 1)) + weights
     time = rates.memory * (operands + epilogue_megabytes) + rates.evict * _least(
         operands + epilogue_megabytes, CACHE_MEGABYTES
@@ -166,7 +166,9 @@ def _epilogue_work(
 ) -> float:
     """Instructions for each element. A load or a store counts as the instructions that would take as long."""
     tiling, elements = schedule.tiling, [value for value in epilogue.values if is_element(value)]
-    work = instructions(elements) + rates.second * bool(epilogue.kept)
+    # What a group of several strips shares is computed once for all its elements.
+    each = (value for value in elements if value.extent.span <= tiling.strip_columns or value.op in REDUCTIONS)
+    work = instructions(each) + rates.second * bool(epilogue.kept)
     for accumulator in epilogue.accumulators:
         across_lanes = (accumulator.axis == "ROWS") != tiling.swapped and accumulator.state != "Pick"
         work = work + STATES[accumulator.state].cost + across_lanes * STATES[accumulator.state].bytes * 0.75

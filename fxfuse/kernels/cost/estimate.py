@@ -76,8 +76,7 @@ def estimate(
 
 def _operands(program: Program, layouts: Sequence[Layout]) -> list[tuple[Layout, Layout]]:
     """Of each product that Inductor would compute."""
-    pairs = dict.fromkeys(value.args[:2] for value in program.values if value.op in ("dot", "dot_sum"))
-    return [(layouts[left.position], layouts[right.position]) for left, right in pairs]
+    return [(layouts[left.position], layouts[right.position]) for left, right in program.terms]
 
 
 def _our_us(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: Gpu) -> tuple[float, float, float]:
@@ -104,6 +103,10 @@ def _unfused_us(program: Program, layouts: Sequence[Layout], size: Dimensions, g
     if parts is None or (baseline.aligned and not aligned):  # Inductor's padded copies are gone
         return math.inf
     products = sum(cublas_us(left, right, program.precision, gpu, aligned) for left, right in operands)
+    # Each further term of a sum reads what the others have stored.
+    products += rates_of(gpu).memory * sum(
+        (len(x.terms) - 1) * size.megabytes([x.output.value]) for x in parts.products
+    )
     stored = [Layout.strided(*product.output.layout(size)) for product in parts.products]
     return products + (_sweeps_us(parts.rest, [*layouts, *stored], size, rates_of(gpu)) if parts.rest else 0)
 

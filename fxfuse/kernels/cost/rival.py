@@ -101,4 +101,4 @@ def _in_cublas(value: Value) -> bool:
         return value.args[0].dtype == torch.float32 and _in_cublas(value.args[0])
     if value.op in ("add", "mul") and value.dtype == torch.float32:
         return any(_in_cublas(a) and not b.extent.rows and a.op != "round" for a, b in (value.args, value.args[::-1]))
-    return value.op == "dot"
+    return value.op == "dot" and len(value.terms) == 1

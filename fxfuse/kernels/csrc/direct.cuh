@@ -12,8 +12,8 @@ template <class T, int COUNT, int SIZE> struct Loaded {
 };
 
 // Positions past the edge read the edge. SPAN columns share an element of the tensor.
-template <int COUNT, int SPAN, class G, class T, bool ALIGNED>
-DEVICE auto load_direct(const Tile<G>& tile, Strip strip, const Tensor<T, ALIGNED>& tensor) {
+template <int COUNT, int SPAN, class G, class T, bool ALIGNED, int PERIOD, int HALF>
+DEVICE auto load_direct(const Tile<G>& tile, Strip strip, const Tensor<T, ALIGNED, PERIOD, HALF>& tensor) {
   Loaded<T, COUNT, Tile<G>::STRIP_SIZE> loaded;
   UNROLL for (int e = 0; e < Tile<G>::STRIP_SIZE; e += COUNT) {
     const int row = min(tile.template position<ROWS>(strip, e), tile.problem.m - 1);
@@ -42,7 +42,8 @@ DEVICE void store_direct(const Tile<G>& tile, Strip strip, const Tensor<T, ALIGN
 }
 
 // Asks L2 for the warpgroup's tile of a tensor with contiguous rows, so that the epilogue does not wait on memory.
-template <class G, class T> DEVICE void prefetch(const Tile<G>& tile, const Tensor<T, true>& tensor) {
+template <class G, class T, int PERIOD, int HALF>
+DEVICE void prefetch(const Tile<G>& tile, const Tensor<T, true, PERIOD, HALF>& tensor) {
   constexpr int HEIGHT = Direction<G, ROWS>::LENGTH, LINE = 128 / sizeof(T);
   constexpr int LINES = (Direction<G, COLUMNS>::LENGTH + LINE - 1) / LINE;
   UNROLL for (int first = 0; first < HEIGHT * LINES; first += WARPGROUP_THREADS) {

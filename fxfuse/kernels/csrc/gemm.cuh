@@ -47,9 +47,9 @@ DEVICE bool gather_sums(typename G::Accumulators& acc, const char* bays, u32 bar
   return true;
 }
 
-// `a` and `b` are Sides of tensor maps.
-template <class G, class Scratch, class A, class B, class Epilogue>
-DEVICE void gemm(const Problem& problem, const A& a, const B& b, Epilogue epilogue) {
+// The Sides of the terms are of tensor maps.
+template <class G, class Scratch, class Terms, class Epilogue>
+DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<SharedMemory<G, Scratch>*>(memory);
   Ring<G> ring{shared_address(shared.bays), shared_address(shared.barriers)};
@@ -60,7 +60,9 @@ DEVICE void gemm(const Problem& problem, const A& a, const B& b, Epilogue epilog
   const u32 barriers = ring.barriers + Ring<G>::BARRIER_BYTES;
   if (threadIdx.x < EPILOGUE_BARRIERS<G>) mbarrier_init(barriers + 8 * threadIdx.x, 1), publish_mbarriers();
   if (threadIdx.x == 0) ring.initialize();
-  if (threadIdx.x == 2 * WARPGROUP_THREADS) tma_prefetch(a.first), tma_prefetch(b.first);
+  if (threadIdx.x == 2 * WARPGROUP_THREADS) {
+    terms([](auto a, auto b, int, int) INLINE { tma_prefetch(a.first), tma_prefetch(b.first); });
+  }
   __syncthreads();
   if constexpr (G::MULTICAST * G::ROW_CTAS > 1) cluster_meet();
   follow_previous_kernel();
@@ -69,7 +71,9 @@ DEVICE void gemm(const Problem& problem, const A& a, const B& b, Epilogue epilog
     release_registers<24>();
     if (threadIdx.x == 2 * WARPGROUP_THREADS) {
       scheduler.each_tile([&](const Work& work) INLINE {
-        load_tile(ring, a, b, problem.policies, work, scheduler.rank);
+        terms([&](auto a, auto b, int first, int end) INLINE {
+          load_term(ring, a, b, first, end, problem.policies, work, scheduler.rank);
+        });
       });
       // A neighbour may still arrive on this CTA's barriers, which must outlive that.
       for (int s = 0; G::MULTICAST > 1 && s < G::BAYS; ++s, ring.advance()) ring.await_empty();

@@ -43,6 +43,9 @@ template <class Tiling> struct Geometry : Tiling {
   static constexpr int SLAB_STRIDE = (A_PRODUCTS == 2 ? CTA_I : 64) * 128;
 };
 
+// A product may be a sum of terms, which follow each other along K, each with whole blocks. A kernel is given them as
+// a function: `terms(body)` calls `body(a, b, first_block, end_block)` for each, where `a` and `b` are Sides.
+//
 // The operands of A or of B: one, named twice, or one for each of two products. Their types differ if only one is
 // batched.
 template <class First, class Last> struct Side {

@@ -111,7 +111,9 @@ DEVICE void store_patch(const Tile<G>& tile, Strip strip, const Tensor<T>& tenso
 //
 // An epilogue that is not hidden also has L2 fetch the rest. All CTAs do that at once, which holds up the operands of
 // a main loop, so in ping-pong it costs more than it saves.
-template <class G, class T, int NUMBER, int RANK> struct Stream {
+//
+// With a PERIOD, which is whole strips, the input has only so many columns, and repeats.
+template <class G, class T, int NUMBER, int RANK, int PERIOD = 0> struct Stream {
   const Tile<G>& tile;
   const TensorMap<RANK>& map;
 
@@ -120,7 +122,7 @@ template <class G, class T, int NUMBER, int RANK> struct Stream {
     UNROLL for (int ahead = 0; ahead < STRIPS; ++ahead) {
       const Strip strip = after({0, 0}, ahead);
       if (ahead < G::STREAM_DEPTH) request(strip);
-      else if (!G::PINGPONG) tma_prefetch_box(map, box_of(tile, strip));
+      else if (!G::PINGPONG) tma_prefetch_box(map, box(strip));
     }
   }
 
@@ -146,9 +148,14 @@ template <class G, class T, int NUMBER, int RANK> struct Stream {
   DEVICE u32 patch(Strip strip) const { return tile.own.patches + (G::STORE_PATCHES + place(strip)) * PATCH_BYTES<G>; }
   DEVICE u32 barrier(Strip strip) const { return tile.own.stream_barriers + 8 * place(strip); }
 
+  DEVICE Box box(Strip strip) const {
+    Box box = box_of(tile, strip);
+    if constexpr (PERIOD > 0) box.inner = u32(box.inner) % PERIOD;
+    return box;
+  }
   DEVICE void request(Strip strip) const {
     mbarrier_expect(barrier(strip), 16 * G::STRIP_J * sizeof(T));
-    tma_load<1>(patch(strip), map, barrier(strip), box_of(tile, strip), tile.problem.policies.streams);
+    tma_load<1>(patch(strip), map, barrier(strip), box(strip), tile.problem.policies.streams);
   }
 };
 

@@ -46,9 +46,8 @@ DEVICE void copy_block(u32 to, const Matrix<T, ALIGNED>& from, int position, int
   }
 }
 
-// Copies the first of the work's blocks of K.
-template <class G, class A, class B> DEVICE void copy_bay(u32 bay, const A& a, const B& b, const Work& work) {
-  const int k = work.first_block * G::BLOCK_K;
+// Copies the block of one term that starts at `k`.
+template <class G, class A, class B> DEVICE void copy_bay(u32 bay, const A& a, const B& b, const Work& work, int k) {
   a.template each<G::A_PRODUCTS>([&](int p, const auto& matrix) INLINE {
     copy_block<G, G::A_K_MAJOR, G::CTA_I>(bay + p * G::CTA_I * 128, matrix.of(work.sample), work.corner.i, k);
   });
@@ -103,9 +102,9 @@ template <class G> DEVICE void multiply_split_bay(typename G::Accumulators& acc,
   }
 }
 
-// `a` and `b` are Sides of matrices.
-template <class G, class Scratch, class A, class B, class Epilogue>
-DEVICE void gemm(const Problem& problem, const A& a, const B& b, Epilogue epilogue) {
+// The Sides of the terms are of matrices.
+template <class G, class Scratch, class Terms, class Epilogue>
+DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue) {
   static_assert(!G::PINGPONG && G::MULTICAST == 1 && !G::DIVIDED_K && G::ROW_CTAS == 1 && G::STORE_PATCHES == 0 &&
                 G::STREAMS == 0);
   extern __shared__ __align__(128) char memory[];
@@ -119,7 +118,10 @@ DEVICE void gemm(const Problem& problem, const A& a, const B& b, Epilogue epilog
   u32 next_tile = scheduler.first_tile, bay = 0;
   Work next = scheduler.work(next_tile);  // what is left of it to load
   const auto load = [&](u32 to) INLINE {
-    if (scheduler.exists(next_tile)) copy_bay<G>(address(to), a, b, next);
+    terms([&](auto a, auto b, int first, int end) INLINE {
+      if (!scheduler.exists(next_tile) || next.first_block < first || next.first_block >= end) return;
+      copy_bay<G>(address(to), a, b, next, (next.first_block - first) * G::BLOCK_K);
+    });
     commit_copies();
     if (++next.first_block >= next.end_block) next = scheduler.work(next_tile += scheduler.stride);
   };

@@ -171,4 +171,29 @@ DEVICE void reduce_groups(State (&states)[SIZE], const T (&values)[SIZE]) {
   }
 }
 
+// Reduces groups of SPAN columns that take several strips of one tile, such as the heads of attention. At a group's
+// first strip, `operand(strip, add)` is called for each of them, and passes that strip's values to `add`.
+template <class G, class State, int SPAN> struct WideGroups {
+  static_assert(!G::SWAPPED && SPAN % G::STRIP_J == 0 && G::J % SPAN == 0);
+  using D = Direction<G, COLUMNS>;
+  State rows[2];
+
+  template <class Operand> DEVICE void reduce(Strip strip, Operand operand) {
+    if (strip.along % (SPAN / G::STRIP_J)) return;
+    rows[0] = rows[1] = State{};
+    UNROLL for (int part = 0; part < SPAN / G::STRIP_J; ++part) {
+      operand(Strip{strip.slab, strip.along + part}, [&](const auto& values) INLINE {
+        UNROLL for (int row = 0; row < 2; ++row) {
+          decltype(State::neutral()) v[D::COUNT];
+          UNROLL for (int t = 0; t < D::COUNT; ++t) v[t] = values[D::element(t, row)];
+          accumulate(rows[row], v, StripLine<D, 1, true>{part * G::STRIP_J, 0});
+        }
+      });
+    }
+    UNROLL for (State& state : rows) state.merge(exchange(state, 1)), state.merge(exchange(state, 2));
+  }
+
+  DEVICE const State& operator[](int e) const { return rows[Direction<G, ROWS>::place_in_line(e)]; }
+};
+
 }  // namespace fxfuse

@@ -21,8 +21,9 @@ struct Policies { u64 a, b, streams, stores; };
 
 struct Problem {
   Policies policies;
-  int m, n, k;  // of one sample
-  u32 tiles;    // of all samples
+  int m, n;    // of one sample
+  int blocks;  // of K, in all the terms of a sum
+  u32 tiles;   // of all samples
   Divisor band_tiles, band_height, last_height;
   Divisor sample_length;  // the height of one sample's grid, or its width if SIDE_BY_SIDE
 };
@@ -47,8 +48,7 @@ template <class G> struct Scheduler {
   // With DIVIDED_K the grid has a cluster for every tile, and no more CTAs in a cluster than blocks of K.
   DEVICE explicit Scheduler(const Problem& problem, int k_ctas = 1, int k_rank = 0)
       : problem(problem), rank(blockIdx.x % G::MULTICAST) {
-    const int depth = (problem.k + G::BLOCK_K - 1) / G::BLOCK_K;
-    first_block = depth * k_rank / k_ctas, end_block = depth * (k_rank + 1) / k_ctas;
+    first_block = problem.blocks * k_rank / k_ctas, end_block = problem.blocks * (k_rank + 1) / k_ctas;
     const u32 ctas = G::MULTICAST * G::ROW_CTAS * k_ctas;
     first_tile = blockIdx.x / ctas, stride = gridDim.x / ctas;
   }

@@ -39,9 +39,10 @@ template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
   DEVICE int index(int t) const { return first + t / VECTOR * GAP + t % VECTOR; }
   DEVICE bool valid(int t) const { return index(RAGGED ? t : t / VECTOR * VECTOR) < length; }
   DEVICE bool whole() const { return valid(SIZE - 1); }
+  DEVICE int column_of(int t) const { return AXIS == ROWS ? column : column + index(t); }
 
   // RATIO elements of the sweep share one of the tensor.
-  template <int RATIO = 1, class T, bool ALIGNED> DEVICE T& element(const Tensor<T, ALIGNED>& tensor, int index) const {
+  template <int RATIO = 1, class From> DEVICE auto& element(const From& tensor, int index) const {
     return AXIS == ROWS ? tensor.at(index, u32(column) / RATIO) : tensor.at(row, u32(column + index) / RATIO);
   }
 
@@ -51,8 +52,8 @@ template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
   };
 
   // What positions past the end read is unspecified.
-  template <int RATIO = 1, bool EARLY = false, class T, bool ALIGNED>
-  DEVICE auto load(const Tensor<T, ALIGNED>& tensor) const {
+  template <int RATIO = 1, bool EARLY = false, class T, bool ALIGNED, int PERIOD, int HALF>
+  DEVICE auto load(const Tensor<T, ALIGNED, PERIOD, HALF>& tensor) const {
     constexpr int COUNT = ALIGNED && RATIO == 1 ? VECTOR : 1;
     Loaded<T, COUNT> loaded = {};
     UNROLL for (int t = 0; t < SIZE; t += COUNT) {
@@ -71,9 +72,7 @@ template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
   }
 
   // For a kernel that has not yet waited for the one before it.
-  template <class T, bool ALIGNED> DEVICE auto load_early(const Tensor<T, ALIGNED>& tensor) const {
-    return load<1, true>(tensor);
-  }
+  template <class From> DEVICE auto load_early(const From& tensor) const { return load<1, true>(tensor); }
 
   template <class State, class Values, class... Operands>
   DEVICE void add(State& state, const Values& values, Operands... operands) const {
@@ -120,7 +119,7 @@ template <int SIZE, int THREADS, bool INTERLEAVED> struct Team {
   }
 
   // RATIO segments share an element of the tensor.
-  template <int RATIO = 1, class T, bool ALIGNED> DEVICE auto load(const Tensor<T, ALIGNED>& tensor) const {
+  template <int RATIO = 1, class From> DEVICE auto load(const From& tensor) const {
     return widen(tensor.at(row, u32(column) / RATIO));
   }
   template <class T, bool ALIGNED, class Wide> DEVICE void store(const Tensor<T, ALIGNED>& tensor, Wide value) const {

@@ -86,6 +86,17 @@ template <class Geo> struct Tile {
     return G::SWAPPED ? acc[which][first + e] : acc[0][which * G::J / 2 + first + e];
   }
 
+  // Where a tile holds whole groups of halves, a thread's elements hold them too, so both of these are settled as
+  // the kernel compiles. Four of its elements span eight columns, and the two columns of a pair are two elements.
+  template <int HALF> static constexpr int OWN_HALF = HALF == 1 ? 1 : HALF / 2;
+  template <int HALF> DEVICE static bool in_first_half(Strip strip, int e) {
+    static_assert(!G::SWAPPED && G::J % (2 * HALF) == 0 && (HALF == 1 || HALF % 8 == 0));
+    return fxfuse::in_first_half<OWN_HALF<HALF>>(strip.along * STRIP_SIZE + e);
+  }
+  template <int HALF> DEVICE float partner(int which, Strip strip, int e) const {
+    return product(which, strip, in_first_half<HALF>(strip, e) ? e + OWN_HALF<HALF> : e - OWN_HALF<HALF>);
+  }
+
   // Puts values in the place of the first product, for a second pass over the strips. The first must say KEEPS.
   DEVICE void keep(Strip strip, const float (&values)[STRIP_SIZE]) {
     UNROLL for (int e = 0; e < STRIP_SIZE; ++e) acc[0][strip.along * STRIP_SIZE + e] = values[e];

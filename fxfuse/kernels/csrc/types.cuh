@@ -81,13 +81,23 @@ template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) 
   }
 };
 
+// Columns lie in groups of two halves, each HALF long. A column's partner has its place in the other half.
+template <int HALF> DEVICE constexpr bool in_first_half(u32 column) { return column % (2 * HALF) < HALF; }
+template <int HALF> DEVICE constexpr u32 partner_of(u32 column) {
+  return in_first_half<HALF>(column) ? column + HALF : column - HALF;
+}
+
 // A dimension of size 1 has stride 0, so it takes any index. ALIGNED promises that rows are contiguous and start on
-// 16-byte boundaries.
-template <class T, bool ALIGNED = false> struct Tensor {
+// 16-byte boundaries. With a PERIOD there are only so many columns, which repeat. With a HALF, each is its partner's.
+template <class T, bool ALIGNED = false, int PERIOD = 0, int HALF = 0> struct Tensor {
   T* data;
   i64 row_stride, column_stride;
 
-  DEVICE T& at(int row, int column) const { return data[row * row_stride + column * (ALIGNED ? 1 : column_stride)]; }
+  DEVICE T& at(int row, int column) const {
+    if constexpr (HALF > 0) column = partner_of<HALF>(column);
+    if constexpr (PERIOD > 0) column = u32(column) % PERIOD;
+    return data[row * row_stride + column * (ALIGNED ? 1 : column_stride)];
+  }
   template <int COUNT> DEVICE Packet<T, COUNT>& packet(int row, int column) const {
     return reinterpret_cast<Packet<T, COUNT>&>(at(row, column));
   }

@@ -19,8 +19,8 @@ template <class T, int COUNT> struct Fetched {
 template <class T, bool ALIGNED> DEVICE Fetched<T, 1> fetch(const Tensor<T, ALIGNED>& scalar) { return {*scalar.data}; }
 
 // Thread t takes positions t, t + 128, ... of the tile. SPAN columns share an element of the tensor.
-template <Axis AXIS, int SPAN = 1, class G, class T, bool ALIGNED>
-DEVICE auto fetch(const Tile<G>& tile, const Tensor<T, ALIGNED>& tensor) {
+template <Axis AXIS, int SPAN = 1, class G, class T, bool ALIGNED, int PERIOD, int HALF>
+DEVICE auto fetch(const Tile<G>& tile, const Tensor<T, ALIGNED, PERIOD, HALF>& tensor) {
   Fetched<T, Direction<G, AXIS>::PER_THREAD> fetched;
   UNROLL for (int e = 0; e < Direction<G, AXIS>::PER_THREAD; ++e) {
     const int wanted = tile.template origin<AXIS>() + e * WARPGROUP_THREADS + threadIdx.x % WARPGROUP_THREADS;

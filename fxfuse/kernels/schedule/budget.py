@@ -88,7 +88,8 @@ def _may_stream(value: Value, tiling: Tiling, layouts: tuple[Layout, ...]) -> bo
     # Where K is divided, most CTAs skip the epilogue, and a CTA may not exit while a stream's loads are in flight.
     if value.op != "input" or not tiling.has_patches or tiling.k_ctas > 1:
         return False
-    return value.extent == TILE and value.dtype.itemsize <= 2 and layouts[value.position].fits_tma
+    in_strips = value.columns.period % tiling.strip_columns == 0 and not value.columns.half
+    return value.extent == TILE and value.dtype.itemsize <= 2 and in_strips and layouts[value.position].fits_tma
 
 
 def _scratch_bytes(epilogue: Epilogue, tiling: Tiling) -> int:

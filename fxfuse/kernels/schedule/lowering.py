@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from fxfuse.ir import halves
 from fxfuse.ir.extent import COLUMN, ROW, SCALAR, TILE
 from fxfuse.ir.ops import FLOAT
 from fxfuse.ir.program import Program
@@ -19,12 +20,17 @@ ONE = constant(1.0)
 
 @functools.lru_cache(maxsize=1024)
 def lower(program: Program, inputs: int) -> tuple[Program, tuple[Value, ...]]:
-    """The Program with its `dot_sum`s as further inputs, numbered from `inputs`, and those sums in that order."""
+    """The Program with its `dot_sum`s as further inputs, numbered from `inputs`, and those sums in that order.
+
+    Only products and inputs are swapped in it.
+    """
     sums: dict[Value, Value] = {}
 
     def extract(value: Value) -> Value:
         if value.op == "pick":  # the epilogue reads its indices as a vector
             return value.with_args((value.args[0], expand(value.args[1], value.extent)))
+        if value.op == "swap":
+            return halves.swap_leaves(value.args[0], halves.half_of(value))
         if value.op != "dot_sum":
             return value
         left, right, weights = value.args
@@ -41,6 +47,12 @@ def with_sums(program: Program, layouts: Sequence[Layout], sizes: Sequence[int])
     """The lowered Program, and layouts for all its inputs."""
     lowered, sums = lower(program, len(layouts))
     return lowered, (*layouts, *(Layout(value.extent.shape(*sizes[:2]), (1, 1), torch.float32) for value in sums))
+
+
+def layout_of(value: Value, layout: Layout) -> Layout:
+    """An input's, as a kernel reads it: not in vectors, if it repeats or is swapped within one."""
+    in_runs = value.columns.half % halves.RUN == 0 and (not value.columns.period or layout.shape[1] % halves.RUN == 0)
+    return layout if in_runs else replace(layout, aligned=False)
 
 
 def row_sums(matrix: int, dtype: torch.dtype, weights: int | None) -> Value:

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
+from fxfuse.ir.program import Program
+from fxfuse.kernels.plan import View
 from fxfuse.kernels.schedule.tiling import Matmul, Tiling
 from fxfuse.kernels.target import LINE_BYTES, Layout
+
+T = TypeVar("T", Layout, View)
 
 
 @dataclass(frozen=True)
@@ -20,18 +26,18 @@ class Side:
     @property
     def aligned(self) -> bool:
         """Whether it can be read 16 bytes at a time."""
-        return all(layout.vectorizable for layout in self._in_place)
+        return all(layout.vectorizable for layout in self._in_place(0))
 
     @property
     def row_alignment(self) -> int:
-        """In bytes, of the rows that the main loop reads. Those of a packed copy start on lines of L2."""
-        return min((layout.row_alignment for layout in self._in_place), default=LINE_BYTES)
+        """In bytes, of the rows that the main loop mostly reads. Those of a packed copy start on lines of L2."""
+        deep = self._in_place(max(layout.shape[1] for layout in self.layouts) // 8)
+        return min((layout.row_alignment for layout in deep), default=LINE_BYTES)
 
-    @property
-    def _in_place(self) -> list[Layout]:
-        """The operands that are not packed, with their rows as the main loop reads them."""
+    def _in_place(self, depth: int) -> list[Layout]:
+        """The operands of at least this K that are not packed, with their rows as the main loop reads them."""
         pairs = zip(self.layouts, self.packed, strict=True)
-        return [layout if self.k_major else layout.transposed for layout, packed in pairs if not packed]
+        return [x if self.k_major else x.transposed for x, packed in pairs if not packed and x.shape[1] >= depth]
 
     @property
     def packing_bytes(self) -> int:
@@ -40,8 +46,15 @@ class Side:
         return copied * (3 if self.split else 2)
 
 
+def operands_of(program: Program, inputs: Sequence[T]) -> tuple[tuple[T, ...], tuple[T, ...]]:
+    """A call's left and right operands, in the order and the orientation that a Matmul has them in."""
+    terms = list(zip(*(product.terms for product in program.products), strict=True))
+    rights = tuple(inputs[right.position].transposed for pairs in terms for _, right in pairs)
+    return tuple(inputs[pairs[0][0].position] for pairs in terms), rights
+
+
 def sides(matmul: Matmul, tiling: Tiling) -> tuple[Side, Side]:
-    a, b = (matmul.rights, (matmul.left,)) if tiling.swapped else ((matmul.left,), matmul.rights)
+    a, b = (matmul.rights, matmul.lefts) if tiling.swapped else (matmul.lefts, matmul.rights)
     half = matmul.dtype.itemsize == 2  # TF32 instructions read only K-major operands from shared memory
     a_side = _side(a, half or matmul.split or tiling.portable, False, tiling.portable)
     return a_side, _side(b, half and tiling.j % 64 == 0, matmul.split, tiling.portable)

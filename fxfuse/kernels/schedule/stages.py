@@ -99,13 +99,13 @@ class Stages:
 
 
 @functools.lru_cache(maxsize=1024)
-def cut(program: Program, strip_columns: int, sweep_rows: bool = False) -> Stages:
-    """Groups of columns that divide `strip_columns` are reduced in registers.
+def cut(program: Program, strip_columns: int, wide: tuple[int, ...] = (), sweep_rows: bool = False) -> Stages:
+    """Groups of columns that divide `strip_columns` are reduced in registers, and so may those of the sizes in `wide`.
 
     `sweep_rows` moves the reductions along rows from the epilogue to a sweep. Where a sweep reads the tile anyway it
     is waiting for memory, and has the arithmetic to spare.
     """
-    local, merged = _local_values(program, strip_columns)
+    local, merged = _local_values(program, strip_columns, wide)
     merged = [value for value in merged if not (sweep_rows and value.extent == ROW and value.op != "pick")]
     later = ancestry([*(v for v in program.results if v not in local), *_indices(merged)], {*local, *merged})
     spills = _cheapest_spills(program, local, [v for v in later if v in local], later) if local else []
@@ -119,10 +119,11 @@ def cut(program: Program, strip_columns: int, sweep_rows: bool = False) -> Stage
 
 
 @functools.lru_cache(maxsize=1024)
-def cut_whole_rows(program: Program, strip_columns: int) -> Stages | None:
+def cut_whole_rows(program: Program, strip_columns: int, wide: tuple[int, ...]) -> Stages | None:
     """As `cut`, for a cluster that holds whole rows: the epilogue takes over the first sweep. None if it cannot."""
-    stages = cut(program, strip_columns)
-    if stages.epilogue is None or not stages.sweeps:
+    stages = cut(program, strip_columns, wide)
+    # What is kept of one strip takes the place of its product, which a swap may need for a later one.
+    if stages.epilogue is None or not stages.sweeps or any(value.op == "swap" for value in program.values):
         return None
     epilogue, (sweep, *rest) = stages.epilogue, stages.sweeps
     reductions = tuple(each for each in epilogue.partials if each.to == ROW)
@@ -152,7 +153,7 @@ def _indices(reductions: Iterable[Value]) -> list[Value]:
     return [index for reduction in reductions for index in reduction.args[1:]]
 
 
-def _local_values(program: Program, strip_columns: int) -> tuple[set[Value], list[Value]]:
+def _local_values(program: Program, strip_columns: int, wide: tuple[int, ...]) -> tuple[set[Value], list[Value]]:
     """The values that a tile of the product determines, and their reductions along a whole axis."""
     local: set[Value] = set()
     plain: set[Value] = set()  # pointwise functions of the inputs, which any kernel can compute
@@ -162,12 +163,22 @@ def _local_values(program: Program, strip_columns: int) -> tuple[set[Value], lis
             continue
         if value.op not in REDUCTIONS:
             (local if value.op == "dot" or not local.isdisjoint(value.args) else plain).add(value)
-        elif value.args[0] in local and plain.issuperset(value.args[1:]):
+        elif (
+            (operand := value.args[0]) in local
+            and plain.issuperset(value.args[1:])
+            and operand.extent.span <= strip_columns
+        ):
             if value.extent.span == WHOLE or not value.extent.rows:
                 merged.append(value)
-            elif strip_columns % value.extent.span == 0 and len(value.args) == 1:
+            elif len(value.args) == 1 and (strip_columns % value.extent.span == 0 or _is_wide(value, wide)):
                 local.add(value)
     return local, merged
+
+
+def _is_wide(reduction: Value, wide: tuple[int, ...]) -> bool:
+    """The operand of a wide group is computed ahead of its strips, so only from the products and from vectors."""
+    tiles = (value for value in ancestry(reduction.args) if value.extent.rows and value.extent.span > 0)
+    return reduction.extent.span in wide and not any(value.op == "input" or value.op in REDUCTIONS for value in tiles)
 
 
 def _cheapest_spills(program: Program, local: set[Value], wanted: list[Value], later: list[Value]) -> list[Value]:
@@ -185,7 +196,7 @@ def _cheapest_spills(program: Program, local: set[Value], wanted: list[Value], l
             graph.add_edge((number, "in"), (number, "out"), capacity=0 if value in later else size)
         else:
             graph.add_edge((number, "in"), (number, "out"))
-        if value.op in ("dot", "input") or value.op in REDUCTIONS or value in stored:
+        if value.op in ("dot", "swap", "input") or value.op in REDUCTIONS or value in stored:
             graph.add_edge("source", (number, "in"))
         else:
             graph.add_edges_from(((values.index(arg), "out"), (number, "in")) for arg in value.args)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,19 +24,23 @@ MAX_CLUSTER = 8  # the largest that every Hopper GPU can launch
 class Matmul:
     """The operands as [M,K] and [N,K]."""
 
-    left: Layout
-    rights: tuple[Layout, ...]
+    lefts: tuple[Layout, ...]  # one for each term
+    rights: tuple[Layout, ...]  # term by term, one for each product
     precision: str
     samples: int = 1  # of the call: they may share either operand, or both
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        """M, N and K, of one sample."""
-        return self.left.shape[0], self.rights[0].shape[0], self.left.shape[1]
+    def shape(self) -> tuple[int, int]:
+        """M and N, of one sample."""
+        return self.lefts[0].shape[0], self.rights[0].shape[0]
+
+    @property
+    def products(self) -> int:
+        return len(self.rights) // len(self.lefts)
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.left.dtype
+        return self.lefts[0].dtype
 
     @functools.cached_property
     def operand(self) -> str:
@@ -50,10 +55,14 @@ class Matmul:
     def split(self) -> bool:
         return self.operand == "split_f32"
 
+    @functools.cached_property
+    def ends(self) -> list[int]:
+        """The blocks of K up to the end of each term. Each block fills a bay of the ring."""
+        return [*itertools.accumulate(ceil_div(left.shape[1] * left.dtype.itemsize, ROW_BYTES) for left in self.lefts)]
+
     @property
     def blocks(self) -> int:
-        """Of K, in one tile. Each fills a bay of the ring."""
-        return ceil_div(self.shape[2] * self.dtype.itemsize, ROW_BYTES)
+        return self.ends[-1]
 
 
 @dataclass(frozen=True)
@@ -116,6 +125,10 @@ class Tiling:
     def strip_columns(self) -> int:
         return 16 if self.swapped else self.strip_j
 
+    def holds(self, columns: int) -> bool:
+        """Whether groups of so many columns lie whole in the rows of a warp."""
+        return not self.swapped and self.j % columns == 0
+
     @property
     def has_patches(self) -> bool:
         return not (self.swapped or self.portable)
@@ -140,13 +153,13 @@ class Schedule:
     @property
     def grid(self) -> tuple[int, int]:
         """Clusters' tiles in one sample, down and across."""
-        (m, n, _), (rows, columns) = self.matmul.shape, self.tiling.cluster_shape
+        (m, n), (rows, columns) = self.matmul.shape, self.tiling.cluster_shape
         return ceil_div(m, rows), ceil_div(n, columns)
 
     @property
     def side_by_side(self) -> bool:
         """Whether samples are walked as if they lay side by side, and not one below the other; see `scheduler.cuh`."""
-        return self.matmul.samples > 1 and not self.matmul.left.batched
+        return self.matmul.samples > 1 and not self.matmul.lefts[0].batched
 
     @property
     def whole_grid(self) -> tuple[int, int]:
@@ -181,7 +194,7 @@ class Schedule:
 
     def slots(self, axis: str) -> int:
         """Partial states for each result of a reduction over this axis; see TileReduction in `reductions.cuh`."""
-        (m, n, _), (rows, columns) = self.matmul.shape, self.tiling.warpgroup_shape
+        (m, n), (rows, columns) = self.matmul.shape, self.tiling.warpgroup_shape
         if axis == "ROWS":
             return ceil_div(m, rows)
         # Along a row, tile numbers rise by the band's height, and a warpgroup takes every `workers`th number.
@@ -192,7 +205,7 @@ class Schedule:
 
 def candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
     """Every tiling that is worth costing for this product."""
-    products, operands = len(matmul.rights), (matmul.left, *matmul.rights)
+    products, operands = matmul.products, (*matmul.lefts, *matmul.rights)
     for swapped in (False, True):
         if not gpu.hopper or not all(each.fits_tma or each.transposed.fits_tma for each in operands):
             shapes = _portable_shapes(matmul, swapped)
@@ -221,14 +234,12 @@ def _portable_shapes(matmul: Matmul, swapped: bool) -> list[tuple[int, int]]:
     if not swapped:
         return [(1, 128), (1, 64), *[(2, 128)] * (not matmul.split)]
     widths = (128, 64, 32, 16)
-    return [
-        (len(matmul.rights), width) for width in widths if matmul.split or width < 2 * max(matmul.shape[0], 16) <= 128
-    ]
+    return [(matmul.products, width) for width in widths if matmul.split or width < 2 * max(matmul.shape[0], 16) <= 128]
 
 
 def _shapes(matmul: Matmul, swapped: bool) -> list[tuple[int, int, bool]]:
     """Slabs, width, and whether in ping-pong."""
-    slabs = len(matmul.rights) if swapped else 1
+    slabs = matmul.products if swapped else 1
     if matmul.split:  # the accumulators are held twice, and the warpgroups already alternate
         return [(slabs, width, False) for width in (128, 64, 32, 16) if slabs * width <= 128]
     if swapped:
