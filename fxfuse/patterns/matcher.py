@@ -14,7 +14,7 @@ from fxfuse.ir import value as ir
 from fxfuse.ir.extent import TILE, WHOLE, ProgramError
 from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.value import Value
-from fxfuse.patterns import nodes, reductions
+from fxfuse.patterns import nodes, reductions, rotary
 from fxfuse.patterns.frame import COLUMNS, Uncuttable
 from fxfuse.patterns.growth import Context, Growth
 from fxfuse.patterns.matmul import recognise
@@ -106,7 +106,7 @@ def _closed(growth: Growth, precision: str, may_pad: bool) -> Region | None:
     if growth.scope.rotary and not growth.is_joined:
         return None
     region = close(growth, precision, may_pad)
-    if growth.scope.rotary and not any(value.op == "join" for value in region.program.values):
+    if growth.scope.rotary and not rotary.has_join(region.program.results):
         return None
     # Samples that were cut along N are stored one after the other, so a tile would be copied to get the graph's layout.
     if growth.cut and growth.cut.along == COLUMNS and any(value.extent == TILE for value in region.program.results):

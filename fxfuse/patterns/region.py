@@ -17,14 +17,14 @@ from fxfuse.ir.extent import DEPTH, TILE
 from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value
-from fxfuse.patterns import nodes
+from fxfuse.patterns import nodes, rotary
 from fxfuse.patterns.alignment import aligned, spared_passes, strides_are_free, suits_cublas
 from fxfuse.patterns.frame import Frame
 from fxfuse.patterns.growth import Growth
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.outputs import choose_outputs, outside_readers
 from fxfuse.patterns.scope import Across
-from fxfuse.patterns.sizes import Size, Symbols, strides_of
+from fxfuse.patterns.sizes import Size, Symbols
 from fxfuse.reasons import Why
 
 _ALIGNMENT = 16  # the bytes that a row should be a multiple of
@@ -92,9 +92,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
     left_out = (node for node in growth.members if node not in members and not nodes.is_view(node))
     stops = growth.stops | dict.fromkeys(itertools.islice(left_out, 1), Why.RECOMPUTED())
     matmuls = [term.node for each in growth.matmuls for term in each.terms]
-    # The kernel that copies a result into the graph's layout could as well have rotated it.
-    tiles = (result for result in results if values[result.output].extent == TILE)
-    copied = scope.rotary and not all(_is_in_order(tile, scope.symbols) for tile in tiles)
+    copied = scope.rotary and rotary.is_copied(scope, growth.members)
     baseline = Baseline(
         aligned=all(suits_cublas(matmul, scope.symbols) for matmul in matmuls),
         absorbed=copied or _is_absorbed(growth, stored),
@@ -128,13 +126,6 @@ def _is_unaligned(value: Value, n: Size) -> bool:
     # A symbolic N is left alone: reshaping the padded tensor would guard on whether N happens to be aligned.
     size = value.dtype.itemsize
     return value.extent == TILE and size <= 2 and isinstance(n, int) and n * size % _ALIGNMENT != 0
-
-
-def _is_in_order(result: Result, symbols: Symbols) -> bool:
-    """Whether the graph's tensor lies in memory as the output does."""
-    strides = [*map(symbols.example, strides_of(result.node))]
-    frame = result.frame.permute(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
-    return frame.factors == frame.stored
 
 
 def _is_absorbed(growth: Growth, stored: list[fx.Node]) -> bool:

@@ -7,6 +7,7 @@ frame lacks the one factor that tells the halves apart, so an outside tensor tha
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from torch import fx
@@ -19,7 +20,7 @@ from fxfuse.patterns import nodes, slices
 from fxfuse.patterns.frame import COLUMNS, Factor, Frame, merged
 from fxfuse.patterns.pointwise import compute, frame_of_view, read_outside
 from fxfuse.patterns.scope import Placed, Scope
-from fxfuse.patterns.sizes import product, shape_of
+from fxfuse.patterns.sizes import product, shape_of, strides_of
 from fxfuse.reasons import Why
 
 
@@ -111,3 +112,22 @@ def _joined(scope: Scope, cat: fx.Node, known: dict[fx.Node, Half]) -> Placed:
         raise ProgramError(Why.REGROUPS())
     lower, upper = (ir.cast(value, dtype) for value in (first.at(0), second.at(1)))
     return scope.checked(halves.join(lower, upper, first.length), frame)
+
+
+def is_copied(scope: Scope, members: Container[fx.Node]) -> bool:
+    """Whether the joined tiles are all wanted in another layout. The kernel that copies them could rotate them too."""
+    leaving = [node for node in scope.placed if any(user not in members for user in node.users)]
+    tiles = [node for node in leaving if scope.placed[node].value.extent == TILE]
+    joined = [node for node in tiles if has_join([scope.placed[node].value])]
+    return bool(joined) and not any(_is_in_order(scope, node) for node in joined)
+
+
+def has_join(values: Iterable[Value]) -> bool:
+    return any(value.op == "join" for value in ir.ancestry(values))
+
+
+def _is_in_order(scope: Scope, node: fx.Node) -> bool:
+    """Whether the tensor lies in memory as a region's output does."""
+    strides, frame = [*map(scope.symbols.example, strides_of(node))], scope.placed[node].frame
+    order = sorted((axis for axis, stride in enumerate(strides) if stride), key=lambda axis: -strides[axis])
+    return merged(frame.permute(order).factors) == merged(frame.stored)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from fxfuse.options import Options
 from fxfuse.passes.judge import Judge
 from fxfuse.patterns import nodes
+from tests.support.fake import trace_on_cuda
 from tests.support.graphs import regions_of
 from tests.support.target import compare
 
@@ -115,6 +116,16 @@ def test_layers_share_one_copy_of_each_table_at_any_size(target):
     for gm in tracer.graphs:  # the second has dynamic sizes
         copies = [nodes.name(nodes.source(node)) for node in gm.graph.nodes if nodes.name(node) == "aten.clone"]
         assert copies == ["aten.expand"] * 2  # Inductor would drop the copy of a contiguous tensor
+
+
+@pytest.mark.parametrize(
+    ("then", "pays"), [(lambda q: q, True), (torch.clone, True), (lambda q: q.flatten(0, 1), False)]
+)
+def test_it_pays_unless_the_result_is_copied_anyway(then, pays):
+    shapes = (8, 1024, 2048), (2048, 2048), (1, 1024, HEAD), (1, 1024, HEAD)
+    like = (torch.empty(shape, dtype=BF16, device="meta") for shape in shapes)
+    tracer = trace_on_cuda(lambda x, w, *tables: then(embed(project(x, w), *tables)), *like)
+    assert bool(joined(tracer.report.regions)) == pays
 
 
 def matched(tail, judge=None, **sizes):
