@@ -90,7 +90,7 @@ def _extended(node: fx.Node, parts: list[Sum], symbols: Symbols) -> Sum | None:
     if nodes.reshaped(node) is parts[0].node and nodes.is_view(node):
         return None if first.others else first
     if name == nodes.CAST:
-        return first if nodes.dtype_of(node) == torch.float32 else None
+        return first if nodes.dtype_of(node) in (torch.float32, first.terms[0].left.dtype) else None
     if name not in ("aten.add", "aten.mul") or nodes.dtype_of(node) != nodes.dtype_of(parts[0].node):
         return None
     if name == "aten.mul":

@@ -46,6 +46,7 @@ def test_the_gradient_of_a_shared_input_is_one_sum(target):
 SUMS = {
     "among other tensors": (lambda x, y, u, v, z: (x @ u + z) + (y @ v + z.exp()), [2]),
     "in float32": (lambda x, y, u, v, z: ((x @ u).float() + (y @ v).float()).softmax(-1), [2]),
+    "through float32": (lambda x, y, u, v, z: x @ u + (y @ v).float().bfloat16(), [2]),
     "of one operand": (lambda x, y, u, v, z: x @ u + x @ u.flip(0), [2]),
     "then sliced": (lambda x, y, u, v, z: (x @ u + y @ v)[:, 1:].tanh(), [2]),
     "gated on halves": (lambda x, y, u, v, z: F.glu(x @ u + y @ v), [2, 2]),
