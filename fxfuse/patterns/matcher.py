@@ -122,8 +122,9 @@ def _candidates(context: Context, matmul: Sum, closed: _Close) -> Iterator[Regio
         pair = Growth(context, [matmul, alone(partner)])
         yield from _best_first(pair, _cuts(pair), closed)
     if any(each.met_halves for each in (whole, *cuts)):
-        joined = Growth(context, [matmul], joins=True)
-        yield from _best_first(joined, _cuts(joined), closed)
+        with contextlib.suppress(ProgramError):  # it reads side inputs in its own way, which may fail for a bias
+            joined = Growth(context, [matmul], joins=True)
+            yield from _best_first(joined, _cuts(joined), closed)
     yield from _best_first(whole, cuts, closed)
     if any(each.was_halved for each in (whole, *cuts)):
         unhalved = Growth(context, [matmul])
