@@ -74,15 +74,14 @@ def run(
                 else:
                     ready.append(worker)
                     log(f"compiled {worker.job.name}")
-            for worker in ready:
+            # Measuring takes more memory than was planned for, so the largest goes last, when the others have left.
+            for worker in sorted(ready, key=lambda worker: worker.job.gib):
                 worker.ask("measure")
                 ((_, answer),) = _answers([worker])
                 yield worker.job.name, answer
-            if number < len(batches):
-                ready = [worker for worker in ready if worker.alive]
-                for worker in ready:
+                if worker.alive:
                     worker.ask("release")
-                list(_answers(ready))
+                    list(_answers([worker]))
     finally:
         for worker in workers:
             worker.process.kill()

@@ -179,17 +179,19 @@ def test_options_that_leave_regions_alone(target, option):
     compare(model, target.compile_with_inductor(model, {option: True}), target.place(linear()[0]))
 
 
-def test_cpp_wrapper(target):
+@pytest.mark.parametrize("options", [{}, {"verify": True}, {"memory": "low"}], ids=str)
+def test_cpp_wrapper(target, options):
     """Each of our operators, with one output. A failure here is a segmentation fault."""
     if target.device == "cuda" and not Path(CUDA_HOME or "", "include", "cuda.h").exists():
         pytest.skip("on a GPU, Inductor's C++ needs the headers of a CUDA toolkit")
     x, w, b, labels = target.place(*head(F32))
-    compare(layer, target.compile_with_inductor(layer, {"cpp_wrapper": True}), [x, w, b])
-    model = with_head(LOSSES["per-token"])
-    compiled = target.compile_with_inductor(model, {"cpp_wrapper": True, "memory": "low"})
-    got, wanted = (torch.autograd.grad(f(x, w.requires_grad_(), b, labels).sum(), w) for f in (compiled, model))
-    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
-    compare(layer, target.compile_with_inductor(layer, {"cpp_wrapper": True, "verify": True}), [x, w, b])
+    model = with_head(LOSSES["per-token"]) if "memory" in options else layer
+    compiled = target.compile_with_inductor(model, {"cpp_wrapper": True, **options})
+    if model is layer:
+        compare(layer, compiled, [x, w, b])
+    else:
+        got, wanted = (torch.autograd.grad(f(x, w.requires_grad_(), b, labels).sum(), w) for f in (compiled, model))
+        torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
 
 
 def test_a_users_pass_is_told_whether_the_graph_is_for_inference(target):

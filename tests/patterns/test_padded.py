@@ -41,7 +41,7 @@ WHOLE = {
     "the future": padded(lambda query, key: (key >= query) | (key == 0)),
     "a window": padded(lambda query, key: (key <= query) & (key > query - 40)),
     "every other": padded(lambda query, key: 2 * key <= query),
-    "turned": lambda kept: torch.le(*positions(kept)).mT.flip(-1).flip(-2) | kept[:, None, None, :],
+    "turned": lambda kept: torch.le(*positions(kept)).mT.flip(-1).flip(-2).contiguous() | kept[:, None, None, :],
     "padded queries": lambda kept: torch.ge(*positions(kept)) & (kept[:, None, :, None] | kept[:, None, None, :]),
     "no future hidden": lambda kept: kept[:, None, None, :].expand(-1, 1, kept.size(1), -1),
 }
@@ -114,11 +114,16 @@ def test_a_query_that_sees_no_key_stays_finite(target):
     kept = kept.flip(1)  # left padding
     compiled, tracer = target.compile(attention())
     leaves = [x.requires_grad_() for x in tensors]
-    got, wanted = (function(*leaves, kept) for function in (compiled, attention()))
+    got = compiled(*leaves, kept)
     assert got.isfinite().all() and calls(tracer) == [(True, True, KEY_HEADS)] * 2
-    real = kept[:, None, :, None].to(got.dtype)
-    results = ((y * real, *torch.autograd.grad(y, leaves, real.expand_as(y))) for y in (got, wanted))
-    torch.testing.assert_close(*results, atol=0.1, rtol=0.03)
+    wide = [x.detach().double().requires_grad_() for x in tensors]
+    real = kept[:, None, :, None]
+    upstream = torch.randn(got.shape, device=got.device).to(got.dtype) * real
+
+    def results(y, inputs):
+        return [x.double() for x in (y * real, *torch.autograd.grad(y, inputs, upstream.to(y.dtype)))]
+
+    torch.testing.assert_close(results(got, leaves), results(attention()(*wide, kept), wide), atol=0.1, rtol=0.03)
 
 
 def test_a_decoder_with_padding(target):
