@@ -38,6 +38,8 @@ def everything(x, w, head, other, labels, q):
     rows, labels = x.flatten(0, 1), labels.flatten()
     gate, up = (rows @ w.T).chunk(2, 1)
     losses = F.cross_entropy(rows @ head.T, labels) + F.cross_entropy((rows @ other.T).float(), labels)
+    image = q.detach().bfloat16()
+    losses = losses + F.conv2d(image, image[..., :8], stride=8).sum()
     more = rows.repeat(4, 1)
     losses = losses + (more @ w.T + (more @ head[:2].T) @ w[:, :2].T * 0.5).sin().mean()
     return losses + (F.silu(gate) * up).sum() + (rows @ other.T).tanh().amax(1).sum() + q.sum()

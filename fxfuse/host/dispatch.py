@@ -33,6 +33,13 @@ def fake_tensors(like: Any) -> Iterator[None]:
         yield
 
 
+def is_plain_fake(example: object) -> bool:
+    """Whether it stands for an ordinary tensor, and not for one of a subclass."""
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return type(example) is FakeTensor
+
+
 def changing_results(change: Callable[[str, Any, Any], Any]) -> contextlib.AbstractContextManager[object]:
     """Passes each operator's name, such as "aten.mm", its arguments and its result through `change`."""
     from torch.utils._python_dispatch import TorchDispatchMode

@@ -8,7 +8,7 @@ from typing import Literal
 
 from torch import fx
 
-from fxfuse.passes import attention, causal, fusion, key_heads, one_hot, padded, saving, scales, sizes, ties
+from fxfuse.passes import attention, causal, fusion, key_heads, one_hot, padded, saving, scales, sizes, ties, windows
 from fxfuse.passes.job import Job
 from fxfuse.passes.low_memory import rewrite as low_memory
 
@@ -35,6 +35,7 @@ class Pass:
 PASSES = (
     Pass("sizes", "dynamo", sizes.run, "sizes found to be equal"),
     Pass("attention", "dynamo", attention.run, "repeated masks dropped or written out"),
+    Pass("windows", "dynamo", windows.run, "convolutions made linear layers", reorders_sums=True),
     Pass("causal", "joint", causal.run, "masks replaced by is_causal", reorders_sums=True),
     Pass("one_hot", "joint", one_hot.run, "row sums taken from the label alone", reorders_sums=True),
     Pass("padded", "joint", padded.run, "masks parted into is_causal and one row", reorders_sums=True),
