@@ -42,7 +42,8 @@ def test_the_demo_without_a_gpu_compiles_and_checks_but_times_nothing(capsys):
     if missing := device.unavailable():
         pytest.skip(missing)
     assert cli.main(ON_CPU) == 0
-    text = capsys.readouterr().out
+    text, bar = capsys.readouterr()
+    assert "0/1" not in bar
     assert re.search(r"fused +matmul > .*gelu", text)
     assert re.search(r"compiled +fxfuse_\w+ \(sm_90a, \d+ registers", text)
     assert "Every result passes" in text and "Nothing was timed" in text
@@ -50,10 +51,12 @@ def test_the_demo_without_a_gpu_compiles_and_checks_but_times_nothing(capsys):
 
 
 @pytest.mark.usefixtures("one_model")
-def test_the_demo_says_so_when_there_is_no_nvrtc(monkeypatch, capsys):
+def test_the_demo_shows_progress_on_a_terminal_and_says_when_there_is_no_nvrtc(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     monkeypatch.setattr(device, "unavailable", lambda: "NVRTC could not be loaded")
     assert cli.main(ON_CPU) == 0
-    text = capsys.readouterr().out
+    text, bar = capsys.readouterr()
+    assert re.search(r"0/1, \S+: gelu-softmax, float32", bar) and "0/1" not in text
     assert "No kernel is compiled: NVRTC could not be loaded" in text
     assert "sm_90a" not in text
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxfuse.cli.console import field, say, show_errors, showing_fallbacks
+from fxfuse.cli.console import field, progress, say, show_errors, showing_fallbacks
 from fxfuse.cli.model_file import copied
 from fxfuse.explainer import explain, tensors_in
 from fxfuse.runtime import timing
@@ -21,7 +21,6 @@ _SECONDS = 2.0  # enough for the most repeats that `timing` makes, with four con
 def run(model: nn.Module, inputs: Sequence[Any], options: Mapping[str, Any], exported: nn.Module | None = None) -> bool:
     """Prints the comparison, for inference. Returns whether every check passed."""
     with torch.no_grad(), showing_fallbacks() as fallbacks:
-        say(f"{explain(model, options=options)(*copied(inputs))}\n")
         # Each has its own copy, so that one's update of a buffer does not change another's result.
         contenders: dict[str, Callable[..., Any]] = {
             "eager": copy.deepcopy(model),
@@ -30,11 +29,25 @@ def run(model: nn.Module, inputs: Sequence[Any], options: Mapping[str, Any], exp
         }
         if exported is not None:
             contenders["export"] = exported
-        results = {name: contender(*copied(inputs)) for name, contender in contenders.items()}
-        accurate = _show_accuracy(results, model, inputs)
-        del results
-        _show_costs({name: functools.partial(contender, *inputs) for name, contender in contenders.items()})
-    return accurate and not fallbacks
+        results: dict[str, Any] = {}
+        checks: list[bool] = []
+
+        def first_call(name: str) -> None:
+            results[name] = contenders[name](*copied(inputs))
+
+        def check() -> None:
+            checks.append(_show_accuracy(results, model, inputs))
+            results.clear()
+
+        steps: dict[str, Callable[[], None]] = {
+            "finding the regions": lambda: say(f"{explain(model, options=options)(*copied(inputs))}\n"),
+            **{f"the first call of {name}": functools.partial(first_call, name) for name in contenders},
+            "checking against float64": check,
+            "timing": lambda: _show_costs({name: functools.partial(x, *inputs) for name, x in contenders.items()}),
+        }
+        for _, step in progress(steps):
+            step()
+    return all(checks) and not fallbacks
 
 
 def _show_accuracy(results: Mapping[str, Any], model: nn.Module, inputs: Sequence[Any]) -> bool:

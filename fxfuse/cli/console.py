@@ -7,10 +7,11 @@ import copy
 import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from fxfuse.cli.model_file import copied
 from fxfuse.debug.numerics import check_indices, check_numerics, relative_error, share_differing, split_allowance
@@ -18,9 +19,22 @@ from fxfuse.explainer import tensors_in
 from fxfuse.failure import FxfuseWarning
 from fxfuse.runtime import device
 
+Step = TypeVar("Step")
+
 
 def say(text: str) -> None:
-    print(text, flush=True)  # compiling is slow, so show progress through a pipe too
+    with tqdm.external_write_mode():
+        print(text, flush=True)  # compiling is slow, so show progress through a pipe too
+
+
+def progress(steps: Mapping[str, Step]) -> Iterator[tuple[str, Step]]:
+    """Yields each item. Meanwhile a bar names it on standard error, if that is a terminal."""
+    layout = "{bar:20} {n}/{total}, {elapsed}: {desc}"
+    with tqdm(total=len(steps), bar_format=layout, leave=False, disable=None) as bar:
+        for name, step in steps.items():
+            bar.set_description_str(name)
+            yield name, step
+            bar.update()
 
 
 def field(label: str, text: str) -> None:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxfuse.cli.console import field, say, show_errors, showing_fallbacks, why_no_gpu
+from fxfuse.cli.console import field, progress, say, show_errors, showing_fallbacks, why_no_gpu
 from fxfuse.explainer import explain
 from fxfuse.kernels.planner import plan
 from fxfuse.kernels.target import H100
@@ -80,10 +80,11 @@ def run(dtypes: Sequence[str], use_gpu: bool = True) -> bool:
         if missing := device.unavailable():
             say(f"No kernel is compiled: {missing}.")
     failed = []
-    for (name, model), dtype in itertools.product(MODELS.items(), dtypes):
-        say(f"\n{name}, {dtype}: {model.__doc__}")
+    cases = {f"{name}, {dtype}": (name, dtype) for name, dtype in itertools.product(MODELS, dtypes)}
+    for title, (name, dtype) in progress(cases):
+        say(f"\n{title}: {MODELS[name].__doc__}")
         with torch.no_grad(), showing_fallbacks() as fallbacks:
-            passed = _show(model, getattr(torch, dtype), on_gpu=no_gpu is None)
+            passed = _show(MODELS[name], getattr(torch, dtype), on_gpu=no_gpu is None)
         if fallbacks or not passed:
             failed.append(f"{name} in {dtype}")
     say(f"\nFAILED: {', '.join(failed)}." if failed else "\nEvery result passes the numerics test.")
