@@ -13,15 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxfuse.backend import configure
-from fxfuse.host import config, dynamo, inductor
+from fxfuse.backend import backend, configure
+from fxfuse.host import config, dynamo, inductor, watching
 from fxfuse.in_place.compiler import as_compiled
-from fxfuse.passes.judge import Judge
+from fxfuse.kernels.target import H100
+from fxfuse.passes.judge import AsIfOn, Judge
 from fxfuse.passes.low_memory.report import describe_chunks
-from fxfuse.passes.pipeline import Pipeline, parse_options
+from fxfuse.passes.pipeline import Pipeline, parse_options, uses_gpu
 from fxfuse.patterns import nodes
 from fxfuse.report.entry import GraphBreak
+from fxfuse.report.measure import Measurement, differentiate
 from fxfuse.report.report import Report
+
+_GPUS = {"H100": H100}
 
 
 def explain(
@@ -30,25 +34,49 @@ def explain(
     options: Mapping[str, Any] | None = None,
     dynamic: bool | None = None,
     judge: Judge | None = None,
+    gpu: str | None = None,
+    measure: bool = False,
 ) -> Callable[..., Report]:
     """`explain(model)(*inputs)` runs the model once and reports on each matmul, forward and backward.
 
     Buffers, inputs, gradients and random generators are left as they were. Functions that are compiled already stay
-    so. `judge` replaces the one that `options` imply.
+    so. `judge` replaces the one that `options` imply. `gpu="H100"` predicts for that GPU, wherever the model is.
+    `measure` also compiles the model with Inductor and with fxfuse, and times both.
     """
     # A wrong option fails here, and not from deep inside Dynamo.
-    config.checked(None, parse_options(options, config.option_names())[1])
+    ours, theirs = parse_options(options, config.option_names())
+    config.checked(None, theirs)
+    if gpu not in (None, *_GPUS):
+        raise ValueError(f"gpu must be {' or '.join(map(repr, _GPUS))} or None, not {gpu!r}")
+    if (judge is not None) + (gpu is not None) + bool(measure) > 1:
+        raise ValueError("give only one of judge, gpu and measure")
 
     def run(*args: Any, **kwargs: Any) -> Report:
-        tracer = Tracer(options, judge)
+        tracer = Tracer(options, AsIfOn(ours, _GPUS[gpu]) if gpu else judge)
         plain = dynamo.uncompiled(model)  # a compiled module would run its own backend
         given = tensors_in((args, kwargs))
-        with dynamo.fresh_dynamo(), dynamo.watching_breaks(tracer.note_break), _undone(model, given, tracer):
-            as_compiled(plain, torch.compile(plain, backend=tracer, dynamic=dynamic))(*args, **kwargs)
+
+        def compiled(**how: Any) -> Callable[[], Any]:
+            return functools.partial(as_compiled(plain, torch.compile(plain, dynamic=dynamic, **how)), *args, **kwargs)
+
+        with dynamo.fresh_dynamo(), _undone(model, given, tracer) as leaves:
+            with tracer.watching():
+                compiled(backend=tracer)()
+            if measure:
+                if not any(uses_gpu(gm.graph) for gm in tracer.graphs):
+                    raise RuntimeError('measure=True needs the model on an NVIDIA GPU. gpu="H100" predicts without one')
+                # A function that calls backward() is a whole step already.
+                wanted = [] if "backward" in tracer.ran else list({*leaves, *(x for x in given if x.requires_grad)})
+                calls = compiled(options=theirs), compiled(backend=backend, options=options)
+                tracer.report.measured = Measurement.of(*(functools.partial(_step, call, wanted) for call in calls))
         tracer.graphs.clear()  # Dynamo keeps every backend for good
         return tracer.report
 
     return run
+
+
+def _step(call: Callable[[], Any], wanted: Sequence[Tensor]) -> None:
+    differentiate(tensors_in(call()), wanted)
 
 
 class Tracer:
@@ -58,6 +86,7 @@ class Tracer:
         self.options, self.judge = options, judge
         self.report = Report()
         self.graphs: list[fx.GraphModule] = []  # after the rewrite
+        self.ran: set[str] = set()  # the kinds of graph that have been called
         self.before_write: Callable[[Tensor], None] = lambda tensor: None  # sees each input that a graph changes
         self.before_read: Callable[[Sequence[Any]], None] = lambda inputs: None  # sees each new graph's inputs
 
@@ -65,6 +94,16 @@ class Tracer:
         pipeline, patches = configure(gm, None, self.options, self.judge, self.report)
         self.before_read(example_inputs)
         return inductor.trace_graph(gm, example_inputs, patches, functools.partial(self._finish, pipeline))
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Notes the graph breaks, and counts the matmuls that run outside the graphs."""
+
+        def count() -> None:
+            self.report.eager_matmuls += 1
+
+        with dynamo.watching_breaks(self.note_break), watching.watching_matmuls(count):
+            yield
 
     def note_break(self, file: str, line: int, message: str) -> None:
         found = GraphBreak.of(file, line, message)
@@ -84,16 +123,18 @@ class Tracer:
         written = [i for i, x in enumerate(inputs) if any(nodes.mutates(use) and use.args[0] is x for use in x.users)]
 
         def run(*args: Any) -> Any:
+            self.ran.add(kind)
             for i in written:
                 self.before_write(args[i])
             with torch.no_grad():
                 return gm(*args)
 
-        return run
+        return watching.unwatched(run)
 
 
 @contextlib.contextmanager
-def _undone(model: object, given: Sequence[Tensor], tracer: Tracer) -> Iterator[None]:
+def _undone(model: object, given: Sequence[Tensor], tracer: Tracer) -> Iterator[Iterable[Tensor]]:
+    """Yields the leaves that need gradients, which grow in number as graphs are traced."""
     saved: list[tuple[Tensor, Tensor]] = []
     gradients: dict[Tensor, Tensor | None] = {}
 
@@ -112,7 +153,7 @@ def _undone(model: object, given: Sequence[Tensor], tracer: Tracer) -> Iterator[
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(devices):
-            yield
+            yield gradients.keys()
     finally:
         for tensor, before in reversed(saved):
             if not ((tensor == before) | (tensor.isnan() & before.isnan())).all():

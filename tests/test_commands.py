@@ -98,6 +98,7 @@ def test_explain_chunks_a_head_without_a_gpu(tmp_path, run, monkeypatch):
     monkeypatch.setenv("FXFUSE_MEMORY", "low")
     file = model_file(tmp_path, forward="return self.linear(x).logsumexp(1).mean()")
     assert "chunk" in run("explain", file, "--backward", "--force")[1]
+    assert "tokens in chunks" in run("explain", file, "--backward", "--force", "--details")[1]
 
 
 @pytest.mark.usefixtures("no_gpu")
@@ -120,6 +121,7 @@ def test_export_writes_beside_the_file(tmp_path, run):
 def test_bench_needs_a_gpu(tmp_path, run):
     status, _, err = run("bench", model_file(tmp_path))
     assert status == 2 and "bench needs a GPU" in err
+    assert "--measure needs a GPU" in run("explain", model_file(tmp_path), "--measure")[2]
 
 
 def test_bench_checks_and_reports_every_contender(tmp_path, monkeypatch, capsys):

@@ -44,7 +44,7 @@ def test_every_row_is_used_and_every_use_fills_its_blanks():
 def test_every_row_formats_and_leads_back_to_its_advice():
     for row in Why:
         reason = row(**{name: EXAMPLES.get(name, 1.5) for name in blanks(row)})
-        assert "{" not in reason and advice_for(code_of(reason)) == row.advice
+        assert "{" not in reason and advice_for(code_of(reason)) == (row.advice or "")
 
 
 def test_what_fills_a_blank_is_only_text():
@@ -82,4 +82,4 @@ def test_a_judge_may_give_plain_text():
             return "not on {my} driver"
 
     entry = entry_for(torch.relu, Mine(Options(executor="reference")))
-    assert (entry.reason, entry.code, entry.advice) == ("not on {my} driver", "other", (Why.OTHER.advice,))
+    assert (entry.reason, entry.code, entry.advice) == ("not on {my} driver", "other", ())

@@ -83,7 +83,9 @@ def _parser() -> argparse.ArgumentParser:
 
     explain = commands.add_parser("explain", parents=on_file, help="say what is fused in a model, and why not the rest")
     explain.add_argument("--backward", action="store_true", help="report on training: forward and backward")
-    explain.add_argument("--json", action="store_true", help="print the report as JSON")
+    explain.add_argument("--measure", action="store_true", help="also time the model under Inductor and fxfuse")
+    explain.add_argument("--details", action="store_true", help="print each matmul, in place of the table")
+    explain.add_argument("--json", action="store_true", help="print the whole report as JSON")
 
     summary = "compare a model's error, time and memory with eager's and Inductor's (needs a GPU)"
     bench = commands.add_parser("bench", parents=on_file, help=summary, epilog=_CHECKED)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import copy
-import dataclasses
 import os
 import sys
 from typing import Any
@@ -22,10 +21,7 @@ from fxfuse.export.writer import foreign_imports
 from fxfuse.failure import UsageError
 from fxfuse.host import logs
 from fxfuse.kernels.target import H100
-from fxfuse.options import Options
-from fxfuse.passes.judge import Judge
 from fxfuse.passes.pipeline import parse_options
-from fxfuse.patterns.region import Region
 from fxfuse.report.report import Report
 from fxfuse.runtime import device
 
@@ -34,19 +30,20 @@ from fxfuse.runtime import device
 def explain(args: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # the file may print, and standard output may be JSON
         report = _report(args)
-    say(report.to_json() if args.json else str(report))
+    say(report.to_json() if args.json else report.details() if args.details else str(report))
     return 0
 
 
 def _report(args: argparse.Namespace) -> Report:
     options, file = _options(args), ModelFile(args.file)
-    if no_gpu := why_no_gpu():
+    if (no_gpu := why_no_gpu()) and args.measure:
+        raise UsageError(f"--measure needs a GPU. {no_gpu}")
+    if no_gpu:
         _note(f"{no_gpu} Regions are judged as if on an H100, and the model runs once on the CPU.")
     model, inputs = _instantiate(file, args, "cpu" if no_gpu else "cuda")
-    judge = _AsIfOnH100(parse_options(options)[0]) if no_gpu else None  # only now: the model may have changed a setting
     with torch.set_grad_enabled(args.backward), file.blamed("running Model"):
         try:
-            return explain_model(model, options=options, judge=judge)(*inputs)
+            return explain_model(model, options=options, gpu="H100" if no_gpu else None, measure=args.measure)(*inputs)
         except Exception:
             model(*inputs)  # if the fault is the model's own, this says so more plainly than Dynamo does
             raise
@@ -89,17 +86,6 @@ def export(args: argparse.Namespace) -> int:
         _note(f"The model file imports {', '.join(foreign)}, so the exported file does too.")
     say(f"{report}\n\nWrote {output}, for {gpu.name} ({gpu.architecture}).")
     return 0
-
-
-class _AsIfOnH100(Judge):
-    """Takes the regions that an H100 would, and runs them on the reference executor."""
-
-    def __init__(self, options: Options) -> None:
-        super().__init__(dataclasses.replace(options, executor="reference"))
-        self._judge = Judge(options, gpu=H100)
-
-    def refusal(self, region: Region) -> str | None:
-        return self._judge.refusal(region)
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:

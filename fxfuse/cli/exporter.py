@@ -17,7 +17,8 @@ from fxfuse.failure import UsageError
 from fxfuse.kernels.target import Gpu
 from fxfuse.options import Options
 from fxfuse.passes.judge import Judge
-from fxfuse.reasons import FORCE
+
+_FORCIBLE = ("does_not_pay", "saves_no_traffic")  # the codes of the refusals that --force is worth overruling
 
 
 def export(file: ModelFile, model: nn.Module, inputs: Sequence[Any], options: Options, gpu: Gpu) -> tuple[str, str]:
@@ -26,9 +27,9 @@ def export(file: ModelFile, model: nn.Module, inputs: Sequence[Any], options: Op
     with file.blamed("tracing Model as one graph"):
         traced = trace(model, inputs, judge)
     if not any(region.fused for region in traced.report.regions):
-        forcible = any(FORCE in text for region in traced.report.regions for text in region.advice)
+        forcible = any(region.code in _FORCIBLE for region in traced.report.regions)
         hint = "\n\n--force takes regions that would not pay." * forcible
-        raise UsageError(f"nothing is fused, so there is nothing to export.\n\n{traced.report}{hint}")
+        raise UsageError(f"nothing is fused, so there is nothing to export.\n\n{traced.report.details()}{hint}")
     return write(file.source, model, inputs, traced, gpu), str(traced.report)
 
 

@@ -17,7 +17,8 @@ def module_path(node: fx.Node) -> str:
     if not stack:
         return ""
     path = list(stack.values())[-1][0]  # Dynamo's spelling, such as L['self']._modules['layers'][0].mlp
-    path = re.sub(r"^[LG]\[[^\]]*\]|\._modules|\._orig_mod", "", path)
+    # Under a decorator that takes *args, the model is L['args'][0].
+    path = re.sub(r"^L\['args'\]\[0\]|^[LG]\[[^\]]*\]|\._modules|\._orig_mod", "", path)
     return re.sub(r"\['?([^'\]]*)'?\]", r".\1", path).lstrip(".")
 
 

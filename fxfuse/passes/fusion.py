@@ -25,7 +25,9 @@ from fxfuse.patterns.rewrite import detach_sizes, rewrite
 from fxfuse.patterns.spaced import SPACED
 from fxfuse.report.dump import Dump
 from fxfuse.report.entry import GraphBreak, describe
+from fxfuse.report.others import others_in
 from fxfuse.report.report import PassReport, Report
+from fxfuse.report.sites import name_of
 from fxfuse.runtime import op
 
 log = logging.getLogger("fxfuse")
@@ -38,16 +40,30 @@ def teach_inductor() -> None:
     """Must come before Inductor looks in its cache, whose code calls the functions that this installs."""
     with tolerated("Inductor calls fxfuse's operators the slow way"):
         for name, function in op.IMPLEMENTATIONS.items():
-            lowering.lower_to_call(getattr(torch.ops.fxfuse, name).default, function)
+            lowering.lower_to_call(getattr(torch.ops.fxfuse, name).default, _logged(function))
         for operator in (verify.verified, chunked):
             lowering.lower_to_call(operator)
         lowering.lower_to_row_stride(SPACED)
+
+
+def _logged(function: Callable[..., Any]) -> Callable[..., Any]:
+    """No pass runs on a graph from Inductor's cache, so only its calls can tell the log that it has regions."""
+    seen: set[tuple[str, int]] = set()
+
+    def call(inputs: Sequence[torch.Tensor], sizes: Sequence[int], program: str) -> Any:
+        if log.isEnabledFor(logging.INFO) and (program, sizes[1]) not in seen:
+            seen.add((program, sizes[1]))
+            log.info("a region runs on a %d x %d product: %s", *sizes[:2], name_of(parse(program)))
+        return function(inputs, sizes, program)
+
+    return call
 
 
 def run(graph: fx.Graph, job: Job) -> int:
     def observe(matches: Sequence[Match]) -> None:
         if job.report is not None and job.kind is not None:
             job.report.regions.extend(describe(found, job.kind, job.judge.gpu, job.ended_by) for found in matches)
+            job.report.others.extend(others_in(graph, job.kind))
 
     earlier, job.changes = job.changes, []
     return fuse(graph, job.judge, observe, job.kind, job.ended_by, earlier)
@@ -77,11 +93,15 @@ def fuse(
     if observer is not None:
         observer(matches)
 
-    report = Report()
+    report, dump = Report(), None
     if options.verify or options.dump_dir or log.isEnabledFor(logging.INFO) or logs.is_tracing():
         report = Report([describe(found, kind, judge.gpu, ended_by) for found in matches], passes=[*earlier])
-        _announce(report, kind)
-    dump = Dump(graph, context.order.nodes, matches) if options.dump_dir else None
+        report.others.extend(others_in(graph, kind))
+        with tolerated("a graph's report is not logged"):
+            _announce(report, kind)
+    if options.dump_dir:
+        with tolerated("a graph is not dumped"):
+            dump = Dump(graph, context.order.nodes, matches)
     entries = dict(zip((found.matmul for found in matches), report.regions, strict=False))
 
     def call(region: Region) -> Sequence[Any]:
@@ -93,11 +113,12 @@ def fuse(
 
     taken = [region for region in regions if not failures[id(region)]]
     taken = taken if options.verify else [*map(judge.as_taken, taken)]  # it is the kernels that are to be checked
-    made = rewrite(graph, context, taken, call)
+    rewrite(graph, context, taken, call)
     if options.fp32 == "native" and judge.gpu is None:
         _forbid_splitting(graph)
     if dump and options.dump_dir:
-        dump.write(options.dump_dir, kind, report, made)
+        with tolerated("a graph is not dumped"):
+            dump.write(options.dump_dir, kind, report)
     return len(taken)
 
 
@@ -110,5 +131,7 @@ def _forbid_splitting(graph: fx.Graph) -> None:
 
 def _announce(report: Report, kind: str) -> None:
     log.info("%s graph: %s", kind, report.summary)
-    log.debug("%s", report)
-    logs.trace_artifact(f"fxfuse_{kind}_report", lambda: str(report))
+    if log.isEnabledFor(logging.DEBUG) or logs.is_tracing():
+        text = f"{report}\n\n{report.details()}"
+        log.debug("%s", text)
+        logs.trace_artifact(f"fxfuse_{kind}_report", lambda: text)

@@ -107,6 +107,17 @@ class Judge:
         return failures
 
 
+class AsIfOn(Judge):
+    """Takes the regions that a GPU would, and runs them on the reference executor, wherever the tensors are."""
+
+    def __init__(self, options: Options, gpu: Gpu) -> None:
+        super().__init__(dataclasses.replace(options, executor="reference"), gpu=gpu)
+        self._judge = Judge(options, gpu=gpu)
+
+    def refusal(self, region: Region) -> str | None:
+        return self._judge.refusal(region)
+
+
 def _loss_at_other_sizes(region: Region, gpu: Gpu) -> str | None:
     """A region with dynamic sizes stays in the graph for all of them, so it must not lose at any."""
     left = next(value.position for value in region.program.values if value.extent == LEFT)

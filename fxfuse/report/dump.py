@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -33,8 +33,7 @@ class Dump:
     def __init__(self, graph: fx.Graph, order: Sequence[fx.Node], matches: Sequence[Match]) -> None:
         self._graph, self._before, self._outline = graph, _code(graph), Outline(order, matches)
 
-    def write(self, root: str, kind: str, report: Report, made: Mapping[fx.Node, fx.Node]) -> None:
-        self._outline.add_rewritten(self._graph, made)
+    def write(self, root: str, kind: str, report: Report) -> None:
         listings = _listings(report)
         files = {"before.py": self._before, "after.py": _code(self._graph), "report.json": report.to_json()}
         for listing in filter(None, listings):

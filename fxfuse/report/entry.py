@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Container
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxfuse.host import dynamo, partitioner, provenance
+from fxfuse.host import dynamo, provenance
+from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import TILE, ProgramError
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Program
@@ -22,12 +22,11 @@ from fxfuse.kernels.planner import plan
 from fxfuse.kernels.schedule.lowering import lower
 from fxfuse.kernels.target import H100, Gpu, Layout
 from fxfuse.patterns import nodes
-from fxfuse.patterns.growth import MAX_NODES
 from fxfuse.patterns.matcher import Match
 from fxfuse.patterns.region import Region
 from fxfuse.patterns.sizes import product, shape_of
-from fxfuse.reasons import Why, advice_for, code_of
-from fxfuse.report import advice
+from fxfuse.reasons import Why, code_of, is_loss
+from fxfuse.report import advice, sites, times
 from fxfuse.runtime import device
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(?:[ \t]+(?!File ")(\S.*))?')
@@ -44,6 +43,10 @@ class GraphBreak:
 
     def __str__(self) -> str:
         return f"{self.source} ({self.reason})"
+
+    @property
+    def cure(self) -> str:
+        return advice.cure_for(self.reason)
 
     @staticmethod
     def of(file: str, line: int, message: str) -> GraphBreak:
@@ -81,7 +84,7 @@ class RegionReport:
     reason: str  # why it is not fused, or else why the region ends where it does
     ops: tuple[str, ...]  # the Program's pointwise ops and reductions, in order
     program: Program | None
-    paired: bool = False  # whether it is the second product of an earlier entry's Program
+    paired: bool = False  # whether it is a further product, or a further term, of another entry's Program
     batch: int | str = 1  # how many products of that shape, if the matmul is a batch that does not fold into M
     stops: tuple[Stop, ...] = ()
     graph_break: GraphBreak | None = None  # one that the product, or a pointwise function of it, has to cross
@@ -91,6 +94,50 @@ class RegionReport:
     gpu: Gpu = field(default=H100, repr=False)
     spared_bytes: int = field(default=0, repr=False)  # Inductor's writes and reads of the product that do not happen
     code: str = "other"  # of `reason`: that of the refusal, or else of the first stop
+    baseline: Baseline = field(default=Baseline(), repr=False)  # what Inductor would do around the region
+    example: tuple[int, ...] = field(default=(), repr=False)  # `batch` and `shape` in the call that was traced
+
+    @property
+    def site(self) -> str:
+        """What the Program computes, in the words of layers."""
+        return sites.name_of(self.program, self.graph == "backward") if self.program else "matmul"
+
+    @property
+    def inductor_us(self) -> float | None:
+        """Predicted for `gpu`: the whole region's time if it is fused, and otherwise that of the product alone."""
+        return self._times.inductor_us if self._times else None
+
+    @property
+    def fxfuse_us(self) -> float | None:
+        return self._times.fxfuse_us if self._times else None
+
+    @property
+    def gain(self) -> str:
+        """Where it comes from, or why there is none."""
+        if not self.fused or self.program is None:
+            tied = self.site == sites.BARE and not is_loss(self.code)
+            return f"none: {'cuBLAS is as fast' if tied else self.code.replace('_', ' ')}"
+        if not self.layouts:  # only a low-memory head has no layouts of its own
+            return "memory: it works in chunks"
+        if self._region_times and self._region_times.fxfuse_us >= self._region_times.inductor_us:
+            return "none predicted"
+        return times.source_of_gain(self.program, self.baseline)
+
+    @property
+    def _times(self) -> times.Times | None:
+        """The first entry of a pair counts for both."""
+        if self.fused:
+            return None if self.paired else self._region_times
+        if self.program is None or not self.example or 0 in self.example:
+            return None
+        dtype = getattr(torch, self.dtype)
+        return times.of_product(self.example, dtype, self.program.precision, self.gpu, self.baseline.aligned)
+
+    @property
+    def _region_times(self) -> times.Times | None:
+        if self.program is None or not self.layouts:
+            return None
+        return times.of_region(self.program, self.layouts, self.sizes, self.gpu, self.baseline)
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -134,12 +181,13 @@ class RegionReport:
         """The lines under the title."""
         lines = [f"at {self.source}"] if self.source else []
         if self.program is not None:
-            products = {0: "no matmul", 1: "matmul", 2: "two matmuls"}[len(self.program.products)]
+            count = len(self.program.terms) if self.program.products else 0
+            products = {0: "no matmul", 1: "matmul", 2: "two matmuls"}.get(count, f"{count} matmuls")
             lines.append(f"{'fused' if self.fused else 'found'}: {' > '.join([products, *self.ops])}")
             if self.program.batched and self.batch == 1:
                 lines.append("cut into {2} samples, each {0} x {1}".format(*self.sizes))
         if self.paired and self.fused:
-            return [*lines, "shares the region of an earlier matmul with the same input"]
+            return [*lines, "shares the region of another matmul"]
         if self.stages:
             lines.append(f"stages: {', '.join(self.stages)}")
         if self.saved_bytes:
@@ -147,7 +195,7 @@ class RegionReport:
         lines.append(self.reason if self.fused else f"not fused: {self.reason}")
         if not self.fused and self.stops:
             lines.append(f"the region found {_ending(self.stops)}")
-        losses = (stop for stop in self.stops[:_STOPS_SHOWN] if advice_for(stop.code))
+        losses = (stop for stop in self.stops[:_STOPS_SHOWN] if is_loss(stop.code))
         elsewhere = (stop for stop in losses if stop.source not in ("", self.source))
         lines += dict.fromkeys(f"{stop.op} is at {stop.source}" for stop in elsewhere)
         if self.graph_break:
@@ -164,7 +212,7 @@ class RegionReport:
             "stops": [vars(stop) for stop in self.stops],
             "graph_break": self.graph_break and vars(self.graph_break),
             "stages": self.stages,
-            "saved_bytes": self.saved_bytes,
+            **{name: getattr(self, name) for name in ("saved_bytes", "site", "inductor_us", "fxfuse_us", "gain")},
         }
 
 
@@ -178,15 +226,12 @@ def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBr
     stops = tuple(
         dict.fromkeys(Stop(nodes.name(user), source_of(user), str(text), code_of(text)) for user, text in found)
     )
-    returned, gathered = _fate(node, region.members if region else ()) if graph != "backward" else (False, False)
+    backward = graph == "backward"
+    returned, gathered = (False, False) if backward else advice.fate(node, region.members if region else ())
     graph_break = ended_by if returned else None
-    # A region that is declined has one obstacle that matters. If that is no loss in itself, its stops may be.
-    codes = [stop.code for stop in stops[:_STOPS_SHOWN]] + ([code_of(match.passed_over)] if match.passed_over else [])
-    code = code_of(match.refusal or next((text for _, text in found), Why.END_OF_GRAPH()))
-    if match.refusal and advice_for(code):
-        codes = [code]
-    hints = [advice.GRAPH_BREAK if graph_break else advice.LOGITS if returned and gathered else ""]
-    hints += map(advice_for, codes)
+    hints = [graph_break.cure] if graph_break and advice.is_unfinished(region) else []
+    hints += [advice.LOGITS] * (returned and gathered and not graph_break)
+    hints += advice.for_obstacles(match, backward)
     passed_over = f" ({match.passed_over})" if match.passed_over else ""
     paired = region is not None and node is not region.matmuls[0]
     values = region.program.values if region else ()
@@ -198,18 +243,20 @@ def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBr
         dtype=str(nodes.dtype_of(node)).removeprefix("torch."),
         fused=fused,
         reason=str(match.refusal or _ending(stops) + passed_over),
-        code=code,
+        code=code_of(match.refusal or next((text for _, text in found), Why.END_OF_GRAPH())),
         ops=tuple(value.op for value in values if value.op in (*POINTWISE, *REDUCTIONS, "dot_sum")),
         program=region.program if region else None,
         paired=paired,
         batch=batch if isinstance(batch, int) else str(batch),
         stops=stops,
         graph_break=graph_break,
-        advice=tuple(filter(None, dict.fromkeys(hints))),
+        advice=tuple(dict.fromkeys(hints)),
         layouts=tuple(map(Layout.of_example, region.example_inputs)) if region else (),
         sizes=region.example_sizes if region else (),
         gpu=gpu or _gpu_for(node.meta["val"].device),
         spared_bytes=_spared_bytes(region) if region and not paired else 0,
+        baseline=region.baseline if region else Baseline(),
+        example=tuple(map(region.symbols.example, (batch, m, left[-1], right[-1]))) if region else (),
     )
 
 
@@ -250,26 +297,6 @@ def _spared_bytes(region: Region) -> int:
         return 0
     size = _elements(region.program, region.example_sizes) * nodes.dtype_of(region.matmuls[0]).itemsize
     return max(0, 2 * (len(region.program.products) or 1) - stored) * size
-
-
-def _fate(matmul: fx.Node, members: Container[fx.Node]) -> tuple[bool, bool]:
-    """Whether the product, or a pointwise function of it, is returned to the caller; and whether it is gathered."""
-    returned, gathered, seen, stack = False, False, {matmul}, [matmul]
-    while stack and len(seen) < MAX_NODES:
-        tensor = stack.pop()
-        for user in tensor.users:
-            if user.op == "output":
-                returned |= partitioner.caller_sees(user, tensor)
-            elif nodes.name(user) == "aten.gather":
-                gathered |= user.args[0] is tensor
-            elif nodes.name(user) == "aten.add" and user not in members:
-                continue  # a residual stream would lead through the whole model
-            elif user not in seen and (
-                nodes.is_view(user) or nodes.is_pointwise(user) or nodes.name(user) in (*nodes.SLICES, "getitem")
-            ):
-                seen.add(user)
-                stack.append(user)
-    return returned, gathered
 
 
 def _ending(stops: tuple[Stop, ...]) -> str:

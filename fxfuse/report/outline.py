@@ -1,9 +1,8 @@
-"""A graph before and after the rewrite as plain data, cut into pieces that each end with a region."""
+"""A graph before the rewrite as plain data, cut into pieces that each end with a region."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -14,57 +13,59 @@ from fxfuse.patterns.matcher import Match
 from fxfuse.report.entry import printable
 
 _LONGEST_PERIOD = 64  # pieces in a layer that can be folded
-_SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
 
 
 @dataclass(frozen=True)
-class Row:
-    """A node."""
+class Op:
+    """A node that computes something."""
 
     name: str
     op: str
     type: str
-    inputs: tuple[str, ...]
+    inputs: tuple[str, ...]  # the names of other Ops
     entry: int | None  # the number of the matmul whose region it belongs to, or which it is
 
 
 @dataclass
 class Piece:
     entry: int | None = None  # the matmul that it ends with; the graph's tail has none
-    before: list[Row] = field(default_factory=list)
-    after: list[Row] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
 
     @property
     def signature(self) -> object:
-        return [[(row.op, row.type) for row in side if row.entry is not None] for side in (self.before, self.after)]
+        return tuple((op.op, op.type) for op in self.ops if op.entry is not None)
 
 
 class Outline:
+    """It leaves out the graph's inputs and output, and looks through views and casts."""
+
     def __init__(self, order: Sequence[fx.Node], matches: Sequence[Match]) -> None:
         """`order` holds the nodes before the rewrite, with the members of each region together."""
-        self._owners: dict[fx.Node, int] = {}
+        owners: dict[fx.Node, int] = {}
         for number, found in enumerate(matches):
-            for node in found.region.members if found.region and not found.refusal else [found.matmul]:
-                self._owners.setdefault(node, number)
-        last = {self._owners[node]: node for node in order if node in self._owners}
-        self.pieces, self._homes = [Piece()], {}
-        for node in (node for node in order if node.op != "placeholder"):
-            piece = self._homes[node] = self.pieces[-1]
-            piece.before.append(_row(node, owner := self._owners.get(node)))
+            if found.refusal or not found.region:
+                owners[found.matmul] = number
+            elif found.matmul is found.region.matmuls[0]:
+                owners |= dict.fromkeys(found.region.members, number)
+        last = {owners[node]: node for node in order if node in owners}
+        live = nodes.ancestors(node for node in order if node.is_impure())  # a pass may leave a mask unused
+        self.pieces = [Piece()]
+        sources: dict[fx.Node, tuple[str, ...]] = {}  # the Ops that a node stands for
+        for node in order:
+            inputs = tuple(dict.fromkeys(name for arg in node.all_input_nodes for name in sources[arg]))
+            sources[node], owner = inputs, owners.get(node)
+            if node in live and _computes(node):
+                op = Op(printable(node.name), printable(nodes.name(node)), _type(node), inputs, owner)
+                self.pieces[-1].ops.append(op)
+                sources[node] = (op.name,)
             if owner is not None and last[owner] is node:
-                piece.entry = owner
+                self.pieces[-1].entry = owner
                 self.pieces.append(Piece())
-
-    def add_rewritten(self, graph: fx.Graph, made: Mapping[fx.Node, fx.Node]) -> None:
-        """`made` maps each new node to the first matmul of its region."""
-        for node in (node for node in graph.nodes if node.op != "placeholder"):
-            origin = made.get(node, node)
-            self._homes[origin].after.append(_row(node, self._owners.get(origin)))
 
     def runs(self) -> Iterator[tuple[list[Piece], list[Piece]]]:
         """Yields pieces to show, and the pieces right after them that only repeat their regions."""
-        distinct: dict[str, int] = {}
-        kinds = [distinct.setdefault(repr(piece.signature), len(distinct)) for piece in self.pieces]
+        distinct: dict[object, int] = {}
+        kinds = [distinct.setdefault(piece.signature, len(distinct)) for piece in self.pieces]
         start = 0
         while start < len(kinds):
             periods = range(1, min(_LONGEST_PERIOD, (len(kinds) - start) // 2) + 1)
@@ -84,13 +85,13 @@ def _repeated(kinds: Sequence[int], start: int, period: int) -> int:
     return (end - start - period) // period * period
 
 
-def _row(node: fx.Node, entry: int | None) -> Row:
-    inputs = tuple(printable(arg.name) for arg in node.all_input_nodes)
-    return Row(printable(node.name), printable(nodes.name(node)), _type(node.meta.get("val")), inputs, entry)
+def _computes(node: fx.Node) -> bool:
+    on_sizes = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool | torch.SymFloat | int)
+    moves = nodes.is_view(node) or nodes.is_item(node) or nodes.name(node) == nodes.CAST
+    return node.op.startswith("call") and not (on_sizes or moves)
 
 
-def _type(value: object) -> str:
-    if not isinstance(value, torch.Tensor):
+def _type(node: fx.Node) -> str:
+    if not nodes.is_tensor(node):
         return ""
-    dtype = re.sub(r"torch\.([a-z]+)", lambda found: _SHORT_DTYPES.get(found[1], found[1]), str(value.dtype))
-    return f"{dtype}[{','.join(map(str, value.shape))}]"
+    return f"{str(nodes.dtype_of(node)).removeprefix('torch.')}[{','.join(map(str, node.meta['val'].shape))}]"

@@ -1,9 +1,12 @@
 """Dumps, their page, logging and TORCH_TRACE."""
 
 import ast
+import itertools
 import json
 import logging
+import random
 import re
+from collections import Counter
 from html.parser import HTMLParser
 
 import pytest
@@ -17,6 +20,7 @@ from fxfuse.backend import backend
 from fxfuse.ir.program import parse as parse_program
 from fxfuse.options import Options, parse
 from fxfuse.passes.judge import Judge
+from fxfuse.report.layout import Box, arrange
 from fxfuse.runtime import device
 from tests.support.graphs import fuse_traced, trace
 
@@ -25,22 +29,18 @@ WIDTH = 64
 
 
 class Page(HTMLParser):
-    """The tags, ids, links and text of a page, and how many drawings show before anything is unfolded."""
+    """The tags, ids, links and text of a page, and the classes of what is drawn."""
 
     def __init__(self, path):
         super().__init__()
-        self.tags, self.ids, self.links, self.text, self.drawings, self._depth = set(), set(), set(), "", 0, 0
+        self.tags, self.ids, self.links, self.text, self.drawn = set(), set(), set(), "", Counter()
         self.feed(path.read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
         self.ids.update(value for name, value in attributes if name == "id")
         self.links.update(value for name, value in attributes if name in ("href", "src"))
-        self._depth += tag == "details"
-        self.drawings += tag == "svg" and not self._depth
-
-    def handle_endtag(self, tag):
-        self._depth -= tag == "details"
+        self.drawn.update(value for name, value in attributes if (tag, name) == ("g", "class"))
 
     def handle_data(self, data):
         self.text += data
@@ -88,12 +88,32 @@ def test_a_training_step_is_dumped_on_a_warm_cache(target, tmp_path, monkeypatch
 
 
 def test_repeated_layers_are_folded(tmp_path, no_nvrtc):
-    assert len(dump_layers(tmp_path, depth=32)) == 64
+    assert len(dump_layers(tmp_path, depth=100)) == 200
     (graph,) = tmp_path.glob("*/00_inference")
     page = Page(graph / "index.html")
-    assert page.drawings == 6 and "The 2 steps above repeat 31 more times" in page.text
+    assert page.drawn == {"region": 2, "op": 4, "fold": 1} and "The 2 sites above, 99 more times" in page.text
+    assert page.text.index("Inductor") < page.text.index("Data flows down") and len(page.text) < 30_000
     assert len(list(graph.glob("program_*.txt"))) == 2
     assert "not compiled: NVRTC could not be loaded" in page.text
+
+
+def test_no_box_covers_another_box_or_an_edge():
+    chance = random.Random(0)
+    boxes = {i: Box(chance.randint(20, 200), chance.randint(20, 90)) for i in range(60)}
+    inputs = {i: chance.sample(range(i), min(i, chance.randint(0, 3))) for i in boxes}
+    layout = arrange(boxes, inputs)
+    for a, b in itertools.combinations(boxes.values(), 2):
+        assert abs(a.x - b.x) > (a.width + b.width) / 2 or a.y + a.height < b.y or b.y + b.height < a.y
+    assert len(layout.edges) == sum(map(len, inputs.values()))
+    for (x, y), (to_x, to_y) in (hop for edge in layout.edges for hop in itertools.pairwise(edge)):
+        beside = [box for box in boxes.values() if y < box.y + box.height and box.y < to_y]
+        assert y <= to_y and all(x == to_x and abs(x - box.x) > box.width / 2 for box in beside)
+
+
+def test_a_fault_in_a_page_costs_no_fusion(tmp_path, monkeypatch, no_nvrtc):
+    monkeypatch.setattr("fxfuse.report.picture.draw", lambda *args: 1 / 0)
+    with pytest.warns(FxfuseWarning, match="a graph is not dumped"):
+        assert all(entry.fused for entry in dump_layers(tmp_path))
 
 
 def test_the_users_text_stays_text(tmp_path, no_nvrtc):
@@ -146,6 +166,18 @@ def test_logging_and_the_structured_trace(caplog, monkeypatch):
     caplog.set_level(logging.DEBUG, "fxfuse")
     compiled = torch.compile(lambda x: x @ x, backend=backend, options={**REFERENCE, "fx_graph_cache": False})
     compiled(torch.randn(WIDTH, WIDTH))
-    assert "inference graph: 1 of 1 matmul fused" in caplog.messages and "fused: matmul" in caplog.text
+    assert "inference graph: 1 of 1 matmul fused" in caplog.text and "fused: matmul" in caplog.text
     (ours,) = (each for each in records if each.metadata.get("artifact", {}).get("name") == "fxfuse_inference_report")
     assert "fused: matmul" in ours.payload
+
+
+def test_the_log_shows_regions_on_a_warm_cache(caplog):
+    for level in (logging.WARNING, logging.INFO):
+        caplog.set_level(level, "fxfuse")
+        torch.compiler.reset()
+        compiled = torch.compile(lambda x: (x @ x).relu(), backend=backend, options=REFERENCE)
+        for _ in range(2):
+            compiled(torch.randn(56, 56))
+    assert [text for name, _, text in caplog.record_tuples if name == "fxfuse"] == [
+        "a region runs on a 56 x 56 product: ReLU"
+    ]

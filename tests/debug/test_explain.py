@@ -1,6 +1,7 @@
 """What `explain` reports, in each of its forms, and what it leaves alone."""
 
 import json
+import re
 from html import escape
 
 import pytest
@@ -9,7 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxfuse
+from fxfuse import explainer
 from fxfuse.report import advice
+from fxfuse.report.others import others_in
+from fxfuse.runtime import timing
 from tests.support.data import K, M, N, linear
 from tests.support.graphs import fuse_traced, trace
 
@@ -48,7 +52,7 @@ def test_the_op_that_stopped_a_region_has_its_own_line_and_advice():
     assert stop["op"] == "prims.convert_element_type" and stop["source"].endswith("return y.double()")
     assert entry["advice"] == ["Compute it in float32, bfloat16 or float16."]
     assert entry["stages"] == list(report.regions[0].stages) != []
-    assert stop["source"] in str(report) and entry["advice"][0] in str(report)
+    assert stop["source"] in report.details() and entry["advice"][0] in str(report)
 
 
 def test_a_shape_is_always_m_k_n():
@@ -75,21 +79,113 @@ def test_graph_breaks_are_named():
         whole, parted = report.regions
         assert whole.graph_break is None
         assert parted.graph_break.source == first and "print" in parted.graph_break.reason
-        assert parted.advice == (advice.GRAPH_BREAK,)
+        assert parted.advice == (parted.graph_break.cure,) and "reorderable_logging_functions" in parted.advice[0]
+        assert str(report).index(parted.advice[0]) < str(report).index("Site") and not report.eager_matmuls
         assert [each["source"] for each in json.loads(report.to_json())["graph_breaks"]] == [first, second]
-        assert second in str(report)
+        assert second in report.details() and second not in str(report)
 
 
-@pytest.mark.parametrize("returned", [True, False])
-def test_returned_logits(returned):
-    def head(x, w, labels):
-        logits = x @ w.T
-        loss = F.cross_entropy(logits.float(), labels)
-        return (loss, logits) if returned else loss
+def test_a_break_that_leaves_matmuls_eager_comes_first():
+    def model(x, w):
+        for _ in range(2):
+            x = x @ w
+            torch._dynamo.graph_break()
+        return x
 
-    x, w, _ = linear(torch.bfloat16)
-    forward = report_on(head, x, w.requires_grad_(), torch.randint(N, (M,))).regions[0]
-    assert (advice.LOGITS in forward.advice) == returned
+    report = report_on(model, torch.randn(8, 8), torch.randn(8, 8))
+    assert report.eager_matmuls == 2 and not report.regions
+    assert "2 matmuls ran eagerly" in str(report) and advice.GRAPH_BREAK in str(report)
+
+
+@pytest.mark.parametrize(
+    ("site", "tail"),
+    [
+        ("bare product", lambda x, w, y: y),
+        ("arithmetic", lambda x, w, y: y * y),
+        ("SwiGLU", lambda x, w, y: F.silu(y) * (x @ w.T)),
+        ("GeGLU", lambda x, w, y: F.gelu(y[:, :32]) * y[:, 32:]),
+        ("sigmoid", lambda x, w, y: y * (1.702 * y).sigmoid()),
+        ("GELU", lambda x, w, y: F.gelu(y) * (x > 0)),
+        ("residual + RMS norm", lambda x, w, y: F.rms_norm(x + y, [64])),
+        ("layer norm + ReLU", lambda x, w, y: F.layer_norm(y, [64]).relu()),
+        ("group norm", lambda x, w, y: F.group_norm(y, 4)),
+        ("tanh + cross-entropy", lambda x, w, y: F.cross_entropy(y.tanh(), x[:, 0].long())),
+        ("softmax", lambda x, w, y: y.softmax(1)),
+        ("log-softmax", lambda x, w, y: y.log_softmax(1)),
+        ("log-sum-exp", lambda x, w, y: y.logsumexp(1)),
+        ("argmax", lambda x, w, y: y.max(1)),
+        ("sum of products", lambda x, w, y: y + x @ w.T),
+    ],
+)
+def test_a_site_is_named_by_what_it_computes(site, tail):
+    x, w = torch.randn(128, 64), torch.randn(64, 64)
+    assert {entry.site for entry in fuse_traced(trace(lambda x, w: tail(x, w, x @ w), x, w))} == {site}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.up, self.down = nn.Linear(64, 64), nn.Linear(64, 1024), nn.Linear(1024, 64, bias=False)
+
+    def forward(self, x):
+        x = x + F.scaled_dot_product_attention(self.query(x), x, x)
+        return F.layer_norm(x + self.down(F.gelu(self.up(x))), [64])
+
+
+def test_the_table_ranks_the_kinds_of_site():
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), Block()).bfloat16()
+    report = fxfuse.explain(model, gpu="H100", options={"force": True})(torch.randn(2, 1, 64, 64).bfloat16())
+    sites = {(site.name, site.graph): site for site in report.sites}
+    gelu, attention = sites["GELU", "forward"], sites["attention", "backward"]
+    assert (gelu.where, gelu.count, gelu.gain) == (("up",), 1, "fusion") and gelu.fxfuse_us < gelu.inductor_us
+    assert (attention.count, attention.inductor_us) == (1, None)
+    assert {"residual + layer norm", "GELU + bias", "bare product", "convolution"} <= {name for name, _ in sites}
+    times = [site.inductor_us or 0 for site in report.sites]
+    assert times == sorted(times, reverse=True)
+    assert sum(site.count for site in report.sites) == len(report.regions) + len(report.others)
+    assert len(str(report).splitlines()) <= 40 and "with nothing after the product" in report.summary
+    saved = json.loads(report.to_json())
+    assert sum(entry["inductor_us"] or 0 for entry in saved["regions"]) == pytest.approx(sum(times))
+    assert [site["name"] for site in saved["sites"]] == [site.name for site in report.sites]
+
+
+def test_products_that_start_no_region_are_listed():
+    def model(x, q, f):
+        one = torch.ones((), device="meta")
+        return torch._int_mm(q, q), torch._scaled_mm(f, f.T, one, one), torch._grouped_mm(x, x.mT)
+
+    dtypes = {torch.bfloat16: (2, 32, 32), torch.int8: (32, 32), torch.float8_e4m3fn: (32, 32)}
+    gm = trace(model, *(torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in dtypes.items()))
+    assert [op.site for op in others_in(gm.graph, "inference")] == [*2 * ["quantised matmul"], "grouped matmul"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"gpu": "H1"}, ValueError, "must be 'H100' or None"),
+        ({"gpu": "H100", "measure": True}, ValueError, "only one of"),
+        ({"measure": True}, RuntimeError, "measure=True needs .* GPU"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(arguments, error, message):
+    with pytest.raises(error, match=message):
+        fxfuse.explain(torch.sin, **arguments)(torch.ones(2))
+
+
+def test_a_training_step_is_measured_and_undone(target, monkeypatch):
+    if target.device == "cpu":  # without the timers, and without Inductor's slow code generation
+        real = torch.compile
+        monkeypatch.setattr(torch, "compile", lambda f, **how: f if "options" in how else real(f, **how))
+        monkeypatch.setattr(explainer, "uses_gpu", lambda graph: True)
+        monkeypatch.setattr(timing, "device_times", lambda calls, seconds: {"inductor": 900.0, "fxfuse": 600.0})
+        monkeypatch.setattr(timing, "peak_memory", lambda call: 1 << 20)
+    model, x = target.place(nn.Sequential(nn.Linear(K, N), nn.ReLU(), nn.BatchNorm1d(N)), torch.randn(M, K))
+    backwards = []
+    model[0].bias.register_hook(backwards.append)
+    report = fxfuse.explain(model, options=target.options, measure=True)(x)
+    assert min(vars(report.measured).values()) > 0 and json.loads(report.to_json())["measured"] == vars(report.measured)
+    assert re.search(r"under fxfuse: \d+\.\d\dx\.\nThe fused sites are about \d+% of Inductor's step", str(report))
+    assert len(backwards) >= 4 and model[0].bias.grad is None and model[2].num_batches_tracked == 0
 
 
 def test_equal_layers_are_told_once_and_names_stay_text():
@@ -99,7 +195,7 @@ def test_equal_layers_are_told_once_and_names_stay_text():
     with torch.no_grad():
         report = report_on(model, torch.randn(M, K))
     assert len(report.regions) == 6 and [len(group) for group in report.groups()] == [5, 1]
-    assert "and 4 more like it, up to 4.0" in str(report) and "\x1b" not in str(report)
+    assert "and 4 more like it, up to 4.0" in report.details() and "\x1b" not in f"{report}{report.details()}"
     assert "<img" not in report._repr_html_() and escape("<img src=x>") in report._repr_html_()
 
 
