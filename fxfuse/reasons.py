@@ -61,6 +61,7 @@ class Why(enum.Enum):
     TOO_MANY_VALUES = "a region may have up to {values} values, and {tensors} inputs and outputs", _NO_REMEDY
     TOO_MANY_PRODUCTS = "a region holds one matmul, or two that share their left operand", _NO_REMEDY
     TOO_LARGE = "the kernels take dimensions up to {limit}, and tensors of up to 2^40 elements", _NO_REMEDY
+    HALVES_WIDTH = "its groups of {columns} columns, whose halves it combines, divide no tile", _NO_REMEDY
     SHARED_MEMORY = "the epilogue needs more shared memory than a CTA has", _NO_REMEDY
 
     # The product

@@ -63,9 +63,8 @@ def _as_linear(convolution: fx.Node, named: dict[str, Any]) -> fx.Node:
         x = method("unflatten", x, axis, (-1, size))
     end = 2 + 2 * len(window)
     x = method("flatten", method("permute", x, (0, *range(2, end, 2), *range(1, end, 2))), 1 + len(window))
-    y = method(
-        "movedim", graph.call_function(F.linear, (x, method("flatten", named["weight"], 1), named["bias"])), -1, 1
-    )
+    y = graph.call_function(F.linear, (x, method("flatten", named["weight"], 1), named["bias"]))
+    y = method("movedim", y, -1, 1)
     # Later views were traced for the convolution's strides, which are these or else channels-last.
     return method("contiguous", y) if _example(convolution).is_contiguous() else y
 

@@ -96,8 +96,8 @@ def _extended(node: fx.Node, parts: list[Sum], symbols: Symbols) -> Sum | None:
     if name == "aten.mul":
         scaled = len(first.terms) == 1 and not first.others and _scaled(first.terms[0], node.args[1], symbols)
         return replace(first, terms=(scaled,)) if scaled else None
-    alike = all(nodes.is_tensor(arg) and shape_of(arg) == shape_of(node) for arg in node.args)
-    if not alike or len(node.all_input_nodes) != 2 or nodes.arguments(node)["alpha"] != 1:
+    alike = [arg for arg in node.all_input_nodes if nodes.is_tensor(arg) and shape_of(arg) == shape_of(node)]
+    if len(alike) != 2 or nodes.arguments(node)["alpha"] != 1:
         return None
     terms = tuple(term for part in parts for term in part.terms)
     if len(terms) > MAX_TERMS or len({(term.b, term.m, term.n, term.left.dtype) for term in terms}) > 1:

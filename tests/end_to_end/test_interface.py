@@ -77,7 +77,7 @@ def test_explain_names_each_matmul_and_what_stopped_it():
     assert last.fused and last.reason == "stops at aten.cumsum: it is not in the table"
     assert last.source.startswith(__file__) and last.source.endswith(".cumsum(1)}")
     assert report.regions[-1].module == "layers.0"
-    assert "5 of 5 matmuls fused" in str(report) and "fused: matmul > add > exp" in str(report)
+    assert "5 of 5 matmuls fused" in str(report) and "fused: matmul > add > exp" in report.details()
     assert parse_program(json.loads(report.to_json())["regions"][1]["program"]) == last.program
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -146,5 +147,7 @@ def _tiles_read(stages: Stages) -> list[Value]:
 def choose(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> Choice:
     choices = ranked(program, layouts, gpu, only)
     if not choices:
-        raise ProgramError(Why.SHARED_MEMORY())
+        columns = math.lcm(*_groups(program)[0])
+        fits = any(tiling.holds(columns) for tiling in candidates(matmul_of(program, layouts), gpu))
+        raise ProgramError(Why.SHARED_MEMORY() if fits else Why.HALVES_WIDTH(columns=columns))
     return choices[0]
