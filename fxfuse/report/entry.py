@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from fxfuse.host import dynamo, provenance
+from fxfuse.ir import halves
 from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import TILE, ProgramError
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
@@ -244,7 +245,7 @@ def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBr
         fused=fused,
         reason=str(match.refusal or _ending(stops) + passed_over),
         code=code_of(match.refusal or next((text for _, text in found), Why.END_OF_GRAPH())),
-        ops=tuple(value.op for value in values if value.op in (*POINTWISE, *REDUCTIONS, "dot_sum")),
+        ops=tuple(value.op for value in values if value.op in (*POINTWISE, *REDUCTIONS, *halves.OPS, "dot_sum")),
         program=region.program if region else None,
         paired=paired,
         batch=batch if isinstance(batch, int) else str(batch),

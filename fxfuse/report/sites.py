@@ -29,7 +29,7 @@ _GELU_SLOPE = "gelu_slope|gelu_tanh_slope"
 # The first rule to need or cover an op has it. An op that no rule has, and that is not plain, goes by its own name.
 _RULES = (
     Rule("sum of products", "terms"),
-    Rule("rotary embedding", "swap|join", "sin cos"),
+    Rule("rotary embedding", "swap", "sin cos"),
     Rule("cross-entropy", "sumexp pick", "max log exp sum mean"),
     Rule("softmax", "sumexp exp spread", "max"),
     Rule("log-softmax", "sumexp log spread", "max"),
@@ -65,7 +65,7 @@ _CONVERSIONS = ("cast", "round", "expand")
 _PLAIN = {
     *("input", "size", "constant", "dot", *_CONVERSIONS),
     *("add", "sub", "mul", "div", "fma", "neg", "abs", "reciprocal"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "and", "or", "not", "where"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "and", "or", "not", "where", "join"),
 }
 _MOST_PARTS = 4
 

@@ -114,6 +114,7 @@ def test_a_break_that_leaves_matmuls_eager_comes_first():
         ("log-softmax", lambda x, w, y: y.log_softmax(1)),
         ("log-sum-exp", lambda x, w, y: y.logsumexp(1)),
         ("argmax", lambda x, w, y: y.max(1)),
+        ("rotary embedding", lambda x, w, y: y * x + torch.cat((-y[:, 32:], y[:, :32]), 1) * x.flip(0)),
         ("sum of products", lambda x, w, y: y + x @ w.T),
     ],
 )
