@@ -1,6 +1,7 @@
 """Fixtures for all the tests."""
 
 import functools
+import gc
 import os
 import warnings
 
@@ -9,6 +10,7 @@ import torch
 
 from fxfuse.failure import FxfuseWarning, warn_once
 from fxfuse.runtime import device
+from tests.support import overheads
 from tests.support.target import Target
 
 
@@ -23,6 +25,11 @@ def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
         torch.set_num_threads(1)
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    overheads.cut()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton would report as leaked what `frozen_heap` keeps
 
 
 def pytest_collection_modifyitems(items):
@@ -52,6 +59,14 @@ def matmul_settings():
     yield change
     for name, value in before.items():
         setattr(matmul, name, value)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Spares the garbage collector the libraries, and what Dynamo keeps of earlier tests: millions of objects."""
+    torch.compiler.reset()
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

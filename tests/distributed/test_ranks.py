@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from fxfuse.failure import FxfuseWarning
 from tests.distributed import wrappers
+from tests.support import overheads
 
 RANKS = 2
 MLP, HEAD = {"gelu", "gelu_slope"}, {"sumexp"}
@@ -29,6 +30,7 @@ CASES = {
 def run_rank(rank, folder):
     warnings.simplefilter("error", FxfuseWarning)
     torch.set_num_threads(1)
+    overheads.cut()
     meeting = {"init_method": f"file://{folder}/store", "timeout": datetime.timedelta(minutes=3)}
     dist.init_process_group("gloo", rank=rank, world_size=RANKS, **meeting)
     options = {"executor": "reference", "force": True}

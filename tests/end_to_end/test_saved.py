@@ -36,7 +36,9 @@ def test_a_saved_program_loads_after_a_plain_import(target, tmp_path, pytestconf
         assert "fxfuse" in program.graph_module.code
         torch.export.save(program, tmp_path / f"{name}.pt2")
     if not x.is_cuda:  # on a GPU, AOTInductor needs a CUDA toolkit
-        torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "aoti.pt2"))
+        quick = {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
+        path = str(tmp_path / "aoti.pt2")
+        torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=quick)
     ran = subprocess.run(
         [sys.executable, "-c", _LOAD, tmp_path], capture_output=True, text=True, cwd=pytestconfig.rootpath
     )
