@@ -50,6 +50,7 @@ def fault_in(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int], o
     """Describes the first output with an element that rounding cannot explain, if there is one."""
     if is_empty([*map(Layout.of, inputs)], sizes):
         return None
+    outputs = program.outputs_in(outputs)
     firsts: dict[int, str] = {}
     counts = [0] * len(outputs)
     with torch.no_grad():

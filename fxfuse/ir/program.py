@@ -8,7 +8,7 @@
       return v3
 
 A call passes a list of 2-D tensors and a list of sizes that starts with M and N, and gets one new 2-D tensor for
-each output.
+each output. Two outputs that are spelt `return v7 first, v9 second` are instead the halves of one [M,2N] tensor.
 
 A batched Program is the same computation on each of B samples, as `torch.vmap` would do it. Nothing is reduced across
 samples. Its sizes start with M, N and B. A value that differs between samples is spelt [B,M,N], [B,1,N] and so on; such
@@ -20,6 +20,7 @@ An input that is spelt [M,N%128] has 128 columns, which repeat along the product
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 from collections import Counter
@@ -36,6 +37,9 @@ from fxfuse.ir.value import Columns, Value, ancestry, intern
 from fxfuse.reasons import Why
 
 ROW_PADDING = 64  # elements
+FIRST, SECOND = "first", "second"  # the halves of a tensor that two outputs share
+
+Strided = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a shape, its strides and a dtype
 
 _OPS = {"input", "size", "constant", "dot", "dot_sum", "cast", "round", "expand", *halves.OPS, *POINTWISE, *REDUCTIONS}
 _LINE = re.compile(r"(v\d+) = (\w+) (.+) : (\w+)(\[(?:B,)?(\w,[\w/]+)(?:%(\d+))?\])")
@@ -45,14 +49,19 @@ _LINE = re.compile(r"(v\d+) = (\w+) (.+) : (\w+)(\[(?:B,)?(\w,[\w/]+)(?:%(\d+))?
 class Output:
     value: Value
     padded: bool = False  # rows are a multiple of ROW_PADDING apart, so that an odd width stays aligned
+    half: str | None = None  # FIRST or SECOND, if it fills only that half of each row of its tensor
 
-    def layout(self, sizes: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    def layout(self, sizes: Sequence[int]) -> Strided:
         """The shape, strides and dtype that every executor gives it."""
         rows, columns = self.value.extent.shape(*sizes[:2])
-        pitch = -(-columns // ROW_PADDING) * ROW_PADDING if self.padded else columns
+        pitch = -(-columns // ROW_PADDING) * ROW_PADDING if self.padded else 2 * columns if self.half else columns
         if self.value.batched:
             return (sizes[2], rows, columns), (rows * pitch, pitch, 1), self.value.dtype
         return (rows, columns), (pitch, 1), self.value.dtype
+
+    def offset(self, sizes: Sequence[int]) -> int:
+        """The elements of its tensor that come before its first."""
+        return self.value.extent.shape(*sizes[:2])[1] if self.half == SECOND else 0
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,10 @@ class Program:
             raise ProgramError(Why.TOO_MANY_PRODUCTS())
         if len(set(self.results)) != len(self.outputs):
             raise ProgramError("a value is returned twice")
+        firsts = [(i + 1, x.value.extent, x.value.dtype) for i, x in enumerate(self.outputs) if x.half == FIRST]
+        seconds = [(i, x.value.extent, x.value.dtype) for i, x in enumerate(self.outputs) if x.half == SECOND]
+        if firsts != seconds or any(output.half and output.padded for output in self.outputs):
+            raise ProgramError("a first half must be followed by a second of its extent and dtype, and neither padded")
         if self.batched and not all(result.batched for result in self.results):
             raise ProgramError(Why.SHARED_RESULT())
         if self.batched and any(value.op == "dot_sum" for value in self.values):
@@ -90,6 +103,21 @@ class Program:
                 raise ValueError(
                     f"input {value.position} is {got.dtype}{tuple(got.shape)}, and must be {value.dtype}{wanted}"
                 )
+
+    def layouts(self, sizes: Sequence[int]) -> list[Strided]:
+        """Of the tensors that a call returns."""
+        layouts = ((output.half, *output.layout(sizes)) for output in self.outputs if output.half != SECOND)
+        return [((*shape[:-1], shape[-1] * (2 if half else 1)), strides, t) for half, shape, strides, t in layouts]
+
+    def outputs_in(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Each output, as a view of the tensors that a call has returned."""
+        pairs = ((output.half, tensors[place]) for output, place in zip(self.outputs, self.places, strict=True))
+        return [tensor.tensor_split(2, -1)[half == SECOND] if half else tensor for half, tensor in pairs]
+
+    @functools.cached_property
+    def places(self) -> tuple[int, ...]:
+        """For each output, the position of its tensor among those that a call returns."""
+        return tuple(count - 1 for count in itertools.accumulate(int(x.half != SECOND) for x in self.outputs))
 
     @functools.cached_property
     def results(self) -> tuple[Value, ...]:
@@ -142,7 +170,7 @@ class Program:
             operands = " ".join(self.names[arg] for arg in value.args) or repr(value.literal)
             dtype = str(value.dtype).removeprefix("torch.")
             lines.append(f"  {name} = {value.op} {operands} : {dtype}{value.axes}")
-        returned = (self.names[output.value] + " padded" * output.padded for output in self.outputs)
+        returned = (self.names[x.value] + (f" {x.half}" if x.half else " padded" * x.padded) for x in self.outputs)
         return "\n".join([*lines, f"  return {', '.join(returned)}"])
 
 
@@ -165,10 +193,16 @@ def parse(text: str) -> Program:
             if values[name].axes != axes:
                 raise ValueError(line)
         returned = (item.split() for item in tail.removeprefix("return").split(","))
-        outputs = tuple(Output(values[name], flags == ["padded"]) for name, *flags in returned)
+        outputs = tuple(_output(values[name], " ".join(words)) for name, *words in returned)
         return Program(outputs, head.removeprefix("program ").removesuffix(" optional"), head.endswith(" optional"))
     except (ValueError, KeyError, AttributeError) as error:
         raise ProgramError(f"not a Program: {error}") from error
+
+
+def _output(value: Value, word: str) -> Output:
+    if word not in ("", "padded", FIRST, SECOND):
+        raise ValueError(word)
+    return Output(value, word == "padded", word if word in (FIRST, SECOND) else None)
 
 
 def _number(text: str) -> float:

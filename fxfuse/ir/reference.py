@@ -20,17 +20,17 @@ T = TypeVar("T")
 
 
 def allocate(program: Program, sizes: Sequence[int], device: torch.device) -> list[Tensor]:
-    """Uninitialised outputs."""
-    layouts = (output.layout(sizes) for output in program.outputs)
+    """The tensors that a call returns, uninitialised."""
+    layouts = program.layouts(sizes)
     return [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
 
 
 def run(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
     """Computes as the kernels do: in float32, rounding the product and each output."""
-    outputs = allocate(program, sizes, inputs[0].device)
-    for output, result in zip(outputs, evaluate(program, inputs, sizes), strict=True):
+    tensors = allocate(program, sizes, inputs[0].device)
+    for output, result in zip(program.outputs_in(tensors), evaluate(program, inputs, sizes), strict=True):
         output.copy_(result)
-    return outputs
+    return tensors
 
 
 def evaluate(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int], exact: bool = False) -> list[Tensor]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import COLUMN, TILE
 from fxfuse.ir.ops import REDUCTIONS
-from fxfuse.ir.program import Output, Program
+from fxfuse.ir.program import SECOND, Output, Program
 from fxfuse.ir.value import Value
 
 
@@ -25,7 +25,7 @@ class Product:
 class Unfused:
     products: tuple[Product, ...]
     rest: Program | None  # it reads the call's inputs, and then the products; None if they are all that is returned
-    returned: tuple[int, ...]  # the call's outputs, as positions among the products and then the rest's outputs
+    returned: tuple[int, ...]  # the call's tensors, as positions among the products and then the rest's tensors
 
 
 @functools.lru_cache(maxsize=1024)
@@ -41,9 +41,10 @@ def unfuse(program: Program, inputs: int) -> Unfused | None:
     }
     others = [output for output in program.outputs if output.value not in stored]
     values = ir.transform([output.value for output in others], lambda value: stored.get(value, value))
-    rest = tuple(Output(value, output.padded) for value, output in zip(values, others, strict=True))
-    order = [*stored, *(output.value for output in others)]
-    return Unfused(tuple(products), Program(rest) if rest else None, tuple(map(order.index, program.results)))
+    rest = tuple(replace(output, value=value) for value, output in zip(values, others, strict=True))
+    order = [*stored, *(output.value for output in others if output.half != SECOND)]
+    returned = tuple(order.index(output.value) for output in program.outputs if output.half != SECOND)
+    return Unfused(tuple(products), Program(rest) if rest else None, returned)
 
 
 def _as_cublas(program: Program, dot: Value) -> Product | None:
@@ -62,4 +63,4 @@ def _as_cublas(program: Program, dot: Value) -> Product | None:
             return None
         top = user
     output = next((output for output in program.outputs if output.value is top), Output(top))
-    return Product(output, tuple((a.position, b.position) for a, b in dot.terms), bias)
+    return None if output.half else Product(output, tuple((a.position, b.position) for a, b in dot.terms), bias)

@@ -1,14 +1,16 @@
 """The Plan: everything that running a Program takes, as data.
 
-A call's buffers are numbered: its inputs, then its outputs, then one workspace.
+A call's buffers are numbered: its inputs, then the tensors that it returns, then one workspace.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 
+from fxfuse.ir.program import Output
 from fxfuse.kernels.target import LINE_BYTES, VECTOR_BYTES, Layout
 
 _WORKSPACE_ALIGNMENT = 256
@@ -135,6 +137,13 @@ class Workspace:
     def _rows(self, samples: int, shape: tuple[int, int], stride: int, dtype: torch.dtype) -> View:
         layout = Layout.strided((samples, *shape), (shape[0] * stride, stride, 1), dtype)
         return View(self.reserve(samples * shape[0] * stride * dtype.itemsize), layout)
+
+
+def output_view(output: Output, buffer: int, sizes: Sequence[int]) -> View:
+    """Halves that meet within a vector are both taken for unaligned, so that no wide store lies across their border."""
+    shape, strides, dtype = output.layout(sizes)
+    aligned = not output.half or shape[-1] * dtype.itemsize % VECTOR_BYTES == 0
+    return View(Address(buffer, output.offset(sizes) * dtype.itemsize), Layout.strided(shape, strides, dtype, aligned))
 
 
 def divisor(number: int) -> tuple[int, int, int]:

@@ -14,7 +14,7 @@ from fxfuse.kernels.codegen.gemm import gemm_launches
 from fxfuse.kernels.codegen.ledger import Ledger
 from fxfuse.kernels.codegen.sweep import sweep_launch
 from fxfuse.kernels.cost.choice import check_limits, choose, ranked
-from fxfuse.kernels.plan import Address, Launch, Plan, View, Workspace
+from fxfuse.kernels.plan import Address, Launch, Plan, View, Workspace, output_view
 from fxfuse.kernels.schedule.lowering import ONE, lower, row_sums, summing_rows, with_sums
 from fxfuse.kernels.schedule.stages import cut
 from fxfuse.kernels.schedule.tiling import Tiling
@@ -27,9 +27,9 @@ def plan(
     """The launches of one call, whose sizes are all positive. `tiling` overrules the cost model's choice."""
     check_limits(program, layouts, sizes)
     inputs = [View(Address(number), layout) for number, layout in enumerate(layouts)]
-    numbered = enumerate(program.outputs, len(inputs))
-    outputs = [View(Address(number), Layout.strided(*output.layout(sizes))) for number, output in numbered]
-    planner = _Planner(gpu, Workspace(len(inputs) + len(outputs)), tiling)
+    placed = zip(program.outputs, program.places, strict=True)
+    outputs = [output_view(output, len(inputs) + place, sizes) for output, place in placed]
+    planner = _Planner(gpu, Workspace(len(inputs) + len(set(program.places))), tiling)
     planner.run(program, inputs, outputs, sizes)
     return Plan(tuple(planner.launches), planner.workspace.bytes)
 

@@ -11,13 +11,19 @@ from torch import fx
 from fxfuse.host import dispatch, partitioner
 from fxfuse.passes.job import Job
 from fxfuse.patterns import nodes
+from fxfuse.patterns.rewrite import replace
 from fxfuse.patterns.sizes import is_contiguous, shape_of
+from fxfuse.patterns.slices import side_by_side
+
+aten = torch.ops.aten
 
 # An identity that the partitioner neither recomputes nor takes for a view. Inductor's own graphs never hold it.
-_MARK = torch.ops.aten.alias_copy.default
+_MARK = aten.alias_copy.default
 
 
 def run(joint: fx.Graph, job: Job) -> int:
+    for glu in joint.find_nodes(op="call_function", target=aten.glu.default) if partitioner.tangents(joint) else ():
+        _spell_with_slices(glu)
     matmuls = [node for node in joint.nodes if nodes.name(node) in nodes.MATMULS]
     marks = sum(_save_slices_of_product(node) for node in matmuls if not partitioner.is_checkpointed(node))
     return marks if partitioner.tangents(joint) else 0  # an inference graph saves nothing
@@ -29,6 +35,40 @@ def remove_marks(graph: fx.Graph) -> None:
         if mark.meta.get("fxfuse_mark"):
             mark.replace_all_uses_with(nodes.source(mark))
             graph.erase_node(mark)
+
+
+def _spell_with_slices(glu: fx.Node) -> None:
+    """`F.glu` reads a whole product, and its backward slices a float32 copy. Both then read the same two halves."""
+    whole, width = nodes.source(glu), shape_of(glu)[-1]
+    others = [user for user in whole.users if user is not glu]
+    widened = [nodes.name(user) for user in others] == [nodes.CAST]
+    slices = side_by_side(others[0].users if widened else others)
+    if not slices or not _is_product(whole) or shape_of(slices[0]) != shape_of(glu) or not isinstance(width, int):
+        return
+    pinned = "recompute" in glu.meta and not partitioner.is_recomputed(glu)  # then each new node would be saved
+    if pinned or not all(nodes.fuses_producers(reader) for part in slices for reader in nodes.readers(part)):
+        return
+
+    def cast(origin: fx.Node, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+        convert = torch.ops.prims.convert_element_type.default
+        return node if nodes.dtype_of(node) == dtype else nodes.emit_beside(origin, convert, node, dtype)
+
+    with glu.graph.inserting_before(whole.next):
+        halves = [nodes.emit_beside(glu, aten.slice.Tensor, whole, -1, start, start + width) for start in (0, width)]
+        value, gate = (cast(glu, half, torch.promote_types(nodes.dtype_of(glu), torch.float32)) for half in halves)
+        gated = nodes.emit_beside(glu, aten.mul.Tensor, value, nodes.emit_beside(glu, aten.sigmoid.default, gate))
+        replacements = {glu: cast(glu, gated, nodes.dtype_of(glu))}
+    for old, half in zip(slices, halves, strict=True):
+        with glu.graph.inserting_before(old):
+            replacements[old] = cast(old, half, nodes.dtype_of(old))
+    replace(glu.graph, replacements)
+
+
+def _is_product(node: fx.Node) -> bool:
+    """Perhaps reshaped, or sliced as after Inductor's padding."""
+    while nodes.name(node) == "aten.slice" or (nodes.is_view(node) and nodes.reshaped(node)):
+        node = nodes.source(node)
+    return nodes.name(node) in nodes.MATMULS
 
 
 def _save_slices_of_product(matmul: fx.Node) -> int:
@@ -45,6 +85,8 @@ def _save_slices_of_product(matmul: fx.Node) -> int:
         elif not nodes.is_view(node):
             parts = list(node.users) if _makes_halves(node) else parts
             break
+    else:
+        parts = side_by_side(node.users) or parts
     readers = [reader for part in parts for reader in nodes.readers(part)]
     if not all(nodes.fuses_producers(reader) or reader.op == "output" for reader in readers):
         return 0

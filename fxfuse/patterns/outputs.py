@@ -7,6 +7,8 @@ cheapest set of tensors to store is a minimum cut between the products and those
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import networkx as nx
 from torch import fx
 
@@ -17,11 +19,12 @@ from fxfuse.patterns.growth import Growth
 _PER_TENSOR = 1024  # bytes that stand for the cost of one more output, however small
 
 
-def choose_outputs(growth: Growth) -> list[fx.Node]:
+def choose_outputs(growth: Growth, given: Iterable[fx.Node] = ()) -> list[fx.Node]:
+    """Those that are `given` are stored whoever reads them."""
     placed = growth.scope.placed
     computed = [node for node in placed if node in growth.roots or not nodes.is_view(node)]
     outside = {node: outside_readers(growth, node) for node in computed}
-    required = {node for node in computed if not all(map(_may_recompute, outside[node]))}
+    required = {node for node in computed if not all(map(_may_recompute, outside[node]))}.union(given)
     optional = [node for node in computed if outside[node] and node not in required]
     if optional:
         required |= _minimum_cut(growth, computed, required, optional)

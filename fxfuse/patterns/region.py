@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, fx
@@ -19,6 +19,7 @@ from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value
 from fxfuse.patterns import nodes, rotary
 from fxfuse.patterns.alignment import aligned, spared_passes, strides_are_free, suits_cublas
+from fxfuse.patterns.cats import Cat, find_cats, stops_after
 from fxfuse.patterns.frame import Frame
 from fxfuse.patterns.growth import Growth
 from fxfuse.patterns.operand import Operand
@@ -32,7 +33,7 @@ _ALIGNMENT = 16  # the bytes that a row should be a multiple of
 
 @dataclass(frozen=True)
 class Result:
-    """A node of the graph that one of the Program's outputs replaces."""
+    """A node of the graph that one of the Program's outputs replaces, along with its second half if it has one."""
 
     node: fx.Node
     output: int
@@ -71,8 +72,9 @@ class Region:
 
 def close(growth: Growth, precision: str, may_pad: bool) -> Region:
     """Settles the outputs of a grown region, and leaves out the members that they do not need."""
-    scope, stored = growth.scope, choose_outputs(growth)
-    members = nodes.ancestors(stored, growth.members)
+    scope, (stored, cats) = growth.scope, _stored(growth)
+    taken = [node for cat in cats for node in cat.members]
+    members = nodes.ancestors([*stored, *taken], {*growth.members, *taken})
     values = list(dict.fromkeys(scope.placed[node].value for node in stored))
     results = [
         Result(node, values.index(scope.placed[node].value), scope.placed[node].frame, scope.unfinished.get(node))
@@ -82,20 +84,26 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         may_pad and _is_unaligned(value, scope.n) and all(strides_are_free(r.node) for r in results if r.output == i)
         for i, value in enumerate(values)
     ]
+    outputs = list(map(Output, values, padded))
+    for cat in cats:
+        results.append(Result(cat.node, len(outputs), cat.frame))
+        outputs += cat.outputs
+    values = [output.value for output in outputs]
     values = algebra.without_matmul(scope.unrolled(values)) or values
 
     operands = scope.operands()
     values, used = ir.renumber_inputs(values)  # so that equal layers get equal Programs
     inputs = [_cheapest(growth, operands[value], may_pad and value.extent.span == DEPTH) for value in used]
-    program = Program(tuple(map(Output, values, padded)), precision)
+    program = Program(tuple(replace(x, value=value) for x, value in zip(outputs, values, strict=True)), precision)
 
     left_out = (node for node in growth.members if node not in members and not nodes.is_view(node))
-    stops = growth.stops | dict.fromkeys(itertools.islice(left_out, 1), Why.RECOMPUTED())
+    stops = {node: reason for node, reason in (growth.stops | stops_after(cats)).items() if node not in taken}
+    stops |= dict.fromkeys(itertools.islice(left_out, 1), Why.RECOMPUTED())
     matmuls = [term.node for each in growth.matmuls for term in each.terms]
     copied = scope.rotary and rotary.is_copied(scope, growth.members)
     baseline = Baseline(
         aligned=all(suits_cublas(matmul, scope.symbols) for matmul in matmuls),
-        absorbed=copied or _is_absorbed(growth, stored),
+        absorbed=copied or (not cats and _is_absorbed(growth, stored)),
         demanded=tuple(i for i, value in enumerate(used) if _is_demanded(growth, value, inputs[i])),
         padding=tuple(spared_passes(operands[value], operand) for value, operand in zip(used, inputs, strict=True)),
     )
@@ -103,7 +111,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         program=program,
         matmuls=tuple(matmul for matmul in matmuls if matmul in members),
         batch=growth.matmuls[0].b,
-        members=tuple(node for node in growth.members if node in members),
+        members=tuple(node for node in (*growth.members, *taken) if node in members),
         unused=tuple(node for node in growth.members if not node.users),
         inputs=tuple(inputs),
         sizes=tuple(scope.sizes),
@@ -113,8 +121,19 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         example_inputs=tuple(operand.example(scope.symbols)[0] for operand in inputs),
         example_sizes=tuple(map(scope.symbols.example, scope.sizes)),
         baseline=baseline,
-        saves_traffic=not copied and _saves_traffic(growth, program, stored),
+        saves_traffic=not copied and (bool(cats) or _saves_traffic(growth, program, stored)),
     )
+
+
+def _stored(growth: Growth) -> tuple[list[fx.Node], list[Cat]]:
+    """The nodes that get a tensor each, and the cats whose parts share one. A value can be stored in only one place."""
+    cats = find_cats(growth)
+    parts = [part for cat in cats for part in cat.parts]
+    stored = [node for node in choose_outputs(growth, parts) if node not in parts]
+    halves = [output.value for cat in cats for output in cat.outputs]
+    if len(set(halves).difference(growth.scope.placed[node].value for node in stored)) < len(halves):
+        return choose_outputs(growth), []
+    return stored, cats
 
 
 def _cheapest(growth: Growth, operand: Operand, may_pad: bool) -> Operand:

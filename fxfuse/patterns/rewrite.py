@@ -148,7 +148,7 @@ class Emitter:
         for result in region.results:
             shared = result.output in outputs
             if not shared:
-                outputs[result.output] = self.call(operator.getitem, call, result.output)
+                outputs[result.output] = self.call(operator.getitem, call, region.program.places[result.output])
             output, shape = Operand.of(outputs[result.output]), shape_of(result.node)
             if result.across:
                 parts = self.operand(unflatten(output, result.frame, result.frame.shape))

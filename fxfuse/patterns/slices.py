@@ -7,8 +7,10 @@ gating on halves.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
+from collections.abc import Collection
 from typing import NamedTuple
 
 from torch import fx
@@ -120,6 +122,24 @@ def windows_of(node: fx.Node, tensor: fx.Node) -> list[Window]:
     counts = [1 if name == "aten.unbind" else size_of(part.shape[axis]) for part in node.meta["val"]]
     parts = [(user, index) for user in node.users if isinstance(index := user.args[1], int)]
     return [Window(user, axis, normal(sum(counts[:index])), counts[index]) for user, index in parts]
+
+
+def side_by_side(pair: Collection[fx.Node]) -> list[fx.Node]:
+    """Two slices, or two `slice_scatter`s, in the order of the last axis if they are its halves. Otherwise empty."""
+    places = {_half(node): node for node in pair}
+    return [places[0], places[1]] if len(pair) == 2 and places.keys() == {0, 1} else []
+
+
+def _half(node: fx.Node) -> int | None:
+    if nodes.name(node) not in ("aten.slice", "aten.slice_scatter"):
+        return None
+    named, whole = nodes.arguments(node), shape_of(nodes.source(node))
+    *outer, count = shape_of(named.get("src", node))
+    if (*outer, product((2, count))) != whole or named["step"] != 1:
+        return None
+    with contextlib.suppress(ProgramError):
+        return {0: 0, count: 1}.get(start_of(node, count))
+    return None
 
 
 def start_of(node: fx.Node, count: Size) -> Size:

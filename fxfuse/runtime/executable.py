@@ -59,7 +59,7 @@ class Executable:
     def __init__(self, program: Program, plan: Plan, sizes: Sequence[int], device_index: int) -> None:
         self._plan, self._index, self._device = plan, device_index, torch.device("cuda", device_index)
         self._functions(driver.context(device_index))  # so that a kernel that cannot be loaded fails now
-        self._outputs = [output.layout(sizes) for output in program.outputs]
+        self._outputs = program.layouts(sizes)
         # PyTorch's allocator hands out the same addresses step after step, so most calls encode nothing.
         self._encoded: dict[tuple[int, ...], list[driver.Arguments]] = {}
         self._configured: dict[tuple[driver.Context, int], list[driver.Configured]] = {}

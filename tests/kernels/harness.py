@@ -108,7 +108,7 @@ class Case:
         assert fault is None, fault
         wanted = reference.run(program, inputs, self.sizes)
         truths = reference.evaluate(program, inputs, self.sizes, exact=True)
-        for ours, theirs, truth in zip(got, wanted, truths, strict=True):
+        for ours, theirs, truth in zip(*map(program.outputs_in, (got, wanted)), truths, strict=True):
             check_numerics(ours, theirs, truth, allowance=allowance or ALLOWANCE[self.dtype])
         return got
 
