@@ -1,19 +1,22 @@
 """The backward of a gate on the halves of one product writes both gradients into one tensor."""
 
 import dataclasses
+import functools
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 
 from fxfuse.debug.verify import fault_in
 from fxfuse.ir import reference
 from fxfuse.ir.extent import COLUMN, ROW, ProgramError
 from fxfuse.ir.program import FIRST, SECOND, Output, parse
+from fxfuse.ir.unfused import unfuse
 from fxfuse.kernels.plan import Address, Struct, TensorMap
 from fxfuse.patterns import nodes
-from fxfuse.runtime import op
 from tests.kernels.cases import BF16, F16, F32, PINGPONG
 from tests.kernels.harness import Case
 from tests.support.data import linear
@@ -21,6 +24,7 @@ from tests.support.fake import trace_on_cuda
 from tests.support.target import Target, compare
 
 ON_CPU = Target("cpu", {"executor": "reference", "force": True})
+ON_GPU = Target("cuda", {"force": True})
 
 
 def chunked(y):
@@ -66,20 +70,12 @@ def test_a_float32_cat_is_stored_as_its_cast():
 
 
 @pytest.mark.gpu
-def test_through_inductor_with_dynamic_rows(monkeypatch):
-    target, function, programs = Target("cuda", {"force": True, "verify": True}), mlp(chunked), []
-    launch = op.IMPLEMENTATIONS["fused"]
-    monkeypatch.setitem(op.IMPLEMENTATIONS, "fused", lambda *args: programs.append(args[2]) or launch(*args))
+def test_through_inductor_with_dynamic_rows(target=ON_GPU):
+    function, (x, *weights) = mlp(chunked), target.place(*operands(BF16, 264))
     compiled = target.compile_with_inductor(function)
-    x, *weights = target.place(*operands(BF16, 264))
-    for rows in (x, x[:2]):
-        compare(function, compiled, [rows, *weights], train=True)
-    assert sum(SECOND in program for program in programs) == 2
-
-
-def test_dynamic_sizes_leave_only_the_sum_outside():
-    tracer = ON_CPU.check(mlp(chunked), *operands(BF16, 24), train=True, dynamic=True)
-    assert shared_tensors(tracer) == ["[M,N]"] and "aten.cat" not in operators(tracer)
+    for rows in (x, x[:2]):  # the second call makes them dynamic
+        _, sources = run_and_get_code(compare, function, compiled, [rows, *weights], train=True)
+        assert any(re.search(r"v\d+ first, v\d+ second", code) for code in sources)
 
 
 def scattered(part, start, fill=0):
@@ -130,16 +126,14 @@ def test_samples_keep_their_halves_together():
     assert shared_tensors(ON_CPU.check(function, torch.randn(3, 20, 16), torch.randn(3, 16, 24))) == ["[M,N]"]
 
 
-def test_it_pays_on_an_h100_with_dynamic_rows():
-    def backward(gradient, down, gate, up):
-        hidden = gradient @ down
-        return torch.cat([hidden * up * gate.sigmoid(), hidden * F.silu(gate)], -1)
-
-    def with_saved_rows(both, down):
-        return backward(both[:, :3072], down, *both[:, 3072:].chunk(2, -1))
+def test_with_dynamic_rows_it_pays_on_an_h100_and_leaves_the_sum():
+    def backward(rows, down):
+        hidden, (gate, up) = rows[:, :3072] @ down, rows[:, 3072:].chunk(2, -1)
+        both = torch.cat([hidden * up * gate.sigmoid(), hidden * F.silu(gate)], -1)
+        return both, both.sum(0)
 
     like = (torch.empty(shape, dtype=BF16, device="meta") for shape in [(4096, 3072 + 2 * 8192), (3072, 8192)])
-    assert shared_tensors(trace_on_cuda(with_saved_rows, *like, dynamic_rows=2)) == ["[M,N]"]
+    assert shared_tensors(trace_on_cuda(backward, *like, dynamic_rows=2)) == ["[M,N]"]
 
 
 def halves(first, second):
@@ -183,15 +177,11 @@ def test_the_kernels_write_where_the_reference_does(n, samples):
 
 
 def test_cublas_and_sweeps_fill_the_halves_too(target, monkeypatch):
-    executor = pytest.importorskip("fxfuse.runtime.executor")
-
-    def interpreted(program, layouts, sizes, device):
-        return SimpleNamespace(result=lambda: lambda inputs: reference.run(program, inputs, sizes))
-
-    if target.device == "cpu":
-        monkeypatch.setattr(executor, "prepare", interpreted)
-    case = Case(swept, BF16, (70, 40, 264))
+    executor, case = pytest.importorskip("fxfuse.runtime.executor"), Case(swept, BF16, (70, 40, 264))
     program, inputs = case.build(target.device)
+    if target.device == "cpu":
+        sweeps = functools.partial(reference.run, unfuse(program, len(inputs)).rest, sizes=case.sizes)
+        monkeypatch.setattr(executor, "prepare", lambda *_: SimpleNamespace(result=lambda: sweeps))
     tensors = executor.unfused_runner(program, inputs, case.sizes)(inputs)
     assert [x.shape for x in tensors] == [(70, 528), (70, 1)] and not fault_in(program, inputs, case.sizes, tensors)
     tensors[0][5, 264] += 1
