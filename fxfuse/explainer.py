@@ -120,7 +120,7 @@ class Tracer:
                 module.recompile()
         self.graphs.append(gm)
         inputs = gm.graph.find_nodes(op="placeholder")
-        written = [i for i, x in enumerate(inputs) if any(nodes.mutates(use) and use.args[0] is x for use in x.users)]
+        written = [i for i, x in enumerate(inputs) if nodes.is_overwritten(x)]
 
         def run(*args: Any) -> Any:
             self.ran.add(kind)

@@ -80,6 +80,7 @@ class Why(enum.Enum):
     DEPENDS_ON_REGION = "its other operand depends on this region, through ops outside it", _NO_LOSS
     AFTER_UNFINISHED = "it follows a reduction that Inductor finishes, across the samples", _NO_LOSS
     LARGER_DECLINED = "a region that held it was declined", _NO_LOSS
+    TWICE_AS_WIDE = "it reads a tensor that is twice as wide as the product", _NO_LOSS
     RECOMPUTED = "Inductor can compute it in its next kernel, from fewer stored bytes", _NO_LOSS
     TOO_FAR = "it is more than {reach} nodes after the matmul", "Use the product nearer to where it is computed."
     CHANGED_IN_PLACE = (

@@ -56,7 +56,7 @@ def _repeat_in(operand: fx.Node) -> fx.Node | None:
         return None
     source = nodes.source(node)
     repeats = shape_of(source) == (*wide[:2], 1, *wide[3:]) and shape == (wide[0], product(wide[1:3]), *wide[3:])
-    return node if repeats and strides_of(source)[-1] == 1 else None
+    return node if repeats and strides_of(source)[-1] == 1 and not nodes.is_overwritten(source) else None
 
 
 def _sum_of(gradient: fx.Node, wide: Shape) -> fx.Node | None:

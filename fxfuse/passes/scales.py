@@ -39,7 +39,7 @@ def _narrow_products(scaled: fx.Node, symbols: Symbols) -> list[fx.Node]:
     source, products, size = nodes.source(scaled), [*dict.fromkeys(nodes.readers(scaled))], symbols.bytes(scaled)
     if (nodes.dtype_of(source), strides_of(source)) != (nodes.dtype_of(scaled), strides_of(scaled)):
         return []
-    if not nodes.dtype_of(scaled).is_floating_point or size < _MIN_BYTES:
+    if not nodes.dtype_of(scaled).is_floating_point or size < _MIN_BYTES or nodes.is_overwritten(source):
         return []
     narrow = all(_reads_once(product, scaled) and _RATIO * symbols.bytes(product) <= size for product in products)
     # Unless the tensor is in memory anyway, Inductor scales it in the kernel that computes it, at no cost.

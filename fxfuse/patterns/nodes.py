@@ -161,6 +161,12 @@ def mutates(node: fx.Node) -> bool:
     return schemas.is_mutation(node)
 
 
+def is_overwritten(node: fx.Node) -> bool:
+    """Whether the graph changes this tensor in place, so that a backward cannot read it instead of a copy."""
+    base = under_views(node)
+    return any(mutates(user) and user.args[0] is base for user in base.users)
+
+
 def has_effect(node: fx.Node) -> bool:
     """Whether the node must keep its place among its like: it draws random numbers, or talks to other ranks."""
     if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):

@@ -128,6 +128,13 @@ def test_it_pays_unless_the_result_is_copied_anyway(then, pays):
     assert bool(joined(tracer.report.regions)) == pays
 
 
+def test_heads_that_divide_no_tile_stay():
+    shapes = (8, 1024, 2560), (2560, 2560), (1, 1024, 80), (1, 1024, 80)
+    like = (torch.empty(shape, dtype=BF16, device="meta") for shape in shapes)
+    tracer = trace_on_cuda(lambda x, w, *tables: embed(project(x, w, 80), *tables), *like)
+    assert not joined(tracer.report.regions) and "80 columns" in tracer.report.to_json()
+
+
 def matched(tail, judge=None, **sizes):
     """Also holds the result to the numerics test."""
     return regions_of(lambda x, w, cos, sin: tail(project(x, w), cos, sin), *tensors(F32, (2, 5), **sizes), judge=judge)

@@ -101,6 +101,21 @@ def test_a_factor_moves_only_if_that_spares_a_pass(target, function, moved):
     assert factors_moved(target.check(function, *tensors(F32, (8192, WIDTH), (WIDTH, RANK)), whole=False)) == moved
 
 
+def test_a_scaled_copy_that_the_backward_reads_stays(target):
+    """Its source may have changed by then."""
+
+    def function(a):
+        results = x @ a.detach(), x * 3 @ a
+        x.add_(1)
+        return results[0] + results[1]
+
+    x, a = target.place(*tensors(F32, (8192, WIDTH), (WIDTH, RANK)))
+    wanted, (compiled, tracer) = 3 * x.sum(0)[:, None].expand_as(a), target.compile(function)
+    compiled(a.requires_grad_()).sum().backward()
+    torch.testing.assert_close(a.grad, wanted, atol=1e-3, rtol=1e-4)
+    assert not factors_moved(tracer)
+
+
 def test_training_at_any_size_under_inductor(target):
     compiled = target.compile_with_inductor(adapted, dynamic=True)
     for tokens in ((3, 45), (5, 64)):

@@ -7,7 +7,7 @@ import torch
 
 from fxfuse.kernels.schedule.tiling import Tiling
 from tests.kernels.harness import Case
-from tests.kernels.programs import COLUMN_MULTIPLE, HALVED, PROGRAMS
+from tests.kernels.programs import COLUMN_MULTIPLE, HALVED, PROGRAMS, groups_across_strips
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -183,6 +183,7 @@ def halved():
         yield _case(name, BF16, (2200, 72, 5008), replace(COOPERATIVE, max_strip=32))
         yield _case(name, BF16, (2200, 72, 5008), replace(pingpong, max_strip=32))
     yield _case("rotary", BF16, (2200, 72, 5008), PINGPONG)
+    yield _case(groups_across_strips, BF16, (333, 72, 960), PINGPONG)
     yield _case("rotary", F32, (300, 328, 520), Tiling(1, 64, k_ctas=2))
     yield _case("normed_rotary", BF16, (200, 72, 400), pingpong, samples=37, batch="b-h")
 

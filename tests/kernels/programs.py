@@ -330,6 +330,12 @@ def heads(b):
     return [b.softmax(x, group(128)), b.reduce("argmax", x, group(128)), b.reduce("sum", best, ROW)]
 
 
+def groups_across_strips(b):
+    """Its groups of 24 columns are known in the epilogue, but some lie in two strips."""
+    x = b.op("add", b.reduce("max", b.linear(), group(192)), b.input(group(24)))
+    return [b.reduce("sum", x, ROW)]
+
+
 @program
 def rotary(b):
     return [b.rotated(b.linear(), 32)]

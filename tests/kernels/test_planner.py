@@ -72,7 +72,7 @@ def test_every_kernel_finds_its_inputs_in_the_shape_that_it_reads(monkeypatch):
 
     view = Ledger.view
     monkeypatch.setattr(Ledger, "view", checked)
-    assert all(case.plan(*case.build("meta")).launches for case in CASES if case.program.startswith("algebra"))
+    assert all(case.plan(*case.build("meta")).launches for case in CASES if str(case).startswith("algebra"))
 
 
 @pytest.mark.parametrize(

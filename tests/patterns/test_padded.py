@@ -100,6 +100,22 @@ def test_repeats_with_another_use_keep_their_gradient(target):
     assert found == [(True, True, KEY_HEADS), (True, True, HEADS)]
 
 
+def test_keys_that_are_changed_afterwards_stay_copied(target):
+    def function(q, k, v, kept):
+        result = attention()(q, cache, v, kept)
+        cache.add_(k.detach())
+        return result
+
+    def gradient(call):
+        cache.copy_(k)
+        return torch.autograd.grad(call(q, k, v, kept).float().square().sum(), q)
+
+    q, k, v, kept = operands(target)
+    q, cache, (compiled, tracer) = q.requires_grad_(), k.clone(), target.compile(function)
+    torch.testing.assert_close(gradient(compiled), gradient(function), atol=0.1, rtol=0.03)
+    assert calls(tracer) == [(True, True, HEADS)] * 2
+
+
 def test_any_batch_and_length_under_inductor(target):
     function = attention()
     compiled = target.compile_with_inductor(function, dynamic=True)

@@ -14,7 +14,7 @@ from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value
 from fxfuse.kernels.cost.durations import Alignments, Dimensions, gemm_us, sweep_us
 from fxfuse.kernels.cost.rates import Rates, rates_of
-from fxfuse.kernels.plan import ceil_div, round_up
+from fxfuse.kernels.plan import ceil_div, output_view, round_up
 from fxfuse.kernels.schedule.budget import Budget, budget, is_element
 from fxfuse.kernels.schedule.lowering import layout_of
 from fxfuse.kernels.schedule.sides import operands_of, sides
@@ -90,7 +90,7 @@ def alignments_of(program: Program, layouts: Sequence[Layout], sizes: Sequence[i
     """Of the inputs and the outputs. One whose rows are not contiguous counts as unaligned."""
     placed = {value: layout_of(value, layouts[value.position]) for value in program.values if value.op == "input"}
     sizes = (*sizes[:2], samples_of(layouts))
-    placed |= {output.value: Layout.strided(*output.layout(sizes)) for output in program.outputs}
+    placed |= {output.value: output_view(output, 0, sizes).layout for output in program.outputs}
     return {
         value: each.row_alignment if each.vectorizable else 1 for value, each in placed.items() if is_element(value)
     }

@@ -166,7 +166,7 @@ def _local_values(program: Program, strip_columns: int, wide: tuple[int, ...]) -
         elif (
             (operand := value.args[0]) in local
             and plain.issuperset(value.args[1:])
-            and operand.extent.span <= strip_columns
+            and strip_columns % max(operand.extent.span, 1) == 0
         ):
             if value.extent.span == WHOLE or not value.extent.rows:
                 merged.append(value)
