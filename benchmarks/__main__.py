@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
         help="parts of names, such as founding, swiglu, 'family/*/bf16' or 'head-*' (default: all)",
     )
     add("--list", action="store_true", help="print the chosen cases and stop")
-    add("--out", type=Path, default=Path("build/benchmarks"), help="the folder for results.json and results.md")
+    add("--out", type=Path, default=Path("build/benchmarks"), help="the folder for results.json, .csv and .md")
     add("--profile", action="store_true", help="also show each contender's kernels and their times")
     add("--explain", action="store_true", help="also show fxfuse.explain's report")
     add("--max-autotune", action="store_true", help="add Inductor's max-autotune as a contender")
@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
 def run(
     cases: Sequence[Case], settings: Settings, environment: Mapping[str, str], args: argparse.Namespace, gib: float
 ) -> list[report.Row]:
-    """Measures the cases, and rewrites both files after each one."""
+    """Measures the cases, and rewrites the files after each one."""
     began = time.monotonic()
 
     def log(message: str) -> None:
@@ -76,6 +76,7 @@ def run(
             results[name] = Result(failure=answer.reason) if isinstance(answer, pool.Failure) else answer
             rows = [(case, results[case.name]) for case in cases if case.name in results]
             (args.out / "results.json").write_text(report.to_json(environment, rows))
+            (args.out / "results.csv").write_text(report.to_csv(environment, rows))
             (args.out / "results.md").write_text(report.to_markdown(environment, rows))
             log(f"{len(results)}/{len(cases)} {report.progress(by_name[name], results[name])}")
             if args.max_failures and sum(bool(result.failure) for result in results.values()) >= args.max_failures:

@@ -1,49 +1,53 @@
-"""Draws the README's chart from a run: `python -m benchmarks.chart build/benchmarks/results.json docs/speedup.svg`."""
+"""Draws the README's chart from a run: `python -m benchmarks.chart docs/results.csv docs/speedup.svg`."""
 
 from __future__ import annotations
 
 import argparse
-import json
-import math
+import csv
 from pathlib import Path
 
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-_GROUPS = ("founding", "blocks", "models")
+_GROUPS = {
+    "transformers": "Transformers, as people run them",
+    "batches": "Batched products",
+    "blocks": "Blocks and vocabulary heads",
+    "founding": "One layer and a chain of ops",
+}
 _COLOURS = {"fusion": "#2a6fbb", "fp32 splitting": "#d9822b"}  # algebra is left out: it would dwarf the rest
 
 
 def draw(results: Path, chart: Path) -> None:
-    run = json.loads(results.read_text())
-    cases = {
-        ", ".join(name.split("/")[1:]): case
-        for name, case in run["cases"].items()
-        if name.startswith(_GROUPS) and not name.endswith("tf32") and case["source"] in _COLOURS and case["speedup"]
-    }
-    labels = sorted(cases, key=lambda label: cases[label]["speedup"])
-    figure = Figure(figsize=(8, 1.2 + 0.23 * len(labels)), layout="constrained")
-    axes = figure.subplots()
-    speedups = [cases[label]["speedup"] for label in labels]
-    bars = axes.barh(range(len(labels)), speedups, color="#b8bec6", label="attention masks")
-    axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
-    for source, colour in _COLOURS.items():
-        rows = [row for row, label in enumerate(labels) if cases[label]["source"] == source]
-        axes.barh(rows, [_without_masks(cases[labels[row]]["device_us"]) for row in rows], color=colour, label=source)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(labels)), labels, fontsize=9)
-    axes.set(xlabel="Inductor's device time over fxfuse's", ylim=(-0.7, len(labels) - 0.3))
-    axes.set_title(f"{run['environment']['GPU']}, torch {run['environment']['torch']}", loc="left", fontsize=10)
-    axes.margins(x=0.08)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(title="Source", loc="lower right", frameon=False)
+    lines = list(csv.DictReader(results.read_text().splitlines()))
+    shown = [line for line in lines if line["source"] in _COLOURS and not line["case"].endswith("tf32")]
+    panels = {title: [x for x in shown if x["case"].startswith(group)] for group, title in _GROUPS.items()}
+    panels = {title: cases for title, cases in panels.items() if cases}
+    heights = [len(cases) for cases in panels.values()]
+    figure = Figure(figsize=(8, 0.8 + 0.4 * len(panels) + 0.21 * sum(heights)), layout="constrained")
+    column = figure.subplots(len(panels), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
+    for axes, (title, cases) in zip(column, panels.items(), strict=True):
+        _panel(axes, title, sorted(cases, key=lambda case: float(case["speedup"])))
+    column[-1].set_xlabel(f"Inductor's device time over fxfuse's. {lines[0]['GPU']}, torch {lines[0]['torch']}")
+    bars = {label: bar for axes in column for bar, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    column[0].legend(bars.values(), bars.keys(), loc="center right", frameon=False, fontsize=9)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "fxfuse"}):  # text stays text, and ids stay the same
         figure.savefig(chart, metadata={"Date": None})
 
 
-def _without_masks(times: dict[str, float]) -> float:
-    """The speedup that is left once Inductor's attention masks are mended too."""
-    return min(times["inductor"], times.get("masks", math.inf)) / times["fxfuse"]
+def _panel(axes: Axes, title: str, cases: list[dict[str, str]]) -> None:
+    speedups = [float(case["speedup"]) for case in cases]
+    for source, colour in _COLOURS.items():
+        if rows := [row for row, case in enumerate(cases) if case["source"] == source]:
+            label = "16-bit matmuls" if source == "fusion" else "float32 matmuls, split for the tensor cores"
+            bars = axes.barh(rows, [speedups[row] for row in rows], color=colour, label=label)
+            axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(cases)), [", ".join(case["case"].split("/")[1:]) for case in cases], fontsize=9)
+    axes.set_title(title, loc="left", fontsize=10)
+    axes.margins(x=0.08, y=0.02)
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 if __name__ == "__main__":

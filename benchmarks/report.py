@@ -1,8 +1,10 @@
-"""Results as JSON, as Markdown tables, and as lines of progress."""
+"""Results as JSON, as CSV, as Markdown tables, and as lines of progress."""
 
 from __future__ import annotations
 
+import csv
 import dataclasses
+import io
 import itertools
 import json
 import statistics
@@ -45,6 +47,22 @@ def to_json(environment: Mapping[str, str], rows: Sequence[Row]) -> str:
         for case, result in rows
     }
     return json.dumps({"environment": environment, "cases": cases}, indent=1)
+
+
+def to_csv(environment: Mapping[str, str], rows: Sequence[Row]) -> str:
+    """A line for each case that ran, with a column for each measure of each contender."""
+    lines = []
+    for case, result in (row for row in rows if not row[1].failure):
+        line = {"case": case.name, "shape": case.shape, "source": case.source, "regions": str(result.regions)}
+        line["speedup"] = _ratio(result.speedup())
+        for measure, spec in {"device_us": ".1f", "wall_us": ".1f", "error": ".1e", "peak_mib": ".0f"}.items():
+            line |= {f"{name}_{measure}": format(value, spec) for name, value in getattr(result, measure).items()}
+        lines.append({**line, **environment})
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for line in lines for key in line)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(lines)
+    return text.getvalue()
 
 
 def to_markdown(environment: Mapping[str, str], rows: Sequence[Row]) -> str:

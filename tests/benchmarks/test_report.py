@@ -1,8 +1,9 @@
+import csv
 import json
 
 import pytest
 
-from benchmarks import report
+from benchmarks import chart, report
 from benchmarks.cases import CASES
 from benchmarks.result import Result
 
@@ -55,3 +56,18 @@ def test_the_gain_from_attention_masks_is_kept_apart():
     measured.device_us["masks"] = 120.0
     tables = report.to_markdown({}, [(CASES["models/llama-train/bf16"], measured)])
     assert "| Speedup | Over masks |" in tables and "| 1.50 | 1.20 |" in tables
+
+
+def test_the_chart_is_drawn_from_the_csv(tmp_path):
+    rows = [
+        (CASES["transformers/lora-train/autocast"], result(1.25)),
+        (CASES["batches/bmm-fp32/fp32"], result(2.5, error={"fxfuse": 1e-6})),
+        (CASES["blocks/gelu/bf16"], Result(failure="out of memory")),
+    ]
+    text = report.to_csv({"GPU": "none", "torch": "2"}, rows)
+    lines = [(x["shape"], x["inductor_device_us"], x["fxfuse_error"]) for x in csv.DictReader(text.splitlines())]
+    assert lines == [(rows[0][0].shape, "125.0", ""), (rows[1][0].shape, "250.0", "1.0e-06")]
+    (tmp_path / "results.csv").write_text(text)
+    chart.draw(tmp_path / "results.csv", tmp_path / "chart.svg")
+    drawn = (tmp_path / "chart.svg").read_text()
+    assert all(label in drawn for label in ("lora-train, autocast", "1.25x", "2.50x")) and "gelu" not in drawn
