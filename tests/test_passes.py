@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import fxfuse
 from fxfuse.backend import backend
 from fxfuse.explainer import Tracer
-from fxfuse.passes import pipeline, scales
+from fxfuse.passes import embedding, pipeline, scales
 from fxfuse.passes.caching import fingerprint
 from fxfuse.passes.pipeline import parse_options
 from fxfuse.passes.table import NAMES, PASSES
@@ -26,6 +26,7 @@ NEEDED_BY = {"ties": {"saving", "fusion"}, "fusion": {"ties", "saving"}}
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     monkeypatch.setattr(scales, "_MIN_BYTES", 0)
+    monkeypatch.setattr(embedding, "_MIN_BYTES", 0)
 
 
 def everything(x, w, head, other, labels, q):
@@ -40,6 +41,7 @@ def everything(x, w, head, other, labels, q):
     losses = F.cross_entropy(rows @ head.T, labels) + F.cross_entropy((rows @ other.T).float(), labels)
     image = q.detach().bfloat16()
     losses = losses + F.conv2d(image, image[..., :8], stride=8).sum()
+    losses = losses + (F.embedding(torch.tensor([3, 3, 1]), w)[:, None] * q.detach()[0, 0, 0, :1].cos()).sum()
     more = rows.repeat(4, 1)
     losses = losses + (more @ w.T + (more @ head[:2].T) @ w[:, :2].T * 0.5).sin().mean()
     return losses + (F.silu(gate) * up).sum() + (rows @ other.T).tanh().amax(1).sum() + q.sum()

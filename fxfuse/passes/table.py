@@ -8,7 +8,21 @@ from typing import Literal
 
 from torch import fx
 
-from fxfuse.passes import attention, causal, fusion, key_heads, one_hot, padded, saving, scales, sizes, ties, windows
+from fxfuse.passes import (
+    angles,
+    attention,
+    causal,
+    embedding,
+    fusion,
+    key_heads,
+    one_hot,
+    padded,
+    saving,
+    scales,
+    sizes,
+    ties,
+    windows,
+)
 from fxfuse.passes.job import Job
 from fxfuse.passes.low_memory import rewrite as low_memory
 
@@ -42,6 +56,8 @@ PASSES = (
     Pass("key_heads", "joint", key_heads.run, "calls given their keys unrepeated", reorders_sums=True),
     Pass("scales", "joint", scales.run, "factors moved to narrow products", reorders_sums=True),
     Pass("low_memory", "joint", low_memory.run, "calls that work in chunks", explains=True),
+    Pass("embedding", "joint", embedding.run, "gradients added to only their rows", reorders_sums=True),
+    Pass("angles", "late joint", angles.run, "tables of sines or cosines saved"),
     Pass("ties", "late joint", ties.run, "values kept from being computed twice", needs=("fusion",)),
     Pass("saving", "late joint", saving.run, "parts saved in place of their product", needs=("ties", "fusion")),
     Pass("fusion", "final", fusion.run, "regions fused", needs=("ties",), explains=True),

@@ -175,6 +175,10 @@ def _smaller(whole: Growth) -> Iterator[Growth]:
     """The region without the reductions that need a second pass over the tile."""
     applied = _applied_reductions(whole)
     across_tiles = [node for node in applied if _crosses_tiles(whole, node)]
+    if len(whole.matmuls[0].terms) > 1 and any(nodes.name(node) == "aten.sum" for node in across_tiles):
+        # Inductor does all of a norm's backward in one kernel, so taking a part of it spares nothing. One product's
+        # estimate shows that, but the gain from a sum of products would hide it.
+        return
     for banned in (across_tiles, applied):
         if banned:
             yield Growth(whole.context, whole.matmuls, _except(banned), whole.halves, whole.cut, whole.scope.rotary)

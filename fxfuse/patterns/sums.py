@@ -96,6 +96,8 @@ def _extended(node: fx.Node, parts: list[Sum], symbols: Symbols) -> Sum | None:
     if name == "aten.mul":
         scaled = len(first.terms) == 1 and not first.others and _scaled(first.terms[0], node.args[1], symbols)
         return replace(first, terms=(scaled,)) if scaled else None
+    if node.args[1] == 0:  # Python's `sum` starts so
+        return first
     alike = [arg for arg in node.all_input_nodes if nodes.is_tensor(arg) and shape_of(arg) == shape_of(node)]
     if len(alike) != 2 or nodes.arguments(node)["alpha"] != 1:
         return None

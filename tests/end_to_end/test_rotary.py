@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from fxfuse.options import Options
 from fxfuse.passes.judge import Judge
@@ -90,6 +91,17 @@ def test_a_norm_of_each_head(target, train):
 
     (program,) = joined(target.check(function, x, w, gain, train=train, whole=not train).report.regions)
     assert side_inputs(program) == ["[1,N%128]", "[M,N%128]", "[M,N%128]"]
+
+
+@pytest.mark.parametrize(("how", "heads", "computed"), [("plain", 4, 0), ("checkpointed", 4, 2), ("plain", 1, 2)])
+def test_the_backward_computes_no_sines_for_each_head(target, how, heads, computed):
+    def layer(x, w):
+        angles = torch.arange(45.0, device=x.device)[None, :, None] / torch.arange(1, HEAD + 1, device=x.device)
+        return embed(project(x, w), (angles.cos() * 1.5).to(x.dtype), (angles.sin() * 1.5).to(x.dtype))
+
+    function = layer if how == "plain" else lambda *args: checkpoint(layer, *args, use_reentrant=False)
+    tracer = target.check(function, *tensors(heads=heads)[:2], train=True, whole=False)
+    assert sum(nodes.name(node) in ("aten.sin", "aten.cos") for node in tracer.graphs[-1].graph.nodes) == computed
 
 
 def test_an_adapter_under_autocast(target):

@@ -4,7 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fxfuse.options import Options
+from fxfuse.passes.judge import Judge
 from tests.support.fake import trace_on_cuda
+from tests.support.graphs import regions_of
 from tests.support.target import compare
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -41,6 +44,21 @@ def test_the_gradient_of_a_shared_input_is_one_sum(target):
 
     tracer = target.check(three, *adapter(BF16), train=True, whole=False)
     assert terms(tracer, "forward") == [2] * 3 and 6 in terms(tracer, "backward")
+
+
+@pytest.mark.parametrize("stream", [BF16, F32])
+def test_a_sum_takes_all_of_a_norms_backward_or_none_of_it(stream):
+    def backward(a, b, c, w, x, gain):
+        incoming = sum((y @ (w * i)).to(stream) for i, y in enumerate((a, b, c), 1))
+        return incoming * gain - x * (incoming * gain * x).sum(-1, True), (incoming * x).sum(0)
+
+    class Choosy(Judge):
+        def refusal(self, region):
+            return "no rows" if any(value.axes == "[M,1]" for value in region.program.values) else None
+
+    inputs = *tensors(BF16, *[(45, WIDTH)] * 3, (WIDTH, OUT)), *tensors(stream, (45, OUT), (OUT,))
+    region, *_ = regions_of(backward, *inputs, judge=Choosy(Options(executor="reference")))
+    assert region.fused and len(region.program.terms) == 3 and "sum" not in region.ops
 
 
 SUMS = {

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import fxfuse
+from benchmarks.inductor import count_regions
 
 hf = pytest.importorskip("transformers")
 
@@ -101,6 +102,29 @@ def test_trainer_with_lora_checkpointing_and_low_memory(graphs, arguments):
     close(*both(recipe, {"memory": "low"}, loss_only=True))
     assert graphs.count == 1 and graphs.fused("backward", "silu")
     assert 'memory="low"' in graphs.fused("forward", "sumexp")[0].reason
+
+
+@pytest.mark.gpu
+def test_a_lora_fine_tune_follows_eager_on_the_kernels(arguments):
+    """With Inductor, under autocast, on padded batches."""
+    peft = pytest.importorskip("peft")
+    sizes = SIZES | {"hidden_size": 128, "intermediate_size": 264}
+    arguments |= {"use_cpu": False, "bf16": True, "max_steps": 20, "learning_rate": 0.2}
+
+    def losses(prepare):
+        torch.manual_seed(0)
+        model = hf.LlamaForCausalLM(hf.LlamaConfig(**TOKENS, **sizes, num_key_value_heads=1))
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
+        rows = [{key: value[i] for key, value in batch().items()} for i in range(2)]
+        trainer = hf.Trainer(prepare(model), hf.TrainingArguments(**arguments), None, rows)
+        trainer.train()
+        return torch.tensor([float(log["loss"]) for log in trainer.state.log_history if "loss" in log])
+
+    found = []
+    regions = count_regions(lambda: found.append(losses(lambda model: fxfuse.compile(model, options={"force": True}))))
+    wanted = losses(lambda model: model)
+    assert regions >= 7 and wanted[-1] < wanted[0] - 0.3
+    assert_close(found[0], wanted, atol=0.01, rtol=0)
 
 
 def test_accelerate_with_mixed_precision_and_a_logged_warning(graphs, tmp_path):

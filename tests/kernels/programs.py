@@ -327,7 +327,8 @@ def gated_adapter(b):
 def heads(b):
     x = b.op("mul", b.linear(), b.input(COLUMN, period=128))
     best = b.reduce("max", x, group(128))
-    return [b.softmax(x, group(128)), b.reduce("argmax", x, group(128)), b.reduce("sum", best, ROW)]
+    first = b.reduce("argmax", v.rounded(x, b.dtype), group(128))  # unrounded, it could break ties that eager has
+    return [b.softmax(x, group(128)), first, b.reduce("sum", best, ROW)]
 
 
 def groups_across_strips(b):
