@@ -18,11 +18,12 @@ from fxfuse.ir.extent import ProgramError
 from fxfuse.passes.job import Job
 from fxfuse.patterns import nodes
 from fxfuse.patterns.rewrite import replace
-from fxfuse.patterns.sizes import Symbols, shape_of
+from fxfuse.patterns.sizes import Symbols, product, shape_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_RATIO = 8  # by which the table must be larger than the tokens' gradients
+_PUTS = ("aten.index_put", "aten._unsafe_index_put")
+_RATIO = 8  # words for each token, at least
 _MIN_BYTES = 1 << 26  # a pass over a smaller table takes no longer than the launches that are added
 
 
@@ -31,7 +32,7 @@ def run(joint: fx.Graph, job: Job) -> int:
     for total in filter(backward.__contains__, joint.find_nodes(op="call_function", target=aten.add.Tensor)):
         for dense, sparse in (total.args, total.args[::-1]) if _adds_like_tensors(total) else ():
             with contextlib.suppress(ProgramError):  # a size depends on the data
-                if (table := _table_in(sparse)) and _pays(table, symbols):
+                if (table := _table_in(sparse)) and _pays(dense, table, symbols):
                     with joint.inserting_before(total):
                         result = _added(total, dense, table)
                     replace(joint, {total: result})
@@ -49,7 +50,7 @@ def _adds_like_tensors(total: fx.Node) -> bool:
 def _table_in(gradient: fx.Node) -> fx.Node | None:
     """The matrix of zeros into which rows are summed, if the gradient is that and has no other use."""
     table = nodes.source(gradient) if nodes.name(gradient) == nodes.CAST else gradient
-    if nodes.name(table) not in ("aten.index_put", "aten._unsafe_index_put") or len(table.users) > 1:
+    if nodes.name(table) not in _PUTS or len(table.users) > 1:
         return None
     named, shape = nodes.arguments(table), shape_of(table)
     if len(gradient.users) > 1 or not named["accumulate"] or nodes.fill_of(named["self"]) != 0:
@@ -58,12 +59,22 @@ def _table_in(gradient: fx.Node) -> fx.Node | None:
     if others or len(shape) != 2 or not all(isinstance(size, int) for size in shape):
         return None
     whole_rows = nodes.dtype_of(index) == torch.int64 and shape_of(named["values"]) == (*shape_of(index), shape[1])
-    return table if whole_rows and nodes.dtype_of(gradient).is_floating_point else None
+    beside = index.meta["val"].device == table.meta["val"].device
+    return table if whole_rows and beside and nodes.dtype_of(gradient).is_floating_point else None
 
 
-def _pays(table: fx.Node, symbols: Symbols) -> bool:
-    size = symbols.bytes(table)
-    return size >= _MIN_BYTES and 0 < _RATIO * symbols.bytes(nodes.arguments(table)["values"]) <= size
+def _pays(dense: fx.Node, table: fx.Node, symbols: Symbols) -> bool:
+    """A later call may have more tokens than words. What is lost then is little only beside a head's matmuls."""
+    tokens = symbols.example(product(shape_of(nodes.arguments(table)["indices"][0])))
+    return symbols.bytes(table) >= _MIN_BYTES and 0 < _RATIO * tokens <= shape_of(table)[0] and _holds_product(dense)
+
+
+def _holds_product(gradient: fx.Node) -> bool:
+    """Whether a matmul's result is a part of it."""
+    kinds = nodes.is_view, nodes.is_pointwise, nodes.is_item, lambda node: nodes.name(node) in (*_PUTS, *nodes.SLICES)
+    steps = {node for node in gradient.graph.nodes if any(kind(node) for kind in kinds)}
+    sources = (arg for node in nodes.ancestors([gradient], steps) for arg in node.all_input_nodes)
+    return any(map(nodes.is_product, (gradient, *sources)))
 
 
 def _added(total: fx.Node, dense: fx.Node, table: fx.Node) -> fx.Node:

@@ -163,8 +163,9 @@ def mutates(node: fx.Node) -> bool:
 
 def is_overwritten(node: fx.Node) -> bool:
     """Whether the graph changes this tensor in place, so that a backward cannot read it instead of a copy."""
-    base = under_views(node)
-    return any(mutates(user) and user.args[0] is base for user in base.users)
+    while is_view(node) or is_item(node) or name(node) in (*SLICES, "aten.as_strided"):
+        node = source(node)
+    return any(mutates(user) and user.args[0] is node for user in node.users)
 
 
 def has_effect(node: fx.Node) -> bool:

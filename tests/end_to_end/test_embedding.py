@@ -7,10 +7,12 @@ import torch.nn.functional as F
 from benchmarks.case import Model
 from fxfuse.passes import embedding
 from fxfuse.patterns import nodes
-from tests.support.target import compare
+from tests.models import zoo
+from tests.support.target import Target, compare
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 WORDS, WIDTH = 1001, 72
+CPU = Target("cpu", {"executor": "reference", "force": True})
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +43,7 @@ LOOK_UPS = {
     "twice": (lambda ids, w: F.embedding(ids, w) * F.embedding(ids.flip(0), w), 2),
     "by negative indices": (lambda ids, w: w[torch.where(ids.flip(0) < 3, ids - WORDS, ids)], 1),
     "of single elements": (lambda ids, w: w[ids[..., None], torch.arange(WIDTH, device=w.device)], 0),
+    "of many tokens that share a gradient": (lambda ids, w: w[ids.repeat(1, 9)].sum(1), 0),
     "of many tokens": (lambda ids, w: F.embedding(ids.repeat(1, 3), w), 0),
 }
 
@@ -58,12 +61,28 @@ def test_no_float32_table_is_made(target, dtype):
     assert changes(tracer) == 1 and {x.dtype for x in made if x.shape == (WORDS, WIDTH)} == {dtype}
 
 
-def test_a_gradient_that_the_caller_gave_is_not_changed(target):
-    ids, w = target.place(*tensors(F32))
-    given, function = torch.ones_like(w), lambda ids, w: (w + 1, F.embedding(ids, w).sum())
-    outputs = target.compile_with_inductor(function)(ids, w.requires_grad_())
-    (got,) = torch.autograd.grad(outputs, w, (given, None))
-    assert (given == 1).all() and (got == 1 + ids.flatten().bincount(minlength=WORDS)[:, None]).all()
+def test_without_a_head_nothing_changes(target):
+    def function(ids, w):
+        return F.embedding(ids, w) * F.embedding(ids.flip(0), w)
+
+    assert not changes(target.check(function, *tensors(F32), train=True, whole=False))
+
+
+@pytest.mark.parametrize("options", [{}, {"memory": "low"}], ids=str)
+def test_a_language_model(options):
+    model, batch = zoo.build("gemma2", BF16, "cpu")
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    batch = {key: value[1:2, :8] for key, value in batch.items()}
+
+    def loss(model, batch):
+        return model(**batch, use_cache=False).loss
+
+    def gradient(model, batch, call=loss):
+        return torch.autograd.grad(call(model, batch), model.lm_head.weight)[0]
+
+    compiled, tracer = CPU.compile(loss, **options)
+    zoo.check(gradient(model, batch, compiled), gradient, model, batch)
+    assert changes(tracer) == 1
 
 
 def test_any_number_of_tokens_under_inductor(target):

@@ -123,12 +123,13 @@ def test_a_scaled_copy_that_the_backward_reads_stays(target):
     """Its source may have changed by then."""
 
     def function(a):
+        x = whole[0]
         results = x @ a.detach(), x * 3 @ a
-        x.add_(1)
+        whole.add_(1)
         return results[0] + results[1]
 
-    x, a = target.place(*tensors(F32, (8192, WIDTH), (WIDTH, RANK)))
-    wanted, (compiled, tracer) = 3 * x.sum(0)[:, None].expand_as(a), target.compile(function)
+    whole, a = target.place(*tensors(F32, (2, 8192, WIDTH), (WIDTH, RANK)))
+    wanted, (compiled, tracer) = 3 * whole[0].sum(0)[:, None].expand_as(a), target.compile(function)
     compiled(a.requires_grad_()).sum().backward()
     torch.testing.assert_close(a.grad, wanted, atol=1e-3, rtol=1e-4)
     assert not factors_moved(tracer)
