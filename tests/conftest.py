@@ -11,7 +11,7 @@ import torch
 from fxfuse.failure import FxfuseWarning, warn_once
 from fxfuse.runtime import device
 from tests.support import overheads
-from tests.support.target import Target
+from tests.support.target import CPU, Target
 
 
 @functools.cache
@@ -42,7 +42,7 @@ def pytest_collection_modifyitems(items):
 def target(request):
     """Runs a test on the CPU with the reference executor, and on the GPU with the kernels."""
     if request.param == "cpu":
-        return Target("cpu", {"executor": "reference", "force": True})
+        return CPU
     return Target("cuda", {"force": True})
 
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfuse.failure import tolerated
+
 GraphPass = Callable[[fx.Graph], None]
 # The options that ask for eager's bits, or for the same bits in every batch. Not every release has each of them.
 _EXACTING = (
@@ -88,6 +90,12 @@ def settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     patches = checked(mode, options)
     if patches.get("fx_wrapper", getattr(config, "fx_wrapper", False)):
         patches |= {"size_asserts": False, "alignment_asserts": False}  # torch 2.11 cannot put these checks into FX
+    if patches.get("cpp_wrapper"):
+        # Inductor sets these for a backward only if `cpp_wrapper` is set globally, and on a GPU fails without them.
+        with tolerated("cpp_wrapper may fail in a backward"), config.patch(patches):
+            from torch._inductor.compile_fx import get_cpp_wrapper_config
+
+            patches |= get_cpp_wrapper_config()
     return patches
 
 

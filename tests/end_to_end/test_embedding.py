@@ -8,11 +8,10 @@ from benchmarks.case import Model
 from fxfuse.passes import embedding
 from fxfuse.patterns import nodes
 from tests.models import zoo
-from tests.support.target import Target, compare
+from tests.support.target import CPU, compare
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 WORDS, WIDTH = 1001, 72
-CPU = Target("cpu", {"executor": "reference", "force": True})
 
 
 @pytest.fixture(autouse=True)

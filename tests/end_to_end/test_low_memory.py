@@ -12,10 +12,9 @@ from fxfuse.passes.low_memory import chunks
 from fxfuse.patterns import nodes
 from tests.support.data import K
 from tests.support.losses import LOSSES, VOCABULARY, head, with_head
-from tests.support.target import Target, compare
+from tests.support.target import CPU, Target, compare
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
-CPU = Target("cpu", {"executor": "reference", "force": True})
 RECOMPUTED = ("per-token", "smoothing-weighted", "dpo")  # no one scalar scales these gradients
 
 

@@ -13,6 +13,7 @@ import fxfuse
 from fxfuse.debug import verify
 from fxfuse.debug.numerics import relative_error
 from fxfuse.host.config import autotunes, option_names
+from fxfuse.host.config import settings as settings_for
 from fxfuse.ir.program import parse
 from fxfuse.options import Options
 from fxfuse.passes import caching, fusion
@@ -192,6 +193,11 @@ def test_cpp_wrapper(target, options):
     else:
         got, wanted = (torch.autograd.grad(f(x, w.requires_grad_(), b, labels).sum(), w) for f in (compiled, model))
         torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_a_backward_is_compiled_with_the_settings_that_cpp_wrapper_needs():
+    assert settings_for(None, {"cpp_wrapper": True})["triton.store_cubin"]
+    assert "triton.store_cubin" not in settings_for(None, {})
 
 
 def test_a_users_pass_is_told_whether_the_graph_is_for_inference(target):

@@ -13,9 +13,7 @@ from fxfuse.patterns import nodes
 from tests.models import zoo
 from tests.support.data import K, M, N, linear
 from tests.support.losses import LOSSES, head, with_head
-from tests.support.target import Target, assert_fused
-
-CPU = Target("cpu", {"executor": "reference", "force": True})
+from tests.support.target import CPU, assert_fused
 
 
 def finding_its_winner_by(test, largest=lambda x: x.topk(1).values):

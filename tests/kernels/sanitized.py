@@ -7,8 +7,10 @@ from dataclasses import replace
 
 import torch
 
+from fxfuse.kernels.plan import round_up
 from fxfuse.kernels.target import H100
 from tests.kernels.cases import CASES
+from tests.kernels.programs import COLUMN_MULTIPLE
 
 
 def launches():
@@ -21,8 +23,10 @@ def launches():
         if not kinds <= seen:
             seen |= kinds
             samples = case.samples and min(case.samples, 5)
-            small = replace(case, shape=(min(m, 601), k, n if n < 2001 else 1056), samples=samples)
+            n = n if n < 2001 else round_up(1056, COLUMN_MULTIPLE.get(case.program, 1))
+            small = replace(case, shape=(min(m, 601), k, n), samples=samples)
             program, inputs = small.build("cuda" if torch.cuda.is_available() else "meta")
+            program.check_inputs(inputs, small.sizes)  # as the executor does, since the kernels trust the Program
             yield program, small.plan(program, inputs, replace(H100, multiprocessors=8)), small.sizes, inputs
 
 

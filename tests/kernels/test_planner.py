@@ -12,6 +12,7 @@ from fxfuse.kernels.cost.estimate import estimate
 from fxfuse.kernels.plan import Address
 from fxfuse.kernels.schedule.tiling import Tiling
 from fxfuse.kernels.target import H100, SMALLEST_SHARED_MEMORY, Gpu, Layout, is_empty
+from tests.kernels import sanitized
 from tests.kernels.cases import BF16, CASES, F32
 from tests.kernels.harness import Case
 
@@ -51,6 +52,10 @@ def test_every_case_has_a_plan_whose_kernels_are_named_for_a_profile():
 )
 def test_a_program_is_cut_only_at_reductions_that_cross_tiles(program, kernels):
     assert roles(plan_of(program, BF16, (4096, 1024, 4096))) == kernels
+
+
+def test_the_calls_that_the_sanitizer_watches_are_valid():
+    assert all(plan.launches for _, plan, _, _ in sanitized.launches())
 
 
 def test_algebra_runs_no_matmul():

@@ -106,13 +106,13 @@ def test_keys_that_are_changed_afterwards_stay_copied(target):
         cache.add_(k.detach())
         return result
 
-    def gradient(call):
-        cache.copy_(k)
-        return torch.autograd.grad(call(q, k, v, kept).float().square().sum(), q)
-
     q, k, v, kept = operands(target)
     q, cache, (compiled, tracer) = q.requires_grad_(), k.clone(), target.compile(function)
-    torch.testing.assert_close(gradient(compiled), gradient(function), atol=0.1, rtol=0.03)
+    # Not against eager in bfloat16: PyTorch reuses a cuDNN backward whatever the strides of the incoming gradient.
+    results = compiled(q, k, v, kept), attention()(q.double(), k.double(), v.double(), kept)
+    upstream = torch.randn(q.shape, device=q.device).bfloat16()
+    got, wanted = (torch.autograd.grad(y, q, upstream.to(y.dtype)) for y in results)
+    torch.testing.assert_close(got, wanted, atol=0.1, rtol=0.03)
     assert calls(tracer) == [(True, True, HEADS)] * 2
 
 

@@ -56,6 +56,9 @@ class Target:
         return tracer
 
 
+CPU = Target("cpu", {"executor": "reference", "force": True})
+
+
 def assert_fused(report):
     assert report.regions and all(region.fused for region in report.regions), report
 
