@@ -22,7 +22,7 @@ from fxfuse.patterns.sizes import Symbols, product, shape_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_PUTS = ("aten.index_put", "aten._unsafe_index_put")
+_PUTS = ("aten.index_put", "aten._unsafe_index_put", "aten._unsafe_masked_index_put_accumulate")
 _RATIO = 8  # words for each token, at least
 _MIN_BYTES = 1 << 26  # a pass over a smaller table takes no longer than the launches that are added
 
@@ -53,7 +53,7 @@ def _table_in(gradient: fx.Node) -> fx.Node | None:
     if nodes.name(table) not in _PUTS or len(table.users) > 1:
         return None
     named, shape = nodes.arguments(table), shape_of(table)
-    if len(gradient.users) > 1 or not named["accumulate"] or nodes.fill_of(named["self"]) != 0:
+    if len(gradient.users) > 1 or not named.get("accumulate", True) or nodes.fill_of(named["self"]) != 0:
         return None
     index, *others = named["indices"]
     if others or len(shape) != 2 or not all(isinstance(size, int) for size in shape):
@@ -79,15 +79,19 @@ def _holds_product(gradient: fx.Node) -> bool:
 
 def _added(total: fx.Node, dense: fx.Node, table: fx.Node) -> fx.Node:
     call, named, (words, width) = functools.partial(nodes.emit_beside, total), nodes.arguments(table), shape_of(table)
-    index = call(aten.reshape.default, named["indices"][0], [-1])
-    values = call(aten.reshape.default, named["values"], [-1, width])
-    (count,), integers = shape_of(index), {"dtype": torch.int32, "device": total.meta["val"].device}
+    floats, integers = ({"dtype": x, "device": total.meta["val"].device} for x in (nodes.dtype_of(table), torch.int32))
+    index, values = named["indices"][0], named["values"]
+    if "mask" in named:  # as newer releases spell it; a masked index may be out of range
+        index = call(aten.clamp_max.default, call(aten.clamp_min.default, index, -words), words - 1)
+        values = call(aten.where.self, named["mask"], values, call(aten.full.default, [], 0, **floats))
+    index, values = call(aten.reshape.default, index, [-1]), call(aten.reshape.default, values, [-1, width])
+    (count,) = shape_of(index)
     count = count if isinstance(count, int) else call(aten.sym_size.int, index, 0)
     tokens = call(prims.iota.default, count, start=0, step=1, requires_grad=False, **integers)
     # Each word keeps the number of one of its tokens, and it does not matter which.
     chosen = call(aten.index_put.default, call(aten.full.default, [words], 0, **integers), [index], tokens)
     places = call(aten.index.Tensor, chosen, [index])
-    zeros = call(aten.full.default, [count, width], 0, **{**integers, "dtype": nodes.dtype_of(table)})
+    zeros = call(aten.full.default, [count, width], 0, **floats)
     sums = call(aten.index_put.default, zeros, [places], values, True)
     # The other tokens add zeros. They are spread over the rows, or those of a common word would queue for its row.
     spread = call(aten.remainder.Scalar, tokens, words)

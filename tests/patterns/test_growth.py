@@ -77,9 +77,9 @@ def test_two_regions_never_need_each_other():
 
 def test_a_sum_of_many_products_keeps_few_alive():
     def model(x, w):
-        return sum((x + i) @ w.T for i in range(4))
+        return sum(((x + i) @ w.T).relu() for i in range(4))
 
-    assert [region.ops for region in regions_of(model, *linear(m=M, k=K, n=N)[:2])] == [("add",)] * 4
+    assert [region.ops for region in regions_of(model, *linear(m=M, k=K, n=N)[:2])] == [("relu", "add")] * 4
 
 
 def test_products_that_never_meet_stay_apart():
