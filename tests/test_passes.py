@@ -90,10 +90,13 @@ def test_without_sizes_the_labels_seem_not_to_fit_the_logits():
         assert names_in(report_of(disable=["sizes"])) == set(NAMES) - {"sizes", "low_memory", "one_hot"}
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "sizes"])
-def test_a_disabled_pass_takes_with_it_only_those_that_need_it(name):
-    report, off = report_of(disable=[name]), {name, *NEEDED_BY.get(name, ())}
-    assert set(report.disabled) == off and f"{name}: disabled" in str(report)
+APART = [name for name in NAMES if name not in ("sizes", *NEEDED_BY)]
+
+
+@pytest.mark.parametrize("names", [APART[::3], APART[1::3], APART[2::3], *([name] for name in NEEDED_BY)], ids=str)
+def test_a_disabled_pass_takes_with_it_only_those_that_need_it(names):
+    report, off = report_of(disable=names), {*names, *NEEDED_BY.get(names[0], ())}
+    assert set(report.disabled) == off and all(f"{name}: disabled" in str(report) for name in names)
     assert names_in(report) == set(NAMES) - off
 
 

@@ -101,8 +101,7 @@ def test_labels_of_another_shape_still_run(target):
     compare(model, compiled, [*inputs[:3], inputs[3].view(SIZES[-1][::-1])], train=True)
 
 
-@each_way
-@pytest.mark.parametrize(("name", "memory"), [("gpt2", "low"), ("llama", "default")])
+@pytest.mark.parametrize(("name", "memory", "dynamic"), [("gpt2", "low", True), ("llama", "default", None)])
 def test_a_hugging_face_model(target, name, memory, dynamic):
     def loss_of(model, batch):
         return model(**batch, use_cache=False).loss

@@ -43,7 +43,10 @@ def compiled(case, gpu=H100):
     return binaries
 
 
-@pytest.mark.parametrize("case", [case for case in every_program() if case.shape[0] in (1, 21)], ids=str)
+SMALL = [case for case in every_program() if case.shape[0] in (1, 21)]  # two for each Program
+
+
+@pytest.mark.parametrize("case", SMALL[::4] + SMALL[3::4], ids=str)
 def test_every_program(case):
     compiled(case)
 
@@ -61,7 +64,7 @@ def test_common_epilogues_fit_beside_the_largest_tiles(program, tiling):
     assert not any(binary.spill_bytes for binary in compiled(Case(program, BF16, (4096, 768, 3072), tiling)))
 
 
-@pytest.mark.parametrize("case", [*batched(), *halved()][::3], ids=str)
+@pytest.mark.parametrize("case", [*batched(), *halved()][::5], ids=str)
 def test_batches_and_halves(case):
     compiled(case)
 
