@@ -34,10 +34,10 @@ def run(joint: fx.Graph, job: Job) -> int:
 
 
 def _finished(table: fx.Node) -> fx.Node:
-    """After any scaling and casts."""
-    while len(table.users) == 1:
-        (user,) = table.users
-        if not nodes.is_pointwise(user) or user.all_input_nodes != [table] or shape_of(user) != shape_of(table):
+    """After any scaling and casts. With dynamic sizes, a scale may be a tensor with no axes."""
+    while len(users := [user for user in table.users if nodes.is_tensor(user)]) == 1:
+        operands = [arg for arg in users[0].all_input_nodes if nodes.is_tensor(arg) and shape_of(arg)]
+        if not nodes.is_pointwise(users[0]) or operands != [table]:
             break
-        table = user
+        table = users[0]
     return table

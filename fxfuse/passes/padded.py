@@ -2,7 +2,8 @@
 
 Given an `attention_mask`, Hugging Face's decoders build a [B,1,S,S] mask. Attention then reads it for every head, and
 computes the hidden half too. The mask depends on an input, and its size may be dynamic, so its form is proved from the
-ops that make it: it must be a conjunction of `key <= query` and of terms that are the same for every query.
+ops that make it: it must be a conjunction of `key <= query` and of terms that are the same for every query. A sliding
+window may be among them if it hides nothing.
 """
 
 from __future__ import annotations
@@ -36,6 +37,9 @@ class _Linear(NamedTuple):
         return _Linear(*(normal(ours + sign * theirs) for ours, theirs in zip(self, other, strict=True)))
 
 
+_CAUSAL = _Linear(query=-1, key=1, offset=0)
+
+
 def run(joint: fx.Graph, job: Job) -> int:
     """A forward and its backward share their mask, so both change or neither does."""
     rows: dict[fx.Node, fx.Node | None] = {}
@@ -60,8 +64,9 @@ def _key_terms(bias: fx.Node, hidden: float) -> list[fx.Node] | None:
         return None
     terms = [term for term in _conjunction(mask, _MAX_DEPTH) if nodes.fill_of(term) != 1]
     keys = [term for term in terms if _last_two(term) == (1, shape_of(bias)[-1])]
-    others = [term for term in terms if term not in keys]
-    return keys if others and all(_is_causal(term, shape_of(bias)[-1]) for term in others) else None
+    length = shape_of(bias)[-1]
+    others = {_inequality(term, length) for term in terms if term not in keys}
+    return keys if {each for each in others if not _is_wide_window(each, length)} == {_CAUSAL} else None
 
 
 def _conjunction(mask: Any, depth: int) -> Iterator[fx.Node]:
@@ -74,13 +79,19 @@ def _conjunction(mask: Any, depth: int) -> Iterator[fx.Node]:
         yield mask
 
 
-def _is_causal(term: fx.Node, length: Size) -> bool:
+def _inequality(term: fx.Node, length: Size) -> _Linear | None:
+    """What is at most 0 where the term is true."""
     if nodes.name(term) not in _COMPARISONS or _last_two(term) != (length, length):
-        return False
+        return None
     (sign, shift), (left, right) = _COMPARISONS[nodes.name(term)], (_linear(arg, _MAX_DEPTH) for arg in term.args)
-    if left is None or right is None:
+    return left and right and _Linear(0, 0, shift).plus(left.plus(right, -1), sign)
+
+
+def _is_wide_window(inequality: _Linear | None, length: Size) -> bool:
+    """Whether it is a sliding window in which even the last query sees the first key."""
+    if inequality is None or inequality[:2] != (1, -1):
         return False
-    return _Linear(0, 0, shift).plus(left.plus(right, -1), sign) == (-1, 1, 0)
+    return isinstance(excess := normal(length - 1 + inequality.offset), int) and excess <= 0
 
 
 def _linear(node: Any, depth: int, placed: tuple[Size, Size] | None = None) -> _Linear | None:

@@ -10,7 +10,7 @@ from fxfuse.passes.judge import Judge
 from fxfuse.patterns import nodes
 from tests.support.fake import trace_on_cuda
 from tests.support.graphs import regions_of
-from tests.support.target import compare
+from tests.support.target import CPU, compare
 
 BF16, F32 = torch.bfloat16, torch.float32
 WIDTH, HEADS, HEAD = 72, 4, 64
@@ -102,6 +102,15 @@ def test_the_backward_computes_no_sines_for_each_head(target, how, heads, comput
     function = layer if how == "plain" else lambda *args: checkpoint(layer, *args, use_reentrant=False)
     tracer = target.check(function, *tensors(heads=heads)[:2], train=True, whole=False)
     assert sum(nodes.name(node) in ("aten.sin", "aten.cos") for node in tracer.graphs[-1].graph.nodes) == computed
+
+
+def test_the_tables_are_saved_at_any_size_and_scale():
+    def layer(x, w, scale):
+        angles = torch.arange(x.size(1))[None, :, None] / torch.arange(1, HEAD + 1)
+        return embed(project(x, w), (angles.cos() * scale).to(x.dtype), (angles.sin() * scale).to(x.dtype))
+
+    tracer = CPU.check(layer, *tensors()[:2], 1.5, train=True, whole=False, dynamic=True)
+    assert not {"aten.sin", "aten.cos"} & set(map(nodes.name, tracer.graphs[-1].graph.nodes))
 
 
 def test_an_adapter_under_autocast(target):

@@ -31,6 +31,7 @@ PARTED = {
     "at most": padded(lambda query, key: key <= query, shift=7),
     "strictly": padded(lambda query, key: query + 1 > key),
     "a difference": padded(lambda query, key: key - query <= 0),
+    "a window that holds all": padded(lambda query, key: (key <= query) & (key > query - LENGTH)),
     "tril": lambda kept: kept.new_ones(kept.size(1), kept.size(1)).tril() & kept[:, None, None, :],
     "expanded first": lambda kept: (
         kept[:, None, None].expand(-1, 1, kept.size(1), -1) & torch.ge(*positions(kept))
@@ -39,7 +40,8 @@ PARTED = {
 WHOLE = {
     "one ahead": padded(lambda query, key: key <= query + 1),
     "the future": padded(lambda query, key: (key >= query) | (key == 0)),
-    "a window": padded(lambda query, key: (key <= query) & (key > query - 40)),
+    "a window": padded(lambda query, key: (key <= query) & (key > query - (LENGTH - 1))),
+    "only a window": padded(lambda query, key: key > query - LENGTH),
     "every other": padded(lambda query, key: 2 * key <= query),
     "turned": lambda kept: torch.le(*positions(kept)).mT.flip(-1).flip(-2).contiguous() | kept[:, None, None, :],
     "padded queries": lambda kept: torch.ge(*positions(kept)) & (kept[:, None, :, None] | kept[:, None, None, :]),
