@@ -20,10 +20,11 @@ _RATIO = 8  # by which a reader must be larger than the table
 
 
 def run(joint: fx.Graph, job: Job) -> int:
-    backward, symbols, saved = nodes.backward_of(joint), Symbols(joint), 0
-    outside = nodes.outside_forward(joint) if backward else ()
-    for node in (node for node in joint.nodes if nodes.name(node) in ("aten.sin", "aten.cos") and node not in outside):
-        table = _finished(node)
+    found = [node for node in joint.nodes if nodes.name(node) in ("aten.sin", "aten.cos")]
+    if not found or not (backward := nodes.backward_of(joint)):
+        return 0
+    outside, symbols, saved = nodes.outside_forward(joint), Symbols(joint), 0
+    for table in map(_finished, found):
         readers = (reader for reader in nodes.readers(table) if reader in backward and nodes.is_pointwise(reader))
         with contextlib.suppress(ProgramError):  # a size depends on the data
             repeated = any(symbols.bytes(reader) >= _RATIO * symbols.bytes(table) for reader in readers)

@@ -71,8 +71,7 @@ def _pays(dense: fx.Node, table: fx.Node, symbols: Symbols) -> bool:
 
 def _holds_product(gradient: fx.Node) -> bool:
     """Whether a matmul's result is a part of it."""
-    kinds = nodes.is_view, nodes.is_pointwise, nodes.is_item, lambda node: nodes.name(node) in (*_PUTS, *nodes.SLICES)
-    steps = {node for node in gradient.graph.nodes if any(kind(node) for kind in kinds)}
+    steps = {x for x in gradient.graph.nodes if nodes.is_part(x) or nodes.is_pointwise(x) or nodes.name(x) in _PUTS}
     sources = (arg for node in nodes.ancestors([gradient], steps) for arg in node.all_input_nodes)
     return any(map(nodes.is_product, (gradient, *sources)))
 

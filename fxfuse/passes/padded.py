@@ -63,8 +63,8 @@ def _key_terms(bias: fx.Node, hidden: float) -> list[fx.Node] | None:
     if nodes.fill_of(bias.args[1]) != 0 or nodes.fill_of(bias.args[2]) not in (hidden, -torch.inf):
         return None
     terms = [term for term in _conjunction(mask, _MAX_DEPTH) if nodes.fill_of(term) != 1]
-    keys = [term for term in terms if _last_two(term) == (1, shape_of(bias)[-1])]
     length = shape_of(bias)[-1]
+    keys = [term for term in terms if _last_two(term) == (1, length)]
     others = {_inequality(term, length) for term in terms if term not in keys}
     return keys if {each for each in others if not _is_wide_window(each, length)} == {_CAUSAL} else None
 

@@ -134,6 +134,6 @@ def _example(part: fx.Node) -> torch.Tensor | None:
 
 
 def _is_part_of(node: fx.Node, whole: fx.Node) -> bool:
-    while node is not whole and (nodes.is_view(node) or nodes.is_item(node) or nodes.name(node) in nodes.SLICES):
+    while node is not whole and nodes.is_part(node):
         node = nodes.source(node)
     return node is whole

@@ -119,6 +119,11 @@ def is_item(node: fx.Node) -> bool:
     return node.target is operator.getitem
 
 
+def is_part(node: fx.Node) -> bool:
+    """Whether it is a view, a slice or an item of its first argument."""
+    return is_view(node) or is_item(node) or name(node) in SLICES
+
+
 def is_pointwise(node: fx.Node) -> bool:
     return name(node) in TABLE or name(node) == CAST
 
@@ -140,7 +145,7 @@ def readers(node: fx.Node, among: Container[fx.Node] = ()) -> Iterator[fx.Node]:
     stack = list(node.users)
     while stack:
         user = stack.pop()
-        if user not in among and (is_view(user) or is_item(user) or name(user) in SLICES):
+        if user not in among and is_part(user):
             stack.extend(user.users)
         else:
             yield user
@@ -163,7 +168,7 @@ def mutates(node: fx.Node) -> bool:
 
 def is_overwritten(node: fx.Node) -> bool:
     """Whether the graph changes this tensor in place, so that a backward cannot read it instead of a copy."""
-    while is_view(node) or is_item(node) or name(node) in (*SLICES, "aten.as_strided"):
+    while is_part(node) or name(node) == "aten.as_strided":
         node = source(node)
     return any(mutates(user) and user.args[0] is node for user in node.users)
 

@@ -21,9 +21,8 @@ from tests.kernels.cases import BF16, F16, F32, PINGPONG
 from tests.kernels.harness import Case
 from tests.support.data import linear
 from tests.support.fake import trace_on_cuda
-from tests.support.target import Target, compare
+from tests.support.target import CPU, Target, compare
 
-ON_CPU = Target("cpu", {"executor": "reference", "force": True})
 ON_GPU = Target("cuda", {"force": True})
 
 
@@ -64,7 +63,7 @@ def test_the_gradients_of_the_gate_and_its_bias_are_fused(target, gate, dtype, n
 
 
 def test_a_float32_cat_is_stored_as_its_cast():
-    tracer = ON_CPU.check(mlp(F.glu), *operands(BF16, 24), train=True)
+    tracer = CPU.check(mlp(F.glu), *operands(BF16, 24), train=True)
     assert shared_tensors(tracer) == ["[M,N]", "[1,N]"]
     assert not operators(tracer) & {"aten.cat", nodes.CAST}
 
@@ -107,7 +106,7 @@ def joining(join):
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_near_misses_keep_their_own_tensors(name):
-    assert not shared_tensors(ON_CPU.check(joining(NEAR_MISSES[name]), *linear(BF16, m=24, n=24), whole=False))
+    assert not shared_tensors(CPU.check(joining(NEAR_MISSES[name]), *linear(BF16, m=24, n=24), whole=False))
 
 
 def test_only_a_sum_of_all_rows_is_taken_in():
@@ -115,7 +114,7 @@ def test_only_a_sum_of_all_rows_is_taken_in():
         y = torch.cat([a, b], -1)
         return y, y.sum(1), y.view(4, 6, 48).sum(0), y.view(-1, 24).sum(0), y.T.sum(0), y[1:].sum(0)
 
-    assert shared_tensors(ON_CPU.check(joining(join), *linear(BF16, m=24, n=24), whole=False)) == ["[M,N]"]
+    assert shared_tensors(CPU.check(joining(join), *linear(BF16, m=24, n=24), whole=False)) == ["[M,N]"]
 
 
 def test_samples_keep_their_halves_together():
@@ -123,7 +122,7 @@ def test_samples_keep_their_halves_together():
         y = x @ w
         return torch.cat([y.relu(), y.tanh()], -1)
 
-    assert shared_tensors(ON_CPU.check(function, torch.randn(3, 20, 16), torch.randn(3, 16, 24))) == ["[M,N]"]
+    assert shared_tensors(CPU.check(function, torch.randn(3, 20, 16), torch.randn(3, 16, 24))) == ["[M,N]"]
 
 
 def test_with_dynamic_rows_it_pays_on_an_h100_and_leaves_the_sum():
