@@ -32,7 +32,7 @@ def run(joint: fx.Graph, job: Job) -> int:
     for total in filter(backward.__contains__, joint.find_nodes(op="call_function", target=aten.add.Tensor)):
         for dense, sparse in (total.args, total.args[::-1]) if _adds_like_tensors(total) else ():
             with contextlib.suppress(ProgramError):  # a size depends on the data
-                if (table := _table_in(sparse)) and _pays(dense, table, symbols):
+                if (table := _table_in(sparse, masked=job.options.force)) and _pays(dense, table, symbols):
                     with joint.inserting_before(total):
                         result = _added(total, dense, table)
                     replace(joint, {total: result})
@@ -47,13 +47,15 @@ def _adds_like_tensors(total: fx.Node) -> bool:
     return nodes.arguments(total)["alpha"] == 1 and len(addends) == 2 and len(kinds) == 1
 
 
-def _table_in(gradient: fx.Node) -> fx.Node | None:
+def _table_in(gradient: fx.Node, masked: bool) -> fx.Node | None:
     """The matrix of zeros into which rows are summed, if the gradient is that and has no other use."""
     table = nodes.source(gradient) if nodes.name(gradient) == nodes.CAST else gradient
     if nodes.name(table) not in _PUTS or len(table.users) > 1:
         return None
     named, shape = nodes.arguments(table), shape_of(table)
     if len(gradient.users) > 1 or not named.get("accumulate", True) or nodes.fill_of(named["self"]) != 0:
+        return None
+    if "mask" in named and not masked:  # that spelling has not run on a GPU
         return None
     index, *others = named["indices"]
     if others or len(shape) != 2 or not all(isinstance(size, int) for size in shape):

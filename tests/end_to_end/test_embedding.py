@@ -1,8 +1,11 @@
 """The gradient of an embedding that a head shares is added to only the rows that were looked up."""
 
+import inspect
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._decomp import decompositions
 
 from benchmarks.case import Model
 from fxfuse.passes import embedding
@@ -58,6 +61,13 @@ def test_no_float32_table_is_made(target, dtype):
     tracer = target.check(tied(), *tensors(dtype), train=True, whole=False)
     made = (node.meta["val"] for node in tracer.graphs[-1].graph.nodes if nodes.is_tensor(node))
     assert changes(tracer) == 1 and {x.dtype for x in made if x.shape == (WORDS, WIDTH)} == {dtype}
+
+
+def test_the_masked_spelling_needs_force():
+    tracer = CPU.check(tied(), *tensors(F32), train=True, whole=False, force=False)
+    masked = any("masked_index_put" in nodes.name(node) for node in tracer.graphs[-1].graph.nodes)
+    older = "masked_index_put" not in inspect.getsource(decompositions.embedding_dense_backward)
+    assert (changes(tracer), masked) == ((1, False) if older else (0, True))
 
 
 def test_without_a_head_nothing_changes(target):

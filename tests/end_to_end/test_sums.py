@@ -8,7 +8,7 @@ from fxfuse.options import Options
 from fxfuse.passes.judge import Judge
 from tests.support.fake import trace_on_cuda
 from tests.support.graphs import regions_of
-from tests.support.target import CPU, compare
+from tests.support.target import compare
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 WIDTH, OUT, RANK = 136, 200, 8
@@ -115,8 +115,8 @@ def test_the_backward_scales_the_narrow_products(target, dtype, tokens, moved):
     ],
     ids=["stored", "read by another op", "read twice", "sliced", "computed"],
 )
-def test_a_factor_moves_only_if_that_spares_a_pass(function, moved):
-    assert factors_moved(CPU.check(function, *tensors(F32, (8192, WIDTH), (WIDTH, RANK)), whole=False)) == moved
+def test_a_factor_moves_only_if_that_spares_a_pass(target, function, moved):
+    assert factors_moved(target.check(function, *tensors(F32, (8192, WIDTH), (WIDTH, RANK)), whole=False)) == moved
 
 
 def test_a_scaled_copy_that_the_backward_reads_stays(target):

@@ -110,12 +110,23 @@ def test_keys_that_are_changed_afterwards_stay_copied(target):
 
     q, k, v, kept = operands(target)
     q, cache, (compiled, tracer) = q.requires_grad_(), k.clone(), target.compile(function)
-    # Not against eager in bfloat16: PyTorch reuses a cuDNN backward whatever the strides of the incoming gradient.
+    # Not against eager in bfloat16: PyTorch may reuse a cuDNN backward that was built for other gradient strides.
     results = compiled(q, k, v, kept), attention()(q.double(), k.double(), v.double(), kept)
     upstream = torch.randn(q.shape, device=q.device).bfloat16()
     got, wanted = (torch.autograd.grad(y, q, upstream.to(y.dtype)) for y in results)
     torch.testing.assert_close(got, wanted, atol=0.1, rtol=0.03)
     assert calls(tracer) == [(True, True, HEADS)] * 2
+
+
+def test_what_has_not_passed_on_a_gpu_needs_force(target):
+    def counting(*args):
+        steps.add_(1)
+        return attention()(*args)
+
+    (steps,) = target.place(torch.zeros(()))
+    for function in (attention(PARTED["a window that holds all"]), counting):
+        tracer = target.check(function, *operands(target), train=True, whole=False, force=False)
+        assert calls(tracer) == [(False, False, KEY_HEADS)] * 2
 
 
 def test_any_batch_and_length_under_inductor(target):
