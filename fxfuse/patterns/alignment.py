@@ -66,7 +66,7 @@ def strides_are_free(node: fx.Node) -> bool:
                     return False
             elif nodes.name(user) == "aten.as_strided":
                 return False
-            elif nodes.is_view(user) or nodes.is_item(user) or nodes.name(user) in nodes.SLICES:
+            elif nodes.is_part(user):
                 stack.append(user)
             elif not nodes.fuses_producers(user) and nodes.name(user) not in nodes.MATMULS:
                 return False

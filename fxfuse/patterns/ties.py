@@ -83,7 +83,7 @@ def _may_jump(node: fx.Node) -> bool:
 def _is_local(node: fx.Node) -> bool:
     """Whether each element of the result needs just one element of each operand."""
     pointwise = nodes.is_pointwise(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return pointwise or nodes.is_view(node) or nodes.is_item(node) or nodes.name(node) in nodes.SLICES
+    return pointwise or nodes.is_part(node)
 
 
 def _holds_floats(node: fx.Node) -> bool:
