@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import math
 import pickle
-import random
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,7 +28,7 @@ from fxfuse.kernels.schedule.tiling import Tiling
 from fxfuse.kernels.target import H100, Layout
 from fxfuse.runtime.timing import device_times
 
-_FAVOURITES, _OTHERS = 7, 1  # tilings of each region: from the top of the present model's ranking, and at random
+_FAVOURITES, _CONTENDERS = 6, 16  # tilings of each region, from the top of the present model's ranking
 _STEP = 1e-4  # in the logarithm of a rate
 _PAUSE = 2e-4  # seconds; these calls take the host a tenth of that
 
@@ -51,8 +50,9 @@ class Sample:
 
 def worth_timing(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> dict[Tiling, Plan]:
     ranking = tilings(program, layouts, sizes, H100)
-    rest = ranking[_FAVOURITES : 2 * _FAVOURITES]
-    chosen = [*ranking[:_FAVOURITES], *random.Random(0).sample(rest, min(_OTHERS, len(rest)))]
+    # Past the favourites, the best of each kind, so that a kind which the present rates misjudge is still timed.
+    kinds = {(t.relayed, t.helped, t.scaled, t.k_ctas > 1, t.pingpong): t for t in reversed(ranking[:_CONTENDERS])}
+    chosen = [*ranking[:_FAVOURITES], *kinds.values()]
     return {tiling: plan(program, layouts, sizes, H100, tiling) for tiling in chosen}
 
 

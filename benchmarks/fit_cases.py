@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import random
 
 import torch
 
+from benchmarks import bare
 from benchmarks.draws import draw_shape
 from tests.kernels.harness import Case
 
@@ -16,6 +18,7 @@ _MEDIUM = [(16384, 768, 768), (2048, 2048, 2048), (3000, 1536, 5000), (512, 4096
 _SMALL = [(128, 16384, 16384), (64, 4096, 4096), (8, 2048, 2048), (2, 14336, 4096), (256, 768, 768), (256, 32768, 1024)]
 _NARROW = [(65536, 1024, 128), (32768, 512, 512), (8192, 4096, 1024), (8192, 2048, 2048), (300, 384, 384)]
 _BRIEF = [(32, 640, 6144), (96, 1024, 5120), (192, 6144, 3584), (768, 384, 3072), (1536, 768, 2816), (6144, 192, 6144)]
+_LONG_ROWS = [(16384, 1024, 1024), (8192, 3072, 1152), (4096, 8192, 2048), (16384, 4096, 4096), (12608, 768, 1536)]
 _HEAVY = ("logsumexp", "softmax", "add_norm", "saved_gelu", "dropout_add", "contrastive", "argmax")
 _BACKWARD = ("gelu_backward", "swiglu_backward")
 
@@ -26,6 +29,10 @@ _ROUND = [
     *(Case(name, _BF16, shape, layout="rrr") for name in _BACKWARD for shape in _LARGE + _MEDIUM[:2]),
     *(Case(name, _BF16, shape) for name in ("gelu", "logsumexp") for shape in _BRIEF),
     *(Case("gelu", _F32, shape) for shape in _LARGE[:2] + _MEDIUM[:2] + _SMALL[:5]),
+    *(Case(name, _BF16, shape) for name in ("softmax", "add_norm", "autocast_norm") for shape in _LONG_ROWS),
+    *(Case(name, _F32, shape) for name in ("logsumexp", "softmax", "add_norm") for shape in _LARGE[:4:3] + _MEDIUM[:2]),
+    *(case for case in bare.cases() if math.prod(case.shape) < 2e11),
+    *(dataclasses.replace(case, dtype=_F32) for case in bare.cases() if math.prod(case.shape) < 2e10),
     *(Case("gelu", _BF16, shape, layout="oor") for shape in _MEDIUM[:2] + _SMALL[1:3]),
 ]
 

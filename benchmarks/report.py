@@ -27,8 +27,8 @@ _TITLES = {
 _COMPARED = ("eager", "inductor", "fxfuse")
 # Musts on a geometric mean, by group, precision and source: the contender, and the least speedup over it.
 _MEAN_MUSTS = {
-    ("family", "fp32", "fp32 splitting"): ("inductor", 3.2),
-    ("family", "bf16", "fusion"): ("inductor", 1.06),
+    ("family", "fp32", "fp32 splitting"): ("inductor", 3.9),
+    ("family", "bf16", "fusion"): ("inductor", 1.24),
     ("floor", "bf16", "fusion"): ("cublas", 1 / 1.05),
 }
 _PROFILE_LINES = 12

@@ -64,7 +64,7 @@ _SMALL_HEAD, _LARGE_HEAD, _LONG_HEAD = (8192, 768, 50257), (8192, 2048, 128256),
 _BLOCKS: list[tuple[str, Block, tuple[int, int, int], Must]] = [
     ("gelu", gelu, (16384, 768, 3072), Must(1.5)),
     ("swiglu", swiglu, (8192, 2048, 8192), Must(1.08)),
-    ("add-norm", add_norm, (16384, 768, 768), Must(1.0)),
+    ("add-norm", add_norm, (16384, 768, 768), Must(1.3)),
     ("nearest", nearest, (65536, 128, 16384), Must(3.0, peak_mib=64)),
     ("contrastive", contrastive, (16384, 512, 16384), Must(1.4, peak_mib=64)),
     ("head-small", head, _SMALL_HEAD, Must(1.8, peak_mib=64)),

@@ -45,18 +45,18 @@ def _mean_residual(size: Size) -> Workload:
 
 
 def cases() -> Iterator[Case]:
-    tails: list[tuple[str, Callable[[Tensor], Tensor], float]] = [
-        ("lse-chain", lse_chain, 1.00),
-        ("gelu-softmax", gelu_softmax, 1.10),
+    tails: list[tuple[str, Callable[[Tensor], Tensor], float, float]] = [  # with the musts in fp32 and bf16
+        ("lse-chain", lse_chain, 4.05, 1.00),
+        ("gelu-softmax", gelu_softmax, 3.95, 1.18),
         # max-center is zero for any finite input; its two variants are not.
-        ("max-center", max_center, 0.98),
-        ("max-center-max0", functools.partial(max_center, max_dim=0), 0.98),
-        ("max-center-mean0", functools.partial(max_center, mean_dim=0), 0.98),
+        ("max-center", max_center, 4.05, 0.98),
+        ("max-center-max0", functools.partial(max_center, max_dim=0), 3.3, 0.98),
+        ("max-center-mean0", functools.partial(max_center, mean_dim=0), 3.3, 0.98),
     ]
     for precision in ("fp32", "tf32", "bf16"):
         shape = (1024, WIDTH, WIDTH)
-        for label, tail, bf16 in tails:
-            must = Must({"fp32": 3.3, "tf32": 0.98, "bf16": bf16}[precision])
+        for label, tail, fp32, bf16 in tails:
+            must = Must({"fp32": fp32, "tf32": 0.98, "bf16": bf16}[precision])
             make = functools.partial(_tail, tail)
             yield Case("founding", label, precision, shape_text(shape), make, footprint(shape, precision), must)
         shape = (2048, WIDTH, WIDTH)

@@ -67,7 +67,7 @@ def _launch(launch: Launch, function: str, gpu: Gpu) -> Iterator[str]:
     yield "{"
     for name, argument in zip(names, launch.arguments, strict=True):
         yield "  " + (_struct(name, argument) if isinstance(argument, Struct) else _tensor_map(name, argument))
-    fields = (launch.ctas, launch.threads, launch.shared_bytes, launch.cluster, gpu.hopper, launch.elastic)
+    fields = (launch.ctas, launch.threads, launch.shared_bytes, launch.cluster, gpu.hopper, launch.crew)
     shape = ", ".join(map(str, fields)).lower()
     yield f'  host::launch({function}, "{launch.kernel.name}",'
     yield f"               {{{shape}}}, stream, {', '.join(names)});"

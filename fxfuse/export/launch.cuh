@@ -38,7 +38,7 @@ CUtensorMap tensor_map(CUtensorMapDataType type, void* data, const cuuint64_t (&
 struct Shape {
   unsigned ctas, threads, shared_bytes, cluster;
   bool overlapped;  // the kernel waits for the one before it by itself, so its start-up can overlap that one's end
-  bool elastic;     // fewer clusters would do the same work, as they should if not all can run at once
+  unsigned crew;    // if not 0, any multiple of so many CTAs can do the work, and no more should start than run at once
 };
 
 template <class... Parameters, class... Arguments>
@@ -56,19 +56,19 @@ void launch(void (*kernel)(Parameters...), const char* name, Shape shape, cudaSt
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
   }
-  if (shape.cluster > 1) {
+  if (shape.cluster > 1 || shape.crew) {
     cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {shape.cluster, 1, 1};
   }
-  if (shape.elastic) {
+  if (shape.crew) {
     // Each launch has argument types of its own, and so its own copy of this variable.
     static const unsigned resident = [&] {
       int clusters = 0;
       check(cudaOccupancyMaxActiveClusters(&clusters, function, &config), name);
       return clusters;
     }();
-    config.gridDim.x = std::min(shape.ctas, resident * shape.cluster);
+    config.gridDim.x = std::min(shape.ctas, resident * shape.cluster / shape.crew * shape.crew);
   }
   void* pointers[] = {&arguments...};
   check(cudaLaunchKernelExC(&config, function, pointers), name);

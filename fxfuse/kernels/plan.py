@@ -105,7 +105,7 @@ class Launch:
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
-    elastic: bool = False  # whether fewer clusters would do the same work, as they should if not all can run at once
+    crew: int = 0  # if not 0, any multiple of so many CTAs can do the work, and no more should start than run at once
 
 
 @dataclass(frozen=True)

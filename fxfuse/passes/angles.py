@@ -24,7 +24,7 @@ def run(joint: fx.Graph, job: Job) -> int:
     if not found or not (backward := nodes.backward_of(joint)):
         return 0
     outside, symbols, saved = nodes.outside_forward(joint), Symbols(joint), 0
-    for table in (_finished(node, job.options.force) for node in found):
+    for table in map(_finished, found):
         readers = (reader for reader in nodes.readers(table) if reader in backward and nodes.is_pointwise(reader))
         with contextlib.suppress(ProgramError):  # a size depends on the data
             repeated = any(symbols.bytes(reader) >= _RATIO * symbols.bytes(table) for reader in readers)
@@ -34,10 +34,10 @@ def run(joint: fx.Graph, job: Job) -> int:
     return saved
 
 
-def _finished(table: fx.Node, dynamic: bool) -> fx.Node:
-    """After any scaling and casts. `dynamic` allows sizes and scales that vary, which has not run on a GPU."""
-    while len(users := [user for user in table.users if not dynamic or nodes.is_tensor(user)]) == 1:
-        operands = [x for x in users[0].all_input_nodes if not dynamic or (nodes.is_tensor(x) and shape_of(x))]
+def _finished(table: fx.Node) -> fx.Node:
+    """After any scaling and casts. With dynamic sizes, a scale may be a tensor with no axes."""
+    while len(users := [user for user in table.users if nodes.is_tensor(user)]) == 1:
+        operands = [arg for arg in users[0].all_input_nodes if nodes.is_tensor(arg) and shape_of(arg)]
         if not nodes.is_pointwise(users[0]) or operands != [table]:
             break
         table = users[0]

@@ -42,14 +42,11 @@ _CAUSAL = _Linear(query=-1, key=1, offset=0)
 
 def run(joint: fx.Graph, job: Job) -> int:
     """A forward and its backward share their mask, so both change or neither does."""
-    # Windows, and training graphs that change a tensor in place, have not passed a test on a GPU.
-    if not job.options.force and any(map(nodes.mutates, joint.nodes)) and nodes.backward_of(joint):
-        return 0
     rows: dict[fx.Node, fx.Node | None] = {}
     changed = 0
     for call in filter(sdpa.may_take_flag, sdpa.calls(joint, sdpa.FLEXIBLE)):
         bias = _unbroadcast(sdpa.mask_of(call))
-        if (keys := _key_terms(bias, sdpa.hidden(call), windows=job.options.force)) is None:
+        if (keys := _key_terms(bias, sdpa.hidden(call))) is None:
             continue
         if bias not in rows:
             with joint.inserting_before(bias):
@@ -59,7 +56,7 @@ def run(joint: fx.Graph, job: Job) -> int:
     return changed
 
 
-def _key_terms(bias: fx.Node, hidden: float, windows: bool) -> list[fx.Node] | None:
+def _key_terms(bias: fx.Node, hidden: float) -> list[fx.Node] | None:
     """The terms besides `key <= query`, if the bias is made from a boolean mask of that form."""
     if nodes.name(bias) != "aten.where" or not nodes.is_tensor(mask := bias.args[0]):
         return None
@@ -69,7 +66,7 @@ def _key_terms(bias: fx.Node, hidden: float, windows: bool) -> list[fx.Node] | N
     length = shape_of(bias)[-1]
     keys = [term for term in terms if _last_two(term) == (1, length)]
     others = {_inequality(term, length) for term in terms if term not in keys}
-    return keys if {each for each in others if not (windows and _is_wide_window(each, length))} == {_CAUSAL} else None
+    return keys if {each for each in others if not _is_wide_window(each, length)} == {_CAUSAL} else None
 
 
 def _conjunction(mask: Any, depth: int) -> Iterator[fx.Node]:

@@ -83,18 +83,19 @@ class Configured:
         overlap.value.programmaticStreamSerializationAllowed = 1
         cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
-        attributes = [overlap] * overlapped + [cluster] * (launch.cluster > 1)
+        crew = max(launch.crew, launch.cluster)
+        attributes = [overlap] * overlapped + [cluster] * (crew > 1)
         config = self._config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.ctas, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         config.sharedMemBytes, config.hStream = launch.shared_bytes, stream
         config.attrs, config.numAttrs = attributes, len(attributes)
-        if launch.cluster > 1:
-            resident = _checked(cu.cuOccupancyMaxActiveClusters(function, config))
+        if crew > 1:
+            resident = _checked(cu.cuOccupancyMaxActiveClusters(function, config)) * launch.cluster // crew
             if not resident:
-                raise DriverError(f"this share of the GPU has no room for a cluster of {launch.cluster} CTAs")
-            if launch.elastic:
-                config.gridDimX = min(launch.ctas, resident * launch.cluster)
+                raise DriverError(f"this share of the GPU has no room for a cluster of {crew} CTAs")
+            if launch.crew:
+                config.gridDimX = min(launch.ctas, resident * crew)
 
     def __call__(self, arguments: Arguments) -> None:
         (status,) = cu.cuLaunchKernelEx(self._config, self._function, arguments.address, 0)

@@ -10,7 +10,7 @@ from fxfuse.passes.judge import Judge
 from fxfuse.patterns import nodes
 from tests.support.fake import trace_on_cuda
 from tests.support.graphs import regions_of
-from tests.support.target import CPU, compare
+from tests.support.target import compare
 
 BF16, F32 = torch.bfloat16, torch.float32
 WIDTH, HEADS, HEAD = 72, 4, 64
@@ -104,15 +104,13 @@ def test_the_backward_computes_no_sines_for_each_head(target, how, heads, comput
     assert sum(nodes.name(node) in ("aten.sin", "aten.cos") for node in tracer.graphs[-1].graph.nodes) == computed
 
 
-@pytest.mark.parametrize("force", [True, False])
-def test_the_tables_are_saved_at_any_size_and_scale_only_with_force(force):
+def test_the_tables_are_saved_at_any_size_and_scale(target):
     def layer(x, w, scale):
-        angles = torch.arange(x.size(1))[None, :, None] / torch.arange(1, HEAD + 1)
+        angles = torch.arange(x.size(1), device=x.device)[None, :, None] / torch.arange(1, HEAD + 1, device=x.device)
         return embed(project(x, w), (angles.cos() * scale).to(x.dtype), (angles.sin() * scale).to(x.dtype))
 
-    tracer = CPU.check(layer, *tensors()[:2], 1.5, train=True, whole=False, dynamic=True, force=force)
-    assert any(each.name == "angles" for each in tracer.report.passes) == force
-    assert not force or not {"aten.sin", "aten.cos"} & set(map(nodes.name, tracer.graphs[-1].graph.nodes))
+    tracer = target.check(layer, *tensors()[:2], 1.5, train=True, whole=False, dynamic=True)
+    assert not {"aten.sin", "aten.cos"} & set(map(nodes.name, tracer.graphs[-1].graph.nodes))
 
 
 def test_an_adapter_under_autocast(target):

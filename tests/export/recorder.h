@@ -42,5 +42,5 @@ inline cudaError_t record(const cudaLaunchConfig_t* c, void** arguments, std::in
 #define cudaSetDevice(device) (device == 0 ? cudaSuccess : cudaErrorInvalidDevice)
 #define cudaFuncSetAttribute(function, attribute, bytes) (shared_limit = bytes, cudaSuccess)
 #define cudaGetDriverEntryPointByVersion(name, found, ...) (*(found) = reinterpret_cast<void*>(::encode), cudaSuccess)
-#define cudaOccupancyMaxActiveClusters(clusters, function, config) (*(clusters) = 3, cudaSuccess)
+#define cudaOccupancyMaxActiveClusters(clusters, function, config) (*(clusters) = 15, cudaSuccess)
 #define cudaLaunchKernelExC(config, function, arguments) record(config, arguments, {sizeof(Parameters)...})

@@ -17,7 +17,7 @@ from fxfuse.options import Options
 from fxfuse.runtime import device, driver
 from tests.support.exports import EXAMPLES, FOUNDING, Exported, model_file
 
-RESIDENT_CLUSTERS = 3  # as in recorder.h
+RESIDENT_CLUSTERS = 15  # as in recorder.h
 
 pytestmark = pytest.mark.skipif(
     not (Path(cpp_extension.CUDA_HOME or "", "include", "cuda.h").exists() and cpp_extension.is_ninja_available()),
@@ -58,12 +58,14 @@ def test_it_builds_and_launches_what_the_runtime_would(tmp_path, monkeypatch, ca
         records = [json.loads(line) for line in capfd.readouterr().out.splitlines()]
         for launch, record in zip(plan.launches, records, strict=True):
             shared = launch.shared_bytes
-            ctas = min(launch.ctas, RESIDENT_CLUSTERS * launch.cluster) if launch.elastic else launch.ctas
+            ctas = launch.ctas
+            if launch.crew:
+                ctas = min(ctas, RESIDENT_CLUSTERS * launch.cluster // launch.crew * launch.crew)
             assert record[:7] == [ctas, launch.threads, shared, shared, launch.cluster, 1, stream]
             for argument, got in zip(launch.arguments, record[7:], strict=True):
                 encode = driver._struct if isinstance(argument, Struct) else driver._tensor_map
                 assert got.startswith(encode(argument, pointers).hex())  # C++ pads a struct's end
-    assert any(launch.cluster > 1 and launch.elastic for *_, plan in exported.planned for launch in plan.launches)
+    assert any(launch.crew for *_, plan in exported.planned for launch in plan.launches)
     with pytest.raises(RuntimeError, match="cudaSetDevice failed: invalid device"):
         kernels.module.run(0, 99, stream, *pointers)
 
@@ -83,6 +85,11 @@ def test_a_founding_model_meets_the_numerics_test(name, dtype):
     wanted = new(x)
     shifted = torch.empty(x.numel() + 1, dtype=dtype, device="cuda")[1:].view_as(x).copy_(x)
     assert torch.equal(new(shifted), wanted) and torch.equal(new(x.T.contiguous().T), wanted)
+    if dtype == torch.float32 and name != "mean_residual" and device.gpu_of(0).hopper:
+        spoiled = x.clone()
+        spoiled[0, 0] = torch.inf  # which fails a scaled product's guard
+        assert "fxfuse_redo" in text
+        torch.testing.assert_close(new(spoiled)[1:], wanted[1:])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # it records only what is launched on the current stream
         replayed = new(x)

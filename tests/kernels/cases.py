@@ -16,6 +16,8 @@ PINGPONG = Tiling(2, 192, pingpong=True, multicast=2)
 NARROW = Tiling(1, 16, swapped=True, k_ctas=3)
 SPLIT = Tiling(1, 128, multicast=2)
 SPLIT_SWAPPED = Tiling(1, 128, swapped=True, multicast=2)
+SCALED = replace(SPLIT, scaled=True)
+SCALED_SWAPPED = replace(SPLIT_SWAPPED, scaled=True)
 
 HALF_TILINGS = [
     COOPERATIVE,
@@ -31,8 +33,10 @@ HALF_TILINGS = [
     Tiling(1, 128, swapped=True, multicast=2),
     Tiling(1, 64, swapped=True, pingpong=True),
     Tiling(1, 32, swapped=True),
+    Tiling(1, 192, swapped=True),
 ]
 SPLIT_TILINGS = [SPLIT, SPLIT_SWAPPED, Tiling(1, 64, k_ctas=2), Tiling(1, 32, swapped=True), NARROW]
+SPLIT_TILINGS += [SCALED, SCALED_SWAPPED, Tiling(1, 128, k_ctas=3, scaled=True)]
 
 
 def _case(name, dtype, shape, tiling=None, **rest):
@@ -88,6 +92,44 @@ def whole_rows():
     yield _case("gated_norm", BF16, (20000, 72, 760), Tiling(2, 192, pingpong=True, row_ctas=4, max_strip=32))
     yield _case("argmax", BF16, (9000, 72, 2000), Tiling(1, 256, row_ctas=8))
     yield _case("softmax", BF16, (9000, 72, 512), Tiling(1, 256, pingpong=True, row_ctas=2))
+
+
+def relayed_rows():
+    """Rows that are finished in registers by CTAs that are no cluster."""
+
+    def relayed(tiling, columns):
+        return replace(tiling, row_ctas=-(-columns // tiling.width), relayed=True)
+
+    for name in ("softmax", "add_norm", "gated_norm"):
+        yield _case(name, BF16, (20000, 72, 760), relayed(Tiling(2, 128, pingpong=True, multicast=2), 760))
+        yield _case(name, F16, (2100, 72, 8200), relayed(Tiling(1, 256), 8200))
+    yield _case("add_norm", F32, (9000, 200, 333), relayed(SCALED, 333))
+    yield _case("argmax", BF16, (9000, 72, 4000), relayed(COOPERATIVE, 4000))
+    yield _case("softmax", BF16, (9000, 72, 520), relayed(Tiling(1, 256, pingpong=True), 520), layout="oor")
+    yield _case(
+        "modulated_norm", BF16, (200, 72, 760), relayed(Tiling(2, 128, pingpong=True), 760), samples=75, batch="b-b"
+    )
+
+
+def helped():
+    """Last waves whose helpers take several jobs each, and whose tiles have several jobs each."""
+    wide, narrow = replace(COOPERATIVE, helped=True), Tiling(1, 128, helped=True)
+    yield _case("bare", BF16, (3000, 2056, 1000), wide, layout="crr")
+    yield _case("contrastive", BF16, (2200, 1800, 2504), wide)
+    yield _case("side_inputs", F16, (1100, 1800, 2008), narrow)
+    yield _case("four_terms", BF16, (600, 1608, 520), narrow)
+    yield _case("gelu", BF16, (100, 1800, 1500), replace(narrow, swapped=True), samples=7)
+    yield _case("logsumexp", F32, (600, 1100, 520), narrow)
+    yield _case("gelu", F32, (1100, 2100, 2008), replace(SCALED, helped=True))
+
+
+def scaled():
+    """Three float16 products, in each layout and with rows of each length that the scaling kernel tells apart."""
+    for layout, depth in (("rrr", 200), ("ccr", 232), ("crr", 5000), ("oor", 1100), ("rcr", 33000)):
+        yield _case("gelu", F32, (328, depth, 520), SCALED, layout=layout)
+    yield _case("swiglu", F32, (328, 200, 521), SCALED)
+    yield _case("gelu", F32, (200, 260, 200), SCALED_SWAPPED, samples=37, layout="crr")
+    yield _case("swiglu", F32, (200, 260, 200), SCALED, samples=9, batch="-h-")
 
 
 def every_layout():
@@ -189,4 +231,4 @@ def halved():
 
 
 CASES = [*every_program(), *every_schedule(), *whole_rows(), *every_layout(), *portable(), *batched()]
-CASES += [*sums(), *halved()]
+CASES += [*sums(), *halved(), *relayed_rows(), *helped(), *scaled()]

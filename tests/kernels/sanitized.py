@@ -23,11 +23,13 @@ def launches():
         if not kinds <= seen:
             seen |= kinds
             samples = case.samples and min(case.samples, 5)
-            n = n if n < 2001 else round_up(1056, COLUMN_MULTIPLE.get(case.program, 1))
+            whole_rows = case.tiling and case.tiling.row_ctas
+            n = n if n < 2001 or whole_rows else round_up(1056, COLUMN_MULTIPLE.get(case.program, 1))
+            gpu = replace(H100, multiprocessors=max(8, case.tiling.cluster if whole_rows else 0))
             small = replace(case, shape=(min(m, 601), k, n), samples=samples)
             program, inputs = small.build("cuda" if torch.cuda.is_available() else "meta")
             program.check_inputs(inputs, small.sizes)  # as the executor does, since the kernels trust the Program
-            yield program, small.plan(program, inputs, replace(H100, multiprocessors=8)), small.sizes, inputs
+            yield program, small.plan(program, inputs, gpu), small.sizes, inputs
 
 
 if __name__ == "__main__":

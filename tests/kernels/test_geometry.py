@@ -39,7 +39,11 @@ def drawn():
     """Row reductions at any size and tiling. With few multiprocessors a warpgroup takes many tiles."""
     draw = random.Random(0)
     for number in range(200):
-        shape = (draw.randint(1, draw.choice([100, 6000])), 520, draw.randint(1, draw.choice([1500, 30000])))
+        shape = (
+            draw.randint(1, draw.choice([100, 6000])),
+            draw.choice([520, 2600]),
+            draw.randint(1, draw.choice([1500, 30000])),
+        )
         case = Case("logsumexp", draw.choice([BF16, F32]), shape, layout=draw.choice(["rcr", "rcr", "oor"]))
         if number >= 150:
             shape, batch = (shape[0] // 4 + 1, *shape[1:]), draw.choice(["bb-", "b--", "-b-"])
@@ -56,8 +60,8 @@ def matmuls():
         for launch in case.plan(*case.build("meta"), gpu).launches:
             if launch.kernel.name.startswith("fxfuse_linear"):
                 found.append(Matmul(case, launch))
-                if launch.elastic and launch.ctas > launch.cluster:  # the runtime may launch fewer clusters
-                    found.append(Matmul(case, replace(launch, ctas=launch.ctas - launch.cluster)))
+                if 0 < launch.crew < launch.ctas:  # the runtime may launch fewer clusters
+                    found.append(Matmul(case, replace(launch, ctas=launch.ctas - launch.crew)))
     return found
 
 
@@ -65,8 +69,8 @@ class Host:
     def __init__(self, folder, matmuls):
         self.binary, self.tilings = folder / "walk", sorted({each.tiling for each in matmuls})
         lines = [f"namespace t{number} {{ {text} }}" for number, text in enumerate(self.tilings)]
-        walks = ", ".join(f"walk<Geometry<t{number}::Tiling>>" for number in range(len(lines)))
-        (folder / "tilings.h").write_text("\n".join([*lines, f"Walk* const WALKS[] = {{{walks}}};"]))
+        walks = ", ".join(f"{{walk<Geometry<t{n}::Tiling>>, cover<Geometry<t{n}::Tiling>>}}" for n in range(len(lines)))
+        (folder / "tilings.h").write_text("\n".join([*lines, f"Walk* const WALKS[][2] = {{{walks}}};"]))
         source = Path(__file__).with_name("walk.cpp")
         subprocess.run(["g++", "-std=c++17", f"-I{HEADERS}", f"-I{folder}", source, "-o", self.binary], check=True)
 
@@ -74,11 +78,14 @@ class Host:
         ran = subprocess.run([self.binary, *map(str, words)], input=data, capture_output=True, check=True, timeout=60)
         return [tuple(map(int, line.split())) for line in ran.stdout.splitlines()]
 
+    def walk(self, matmul, *words):
+        (problem,), launch = matmul.arguments("Problem"), matmul.launch
+        data = struct.pack(problem.format, *problem.fields)
+        return self.run(data, self.tilings.index(matmul.tiling), launch.ctas, launch.cluster, *words)
+
     def parts(self, matmul):
         """The warpgroup, sample, first row and first column of each part. A cluster's tile may hang over the edge."""
-        (problem,), launch, (m, n, *_) = matmul.arguments("Problem"), matmul.launch, matmul.case.sizes
-        data = struct.pack(problem.format, *problem.fields)
-        parts = self.run(data, self.tilings.index(matmul.tiling), launch.ctas, launch.cluster)
+        parts, (m, n, *_) = self.walk(matmul), matmul.case.sizes
         return [(warpgroup, sample, row, column) for warpgroup, sample, row, column in parts if row < m and column < n]
 
 
@@ -94,6 +101,19 @@ def test_every_tile_is_visited_exactly_once(host, matmuls):
         samples = range(matmul.case.samples or 1)
         once = visited == list(itertools.product(samples, range(0, m, rows), range(0, n, columns)))
         assert once, str(matmul.case)
+
+
+def test_the_parts_of_a_tile_cover_k_once_and_helpers_start_before_their_owner(host, matmuls):
+    helped = 0
+    for matmul in (each for each in matmuls if each.case.tiling.helped or each.case.tiling.k_ctas > 1):
+        blocks, parts = matmul.arguments("Problem")[0].fields[6], sorted(host.walk(matmul, "k"))
+        for _, group in itertools.groupby(parts, lambda part: part[:3]):
+            *_, firsts, ends, ctas, jobs = zip(*group, strict=True)
+            assert (*firsts, blocks) == (0, *ends) and all(map(int.__lt__, firsts, ends)), str(matmul.case)
+            if matmul.case.tiling.helped and len(ctas) > 1:
+                helped += 1
+                assert ctas[0] > max(ctas[1:]) and jobs[0] == jobs[1], str(matmul.case)
+    assert helped
 
 
 def test_tiles_that_share_a_slot_belong_to_one_warpgroup_and_come_in_rising_order(host, matmuls):

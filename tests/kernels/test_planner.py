@@ -51,7 +51,7 @@ def test_every_case_has_a_plan_whose_kernels_are_named_for_a_profile():
     ],
 )
 def test_a_program_is_cut_only_at_reductions_that_cross_tiles(program, kernels):
-    assert roles(plan_of(program, BF16, (4096, 1024, 4096))) == kernels
+    assert roles(plan_of(program, BF16, (4096, 1024, 4096), Tiling(1, 256))) == kernels
 
 
 def test_the_calls_that_the_sanitizer_watches_are_valid():
@@ -94,8 +94,20 @@ def test_a_normalised_tile_is_finished_in_its_output(program):
 
 
 def test_split_float32_copies_only_the_smaller_operand():
-    assert plan_of("gelu", F32, (1024, 8192, 8192)).workspace_bytes == 2 * 1024 * 8192 * 4
-    assert plan_of("gelu", F32, (16384, 768, 3072)).workspace_bytes == 2 * 768 * 3072 * 4
+    for shape, elements in (((1024, 8192, 8192), 1024 * 8192), ((16384, 768, 3072), 768 * 3072)):
+        assert 0 <= plan_of("gelu", F32, shape).workspace_bytes - 2 * elements * 4 < 10 * MIB
+
+
+def test_only_a_long_single_product_is_scaled():
+    assert roles(plan_of("gelu", F32, (4096, 4096, 4096)))[-2:] == ["split", "redo"]
+    assert "redo" not in roles(plan_of("gelu", F32, (16384, 256, 4096))) + roles(
+        plan_of("four_terms", F32, (4096,) * 3)
+    )
+
+
+def test_a_weight_gradient_with_too_few_tiles_is_helped_and_a_long_row_is_relayed():
+    assert "HELPED = true" in plan_of("bare", BF16, (3072, 16384, 768), layout="crr").launches[-1].kernel.source
+    assert roles(plan_of("add_norm", BF16, (32768, 1024, 4096))) == ["clear", "linear"]
 
 
 @pytest.mark.parametrize("layout", ["rcr", "rrr", "crr", "ccr"])

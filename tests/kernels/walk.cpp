@@ -2,6 +2,7 @@
 //
 //     walk divide                   reads pairs of a number and a Divisor; prints quotients and remainders
 //     walk TILING CTAS CLUSTER      reads a Problem; prints the part that each warpgroup finishes, in its own order
+//     walk TILING CTAS CLUSTER k    the same, but prints the range of K in each CTA's tiles and jobs
 #include <cstdio>
 #include <cstdlib>
 
@@ -29,8 +30,21 @@ template <class G> void walk(const Problem& problem, u32 ctas, u32 cluster) {
   }
 }
 
+template <class G> void cover(const Problem& problem, u32 ctas, u32 cluster) {
+  gridDim.x = ctas;
+  for (blockIdx.x = 0; blockIdx.x < ctas; ++blockIdx.x) {
+    const Scheduler<G> scheduler(problem, G::DIVIDED_K ? cluster : 1, G::DIVIDED_K ? blockIdx.x % cluster : 0);
+    const auto print = [&](const Work& work) {
+      const auto [i, j] = work.corner;
+      printf("%d %d %d %d %d %u %d\n", work.sample, i, j, work.first_block, work.end_block, blockIdx.x, work.job);
+    };
+    scheduler.each_tile(print);
+    if (G::HELPED) scheduler.each_job(print);
+  }
+}
+
 using Walk = void(const Problem&, u32, u32);
-#include "tilings.h"  // the Tilings that the planner wrote, and WALKS, which has `walk` for each
+#include "tilings.h"  // the Tilings that the planner wrote, and WALKS, which has `walk` and `cover` for each
 
 int main(int count, char** words) {
   if (count == 2) {
@@ -40,5 +54,5 @@ int main(int count, char** words) {
   }
   Problem problem;
   if (!fread(&problem, sizeof problem, 1, stdin) || getchar() != EOF) return 1;  // the planner's is of another size
-  WALKS[atoi(words[1])](problem, atoi(words[2]), atoi(words[3]));
+  WALKS[atoi(words[1])][count == 5](problem, atoi(words[2]), atoi(words[3]));
 }

@@ -118,15 +118,13 @@ def test_keys_that_are_changed_afterwards_stay_copied(target):
     assert calls(tracer) == [(True, True, HEADS)] * 2
 
 
-def test_what_has_not_passed_on_a_gpu_needs_force(target):
+def test_a_buffer_that_changes_in_place_is_no_obstacle(target):
     def counting(*args):
         steps.add_(1)
         return attention()(*args)
 
     (steps,) = target.place(torch.zeros(()))
-    for function in (attention(PARTED["a window that holds all"]), counting):
-        tracer = target.check(function, *operands(target), train=True, whole=False, force=False)
-        assert calls(tracer) == [(False, False, KEY_HEADS)] * 2
+    assert calls(target.check(counting, *operands(target), train=True, whole=False)) == [(True, True, KEY_HEADS)] * 2
 
 
 def test_any_batch_and_length_under_inductor(target):

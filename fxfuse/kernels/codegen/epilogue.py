@@ -136,10 +136,16 @@ class EpilogueWriter:
                 self.source.line(f"prefetch(tile, {self._input(value)});")
 
     def _open_reductions(self) -> None:
-        for accumulator in self.finish.reductions:
+        tiling = self.schedule.tiling
+        for number, accumulator in enumerate(self.finish.reductions):
             name, cuda_type = self.reductions[accumulator], f"RowReduction<G, {accumulator.state}>"
             self.scratch.append(f"{cuda_type}::Shared {name}")
-            self.source.line(f"{cuda_type} {name}(tile, scratch.{name});")
+            arguments = f"tile, scratch.{name}"
+            if tiling.relayed:  # each warpgroup has a letter for each of its rows, in each of two mailboxes
+                letters = self.schedule.clusters * tiling.cluster * 2 * 2 * tiling.i
+                address = self.ledger.mailbox(number, len(self.finish.reductions), letters)
+                arguments += f", {self.source.pointer(f'mailboxes{number}', 'uint4', address)}"
+            self.source.line(f"{cuda_type} {name}({arguments});")
         for accumulator in self.epilogue.reductions:
             name = self.reductions[accumulator]
             self.ledger.reserve_partials(accumulator, self.schedule.slots(accumulator.axis))

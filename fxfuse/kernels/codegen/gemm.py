@@ -11,7 +11,7 @@ from dataclasses import replace
 from fxfuse.ir.ops import STATES
 from fxfuse.kernels.codegen.epilogue import EpilogueWriter
 from fxfuse.kernels.codegen.ledger import Ledger
-from fxfuse.kernels.codegen.pack import prepare
+from fxfuse.kernels.codegen.pack import clear, prepare, scale
 from fxfuse.kernels.codegen.source import ELEMENT_TYPES, Source, kernel_name, size_check
 from fxfuse.kernels.plan import Launch, Struct, TensorMap, View, divisor
 from fxfuse.kernels.schedule.budget import Budget
@@ -24,14 +24,38 @@ _CACHE_BYTES = 50 << 20  # of an H100's L2
 
 
 def gemm_launches(ledger: Ledger, schedule: Schedule, budget: Budget) -> list[Launch]:
-    """The kernels that pack operands, if any must be, then the matmul."""
-    tiling, matmul = schedule.tiling, schedule.matmul
+    """The kernels that pack operands, if any must be, then the matmul. A scaled one is followed by its redo."""
     lefts, rights = operands_of(ledger.program, ledger.inputs)
-    a, b = sides(matmul, tiling)
-    a_views, b_views = (rights, lefts) if tiling.swapped else (lefts, rights)
-    a_packs, a_matrices = prepare(a, a_views, ledger.workspace)
-    b_packs, b_matrices = prepare(b, b_views, ledger.workspace)
+    (a, b), workspace, gpu = sides(schedule), ledger.workspace, ledger.gpu
+    a_views, b_views = (rights, lefts) if schedule.tiling.swapped else (lefts, rights)
+    failed = workspace.reserve(4) if schedule.scaled else None
+    a_packs, a_matrices = prepare(a, a_views, workspace, gpu)
+    b_packs, b_matrices = prepare(b, b_views, workspace, gpu, failed)
+    relief = _relief(ledger, schedule) if schedule.tiling.helped else None
+    if not (failed and budget.redo):
+        before, matmuls = b_packs, [_matmul(ledger, schedule, budget, a_matrices, b_matrices, relief)]
+    else:
+        # The scaled copy is dead by the time that the split one is made, which is never smaller.
+        pairs = zip(b_views, b_matrices, strict=True)
+        copies = [scale(view, split.address, workspace, failed) for view, split in pairs]
+        verdict = Struct("QQqQq", (failed, *copies[0][2].fields, *copies[-1][2].fields))
+        first = _matmul(ledger, schedule, budget, a_matrices, [matrix for _, matrix, _ in copies], relief, verdict)
+        redo = _matmul(ledger, replace(schedule, redoes=True), budget.redo, a_matrices, b_matrices, relief, verdict)
+        before, matmuls = [launch for launch, _, _ in copies], [first, *b_packs, redo]
+    clearing = [clear(*ledger.mailboxes, gpu)] if ledger.mailboxes else []
+    return [*a_packs, *before, *clearing, *matmuls]
 
+
+def _matmul(
+    ledger: Ledger,
+    schedule: Schedule,
+    budget: Budget,
+    a_matrices: list[View],
+    b_matrices: list[View],
+    relief: Struct | None,
+    verdict: Struct | None = None,
+) -> Launch:
+    tiling, matmul, (a, b) = schedule.tiling, schedule.matmul, sides(schedule)
     source = Source("portable.cuh" if tiling.portable else "gemm.cuh", ledger.precise, "tile.sample")
     source.parameter("problem", "Problem", _problem(schedule, [ledger.view(value).layout for value in budget.streams]))
     a_sides = _operand_parameters(source, "a", a, a_matrices, schedule)
@@ -42,16 +66,20 @@ def gemm_launches(ledger: Ledger, schedule: Schedule, budget: Budget) -> list[La
             source.line(f"term({', '.join(arguments)});")
     epilogue = EpilogueWriter(ledger, source, schedule, budget)
     head = "gemm<G, Scratch>(problem, terms, [&](Tile<G>& tile, Scratch& scratch, auto multiply) INLINE"
-    with source.braces(head, "});"):
+    extras = [source.parameter("verdict", "Verdict", verdict)] if verdict else []
+    if relief:
+        extras = [*(extras or ["{}"]), source.parameter("relief", "Relief", relief)]
+    with source.braces(head, ", ".join(["}", *extras]) + ");"):
         epilogue.write()
     states = dict.fromkeys(each.state for each in epilogue.epilogue.accumulators)
     source.preamble += [
         "",
         "struct Tiling {",
-        f"  using Operand = {matmul.operand};",
+        f"  using Operand = {'scaled_f32' if schedule.scaled else matmul.operand};",
         _constants(SLABS=tiling.slabs, WIDTH=tiling.width, PRODUCTS=tiling.products, MULTICAST=tiling.multicast),
         _constants(SWAPPED=tiling.swapped, PINGPONG=tiling.pingpong, DIVIDED_K=tiling.k_ctas > 1),
         _constants(ROW_CTAS=max(tiling.row_ctas, 1), STRIP_J=tiling.strip_j),
+        _constants(HELPED=tiling.helped, RELAYED=tiling.relayed, REDOES=schedule.redoes),
         _constants(A_K_MAJOR=a.k_major, B_K_MAJOR=b.k_major),
         _constants(BATCHED=matmul.samples > 1, SIDE_BY_SIDE=schedule.side_by_side),
         _constants(BAYS=budget.bays, STORE_PATCHES=budget.store_patches),
@@ -66,11 +94,11 @@ def gemm_launches(ledger: Ledger, schedule: Schedule, budget: Budget) -> list[La
         f"static_assert(sizeof(SharedMemory<G, Scratch>) <= {budget.bytes});",
         *(size_check(state, STATES[state].bytes) for state in states),
     ]
-    name = kernel_name("linear", epilogue.named)
+    name = kernel_name("redo" if schedule.redoes else "linear", epilogue.named)
     threads = 256 if tiling.portable else 384  # two warpgroups that multiply, and on Hopper a third that loads
-    launch = source.launch(name, schedule.clusters * tiling.cluster, threads, budget.bytes, tiling.cluster)
-    # Only the driver knows how many clusters of over two CTAs run at once. If they hold whole rows, fewer will do.
-    return [*a_packs, *b_packs, replace(launch, elastic=tiling.row_ctas > 2)]
+    launch = source.launch(name, schedule.clusters * tiling.cluster, threads, budget.bytes, tiling.launched_cluster)
+    # Only the driver knows how many such clusters run at once. As they hold whole rows, fewer will do.
+    return replace(launch, crew=tiling.cluster if tiling.row_ctas > 2 or tiling.relayed else 0)
 
 
 def _problem(schedule: Schedule, streams: list[Layout]) -> Struct:
@@ -78,8 +106,17 @@ def _problem(schedule: Schedule, streams: list[Layout]) -> Struct:
     (down, across), band = schedule.whole_grid, schedule.band
     sample_length = schedule.grid[1 if schedule.side_by_side else 0]
     divisors = (field for each in (band * across, band, down % band or band, sample_length) for field in divisor(each))
-    sizes = (*schedule.matmul.shape, schedule.matmul.blocks, schedule.tiles)
-    return Struct("4Q3i13I", (*_policies(schedule, streams), *sizes, *divisors))
+    sizes = (*schedule.matmul.shape, schedule.blocks, schedule.tiles)
+    jobs = (schedule.tiles - schedule.jobs.tiles, schedule.jobs.each, schedule.jobs.blocks, 0)  # with padding
+    return Struct("4Q3i14I3i", (*_policies(schedule, streams), *sizes, *divisors, *jobs))
+
+
+def _relief(ledger: Ledger, schedule: Schedule) -> Struct:
+    """The Relief of `relief.cuh`. The eight flags of a CTA take the room of two letters."""
+    tiling = schedule.tiling
+    places = max(1, schedule.jobs.tiles * schedule.jobs.each) * tiling.multicast
+    sums = ledger.workspace.reserve(places * 2 * tiling.slabs * 64 * tiling.width * 4)
+    return Struct("QQ", (sums, ledger.mailbox(0, 1, 2 * places)))
 
 
 def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:

@@ -18,6 +18,8 @@ from fxfuse.kernels.schedule.lowering import layout_of
 from fxfuse.kernels.schedule.stages import Accumulator, Stages
 from fxfuse.kernels.target import Gpu, samples_of
 
+_LETTER_BYTES = 16
+
 
 @dataclass
 class Ledger:
@@ -29,6 +31,7 @@ class Ledger:
     gpu: Gpu
     workspace: Workspace
     partials: dict[Accumulator, tuple[Address, int, int]] = field(default_factory=dict)  # with slots and length
+    mailboxes: tuple[Address, int] | None = None  # with the count of their letters
     _spills: dict[Value, View] = field(default_factory=dict)
 
     @property
@@ -83,9 +86,17 @@ class Ledger:
         return rounding(value, text) if self.is_rounded(value) and value in self.program.consumed else text
 
     def reserve_partials(self, accumulator: Accumulator, slots: int) -> None:
+        if accumulator in self.partials:  # a redo writes where the first try did
+            return
         rows, columns = accumulator.to.shape(*self.sizes[:2])
         address = self.workspace.reserve(self.samples * slots * rows * columns * STATES[accumulator.state].bytes)
         self.partials[accumulator] = (address, slots, rows * columns)
+
+    def mailbox(self, number: int, count: int, letters: int) -> Address:
+        """Where the letters of one of `count` relayed reductions go; see `rows.cuh`."""
+        self.mailboxes = self.mailboxes or (self.workspace.reserve(count * letters * _LETTER_BYTES), count * letters)
+        first = self.mailboxes[0]
+        return Address(first.buffer, first.offset + number * letters * _LETTER_BYTES)
 
     def partials_parameter(self, source: Source, accumulator: Accumulator) -> str:
         name = f"partials{list(self.partials).index(accumulator)}"

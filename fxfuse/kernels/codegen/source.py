@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fxfuse.ir.dtypes import DTYPES
 from fxfuse.ir.ops import BOOLEAN, FLOAT, INTEGER, POINTWISE, REDUCTIONS
 from fxfuse.ir.value import Value
-from fxfuse.kernels.plan import Argument, Kernel, Launch, Struct, TensorMap, View
+from fxfuse.kernels.plan import Address, Argument, Kernel, Launch, Struct, TensorMap, View
 
 ELEMENT_TYPES = {dtype: row.cuda for dtype, row in DTYPES.items()}
 COMPUTE_TYPES = {FLOAT: "float", INTEGER: "i64", BOOLEAN: "bool"}
@@ -42,6 +42,9 @@ class Source:
 
     def integer(self, name: str, number: int, wide: bool = False) -> str:
         return self.parameter(name, "i64" if wide else "int", Struct("q" if wide else "i", (number,)))
+
+    def pointer(self, name: str, element: str, address: Address) -> str:
+        return self.parameter(name, f"Pointer<{element}>", Struct("Q", (address,)))
 
     def tensor(self, name: str, view: View, aligned: bool = False, read_as: Value | None = None) -> str:
         """`read_as` is the value that is loaded from it, which may repeat or be swapped."""

@@ -45,7 +45,7 @@ class Choice:
     @property
     def straddles(self) -> bool:
         """Whether an operand or a tile has rows that do not start on lines of L2."""
-        operands = (side.row_alignment for side in sides(self.schedule.matmul, self.schedule.tiling))
+        operands = (side.row_alignment for side in sides(self.schedule))
         tiles = (alignment for value, alignment in self.alignments.items() if value.extent == TILE)
         return min([*operands, *tiles]) < LINE_BYTES
 
@@ -79,7 +79,7 @@ def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling
     """The ways to run a lowered Program, fastest first."""
     matmul, choices = matmul_of(program, layouts), []
     alignments = alignments_of(program, layouts, matmul.shape)
-    for tiling in [only] if only else _variants(program, matmul, _with_narrow(program, candidates(matmul, gpu))):
+    for tiling in [only] if only else _variants(program, matmul, gpu, _with_narrow(program, candidates(matmul, gpu))):
         schedule, stages = Schedule(tiling, matmul, gpu), _stages(program, tiling)
         if stages and stages.epilogue and (fit := budget(schedule, stages.epilogue, layouts)):
             choices.append(Choice(schedule, stages, fit, _in_place(alignments, stages)))
@@ -127,13 +127,17 @@ def _with_narrow(program: Program, tilings: Iterable[Tiling]) -> Iterator[Tiling
             yield replace(tiling, max_strip=32)
 
 
-def _variants(program: Program, matmul: Matmul, tilings: Iterable[Tiling]) -> Iterator[Tiling]:
-    """Rows may also be finished in a cluster that they fit, or left to a sweep that reads the tile anyway."""
+def _variants(program: Program, matmul: Matmul, gpu: Gpu, tilings: Iterable[Tiling]) -> Iterator[Tiling]:
+    """Rows may also be finished by CTAs that lie side by side, or left to a sweep that reads the tile anyway."""
     for tiling in tilings:
         yield tiling
         row_ctas = ceil_div(matmul.shape[1], tiling.j)
-        if row_ctas <= MAX_CLUSTER and tiling.cluster == 1 and not (tiling.swapped or tiling.portable):
-            yield replace(tiling, row_ctas=row_ctas)
+        if tiling.k_ctas == 1 and not (tiling.swapped or tiling.portable or tiling.helped):
+            if row_ctas <= MAX_CLUSTER and tiling.multicast == 1:
+                yield replace(tiling, row_ctas=row_ctas)
+            # Wider tiles leave too few registers to read letters. `rows.cuh` says why a third.
+            if 2 < row_ctas * tiling.multicast <= gpu.multiprocessors // 3 and tiling.slabs * tiling.width <= 256:
+                yield replace(tiling, row_ctas=row_ctas, relayed=True)
         early, late = _stages(program, tiling), _stages(program, swept := replace(tiling, sweep_rows=True))
         if early and late and early.epilogue != late.epilogue and _tiles_read(early) == _tiles_read(late):
             yield swept

@@ -67,7 +67,7 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
     tiling, matmul = schedule.tiling, schedule.matmul
     sizes = Dimensions.of(matmul)
     area = tiling.warpgroups * tiling.slabs * 64 * tiling.width / _FULL_TILE
-    loop = ceil_div(matmul.blocks, tiling.k_ctas) * _block_us(schedule, budget, area, rates)
+    loop = ceil_div(schedule.blocks, tiling.k_ctas) * _block_us(schedule, budget, area, rates)
     finish = _finish_us(schedule, epilogue, budget, alignments, area, rates)
 
     def traffic(values: Iterable[Value], penalty: float) -> float:
@@ -91,7 +91,14 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
         busy = loop + alone + (waves - 1) * slowest(loop + rates.drag * alone, (loop + alone) / 2)
     else:
         # All CTAs reach their epilogues together, and then wait for memory together.
-        busy = waves * loop + slowest(waves * finish, rates.burst * written) + rates.wait * read
+        spared = loop * schedule.jobs.each * schedule.jobs.blocks / schedule.blocks * rates.relief
+        busy = (
+            waves * loop
+            - spared
+            + rates.handover * area * schedule.jobs.each
+            + slowest(waves * finish, rates.burst * written)
+            + rates.wait * read
+        )
     if tiling.multicast == 1 and not tiling.swapped and tiling.warpgroups * tiling.slabs > 1:
         # Wave by wave, CTAs that read the same operands fall out of step, and find less of them in L2.
         busy = busy + rates.drift * min((waves - 1) / _DRIFTING_WAVES, 1) * waves * loop * 256 / tiling.width
@@ -101,13 +108,26 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
     last = (schedule.tiles - (waves - 1) * schedule.resident_clusters) / schedule.tiles
     apart = slowest(busy * (1 - 1 / waves), memory * (1 - last)) + slowest(busy / waves, memory * last)
     running = rates.tail * apart + (1 - rates.tail) * slowest(busy, memory) + rates.clash * _least(busy, memory)
-    packing = sum(rates.pack * sum(s.packed) + rates.copy * s.packing_bytes / 1e6 for s in sides(matmul, tiling))
+    packing = _packing_us(schedule, rates) + rates.clear * (tiling.relayed or tiling.helped)
     gathering = rates.gather * (tiling.k_ctas > 1) + rates.partial * tiling.gathered_bytes / 1e3
     # The sweep's threads merge a column's partial states a few at a time, and there is one for each row of tiles.
     gathering = gathering + sum(
         rates.slot * schedule.slots("ROWS") for each in epilogue.reductions if each.axis == "ROWS"
     )
     return rates.launch + running + packing + gathering
+
+
+def _packing_us(schedule: Schedule, rates: Rates) -> float:
+    """With the launches that follow a scaled product, and find nothing to redo."""
+    a, b = sides(schedule)
+    time = rates.pack * sum(a.packed + b.packed) + rates.copy * 2 * a.packed_bytes / 1e6
+    if not schedule.scaled:
+        return time + rates.copy * (3 if b.split else 2) * b.packed_bytes / 1e6
+    # A CTA scales whole rows, eight at a time unless they are contiguous, so a few long ones leave the GPU idle.
+    turned = b.layouts[0].strides[1] != 1
+    longest = rates.scale_row * len(b.layouts) * b.layouts[0].shape[1] * (8 if turned else 1) / 1e3
+    moved = rates.scale * (1 + rates.turned * turned) * b.packed_bytes / 1e6
+    return time + slowest(moved, longest) + rates.idle * (len(b.layouts) + 1)
 
 
 def _memory_us(schedule: Schedule, epilogue_megabytes: float, rates: Rates) -> float:
@@ -126,11 +146,12 @@ def _memory_us(schedule: Schedule, epilogue_megabytes: float, rates: Rates) -> f
 
 def _block_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> float:
     """One block of K: the slowest of the tensor cores, L2, the CTA's own loads, and their latency."""
-    tiling, split = schedule.tiling, schedule.matmul.split
-    slabs, b_rows = tiling.warpgroups * tiling.slabs, tiling.width * (2 if split else 1)
-    a, b = sides(schedule.matmul, tiling)
+    tiling, split, b_rows = schedule.tiling, schedule.split, schedule.b_rows
+    slabs, (a, b) = tiling.warpgroups * tiling.slabs, sides(schedule)
     multiply = rates.multiply * area * (rates.split if split else 1) + rates.turn * split
     multiply = multiply + rates.read * slabs * (64 + b_rows) * ROW_BYTES / 1e3
+    if schedule.scaled:
+        multiply = rates.scaled * (1 + rates.crosswise * (not a.k_major))
     if tiling.portable:
         slow_rows = slabs * 64 * (not a.aligned) + b_rows * (not b.aligned)
         slow = rates.unaligned * slow_rows * ROW_BYTES / 1e3 + rates.latency * bool(slow_rows)
@@ -141,7 +162,7 @@ def _block_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> 
     )
     requested = (slabs * 64 * a_cost + b_rows * b_cost / tiling.multicast) * ROW_BYTES / 1e3
     cache = rates.cache * schedule.clusters * tiling.cluster * requested / 1e3
-    load = rates.load * tiling.bay_bytes(split) / 1e3
+    load = rates.load * schedule.bay_bytes / 1e3
     return slowest(multiply, cache, load, rates.latency / (budget.bays - 1))
 
 
@@ -158,7 +179,8 @@ def _finish_us(
         time = time * rates.spill
     loaded = [v for v in epilogue.values if v.op == "input" and is_element(v) and v not in budget.streams]
     time = time + rates.miss * bool(loaded) * tiling.slabs * tiling.j / tiling.strip_j
-    return time + rates.exchange * (tiling.row_ctas > 1) + rates.merge * len(epilogue.accumulators)
+    exchange = rates.relay + rates.letter * tiling.row_ctas * tiling.slabs if tiling.relayed else rates.exchange
+    return time + exchange * (tiling.row_ctas > 1) + rates.merge * len(epilogue.accumulators)
 
 
 def _epilogue_work(

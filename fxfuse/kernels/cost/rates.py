@@ -20,6 +20,11 @@ class Rates:
     follow: float = 1.92  # of each later one
     pack: float = 2.51  # of one that copies an operand
     copy: float = 0.369  # for a MB that it moves
+    scale: float = 0.7  # for a MB of an operand that is scaled
+    turned: float = 0.2  # the share by which that costs more if its rows are not contiguous
+    scale_row: float = 0.15  # for a thousand elements that one CTA scales
+    idle: float = 1.2  # of a kernel that finds nothing to redo
+    clear: float = 1.0  # of one that clears mailboxes
 
     # Device memory
     memory: float = 0.323  # for a MB
@@ -40,6 +45,8 @@ class Rates:
     read: float = 0.00394  # more, for a KB that the tensor cores read from shared memory
     split: float = 1.4  # times `multiply`, for split float32
     turn: float = 0.163  # more for split float32, whose warpgroups wait for each other
+    scaled: float = 0.57  # for a scaled product's 128 x 128 tile
+    crosswise: float = 0.03  # the share by which that costs more if A is not K-major
     portable: float = 2.4  # times the tensor cores' time, through mma.sync
     unaligned: float = 0.0741  # for a KB that the portable loop loads element by element
     cache: float = 0.073  # for a MB from L2, all multiprocessors together
@@ -61,6 +68,10 @@ class Rates:
     miss: float = 0.278  # for each strip that waits for direct loads
     merge: float = 0.0775  # for each reduction of a tile
     exchange: float = 0.528  # for the CTAs that share a tile's rows to hear from each other
+    relay: float = 0.8  # the same, through global memory
+    letter: float = 0.02  # more, for each slab of each CTA
+    relief: float = 0.8  # the share of what helpers take from a tile that is saved; idle multiprocessors spare power
+    handover: float = 2.5  # for an owner to add the sums of a 128 x 256 job
     gather: float = 0.605  # for those that divide K
     partial: float = 0.027  # more, for each KB of accumulators that a warpgroup then receives
 
@@ -125,5 +136,5 @@ def rates_of(gpu: Gpu) -> Rates:
         return fitted
     if gpu.hopper:  # the fit shares the tensor cores' time between these two rates
         multiply, read = fitted.multiply / speeds.cublas, fitted.read / speeds.cublas
-        return replace(fitted, multiply=multiply, read=read, memory=memory)
+        return replace(fitted, multiply=multiply, read=read, scaled=fitted.scaled / speeds.cublas, memory=memory)
     return replace(fitted, portable=fitted.portable / speeds.mma, memory=memory)

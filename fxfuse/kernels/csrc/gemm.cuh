@@ -5,6 +5,7 @@
 #pragma once
 #include "mainloop.cuh"
 #include "patches.cuh"
+#include "relief.cuh"
 #include "rows.cuh"
 
 namespace fxfuse {
@@ -26,30 +27,27 @@ template <class G>
 DEVICE bool gather_sums(typename G::Accumulators& acc, const char* bays, u32 barrier, int warpgroup) {
   constexpr int QUADS = G::SLABS * G::WIDTH / 8, PART = QUADS * WARPGROUP_THREADS;
   const float4* const inbox = reinterpret_cast<const float4*>(bays) + threadIdx.x % WARPGROUP_THREADS;
-  const auto quad = [&](int q) { return acc[q / (G::WIDTH / 8)] + q % (G::WIDTH / 8) * 4; };
   const int rank = cluster_rank(), senders = cluster_size() - 1;
   cluster_meet();
   if (rank != warpgroup) {
     const u32 to = shared_address(inbox + (rank - (rank > warpgroup)) * PART);
     UNROLL for (int q = 0; q < QUADS; ++q) {
-      send_four_to(warpgroup, to + q * WARPGROUP_THREADS * sizeof(float4), quad(q), barrier);
+      send_four_to(warpgroup, to + q * WARPGROUP_THREADS * sizeof(float4), G::quad(acc, q), barrier);
     }
     return false;
   }
   if (threadIdx.x % WARPGROUP_THREADS == 0) mbarrier_expect(barrier, senders * PART * sizeof(float4));
   mbarrier_wait_for_cluster(barrier, 0);
   ROLLED for (int sender = 0; sender < senders; ++sender) {
-    UNROLL for (int q = 0; q < QUADS; ++q) {
-      const float4 v = inbox[sender * PART + q * WARPGROUP_THREADS];
-      quad(q)[0] += v.x, quad(q)[1] += v.y, quad(q)[2] += v.z, quad(q)[3] += v.w;
-    }
+    UNROLL for (int q = 0; q < QUADS; ++q) G::add_quad(acc, q, inbox[sender * PART + q * WARPGROUP_THREADS]);
   }
   return true;
 }
 
 // The Sides of the terms are of tensor maps.
 template <class G, class Scratch, class Terms, class Epilogue>
-DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue) {
+DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue, const Verdict& verdict = {},
+                 const Relief& relief = {}) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<SharedMemory<G, Scratch>*>(memory);
   Ring<G> ring{shared_address(shared.bays), shared_address(shared.barriers)};
@@ -64,17 +62,21 @@ DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue) {
     terms([](auto a, auto b, int, int) INLINE { tma_prefetch(a.first), tma_prefetch(b.first); });
   }
   __syncthreads();
-  if constexpr (G::MULTICAST * G::ROW_CTAS > 1) cluster_meet();
-  follow_previous_kernel();
+  if constexpr (G::MULTICAST > 1 || (G::ROW_CTAS > 1 && !G::RELAYED)) cluster_meet();
+  // Where the kernel before this one only clears its mailboxes or flags, the operands need not wait for it.
+  if (!(G::RELAYED || G::HELPED) || G::REDOES || warpgroup < 2) follow_previous_kernel();
+  if (G::REDOES && !__ldcg(verdict.failed)) return;
 
   if (warpgroup == 2) {
     release_registers<24>();
     if (threadIdx.x == 2 * WARPGROUP_THREADS) {
-      scheduler.each_tile([&](const Work& work) INLINE {
+      const auto load = [&](const Work& work) INLINE {
         terms([&](auto a, auto b, int first, int end) INLINE {
           load_term(ring, a, b, first, end, problem.policies, work, scheduler.rank);
         });
-      });
+      };
+      scheduler.each_tile(load);
+      if constexpr (G::HELPED) scheduler.each_job(load);
       // A neighbour may still arrive on this CTA's barriers, which must outlive that.
       for (int s = 0; G::MULTICAST > 1 && s < G::BAYS; ++s, ring.advance()) ring.await_empty();
     }
@@ -83,6 +85,16 @@ DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue) {
     claim_registers<240>();
     Own own{ring.bays + G::BAYS * G::BAY_BYTES + warp * WARP_PATCH_BYTES<G>,
             barriers + 8 * (4 + warp * STREAM_PATCHES<G>), barriers + 16 * warpgroup};
+    const auto multiply = [&](typename G::Accumulators& acc, const Work& work, auto issued) INLINE {
+      if constexpr (G::SCALED) {
+        const Guard<G> guard(verdict, work, G::SWAPPED ? problem.m : problem.n);
+        if (!multiply_scaled(acc[0], ring, warpgroup, work.blocks(), guard)) *verdict.failed = 1;
+      } else if constexpr (G::SPLIT) {
+        multiply_split(acc, ring, warpgroup, work.blocks());
+      } else {
+        multiply_shared(acc, ring, warpgroup, work.blocks(), issued);
+      }
+    };
     // In ping-pong the warpgroups take turns at the tensor cores, so one's epilogue hides under the other's products.
     scheduler.each_part(warpgroup, [&](const Work& work, u32 turn) INLINE {
       Tile<G> tile(problem, work, warp, own);
@@ -96,13 +108,24 @@ DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue) {
           ring.seek(turn * work.blocks());
           if (turn > 0) barrier_sync<2 * WARPGROUP_THREADS>(TURN_BARRIER + warpgroup);
         }
-        if constexpr (G::SPLIT) multiply_split(tile.acc, ring, warpgroup, work.blocks(), pass_turn);
-        else multiply_shared(tile.acc, ring, warpgroup, work.blocks(), pass_turn);
+        multiply(tile.acc, work, pass_turn);
+        if (G::HELPED && work.job >= 0) {
+          ROLLED for (int part = 0; part < problem.jobs_each; ++part) {
+            Handover<G>(relief, work.job + part * scheduler.helped(), scheduler.rank, warp).take(tile.acc);
+          }
+        }
         if constexpr (G::DIVIDED_K) return gather_sums<G>(tile.acc, shared.bays, own.cluster_barriers, warpgroup);
         else return true;
       });
       ++own.tiles;
     });
+    if constexpr (G::HELPED) {
+      scheduler.each_job([&](const Work& work) INLINE {
+        typename G::Accumulators acc = {};
+        multiply(acc, work, [] {});
+        Handover<G>(relief, work.job, scheduler.rank, warp).give(acc);
+      });
+    }
     if constexpr (G::STORE_PATCHES > 0) await_tma_stores<0>();
   }
 }

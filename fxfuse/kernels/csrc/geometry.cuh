@@ -7,27 +7,32 @@
 
 namespace fxfuse {
 
-// The two ways to multiply float32 operands. See split.cuh for the second.
+// The ways to multiply float32 operands. See split.cuh and scaled.cuh.
 struct tf32 { u32 bits; };
 struct split_f32 { u32 bits; };
+struct scaled_f32 { u32 bits; };
 
 // A Tiling is generated, with these members:
-//     Operand                 bf16, f16, tf32 or split_f32
+//     Operand                 bf16, f16, tf32, split_f32 or scaled_f32
 //     SLABS, WIDTH            a warpgroup accumulates SLABS slabs of 64 x WIDTH
 //     PRODUCTS                1, or 2 that share the left operand and halve the tile's columns
 //     SWAPPED                 see above
 //     PINGPONG                whether the two warpgroups take alternate tiles, or halves of one
 //     MULTICAST               CTAs that are neighbours along I and share their loads of B
 //     DIVIDED_K               whether the CTAs of a cluster share one tile, and divide K
+//     HELPED                  whether clusters that the last wave leaves idle help with it; see scheduler.cuh
 //     ROW_CTAS                CTAs that are neighbours along J and together hold whole rows; see rows.cuh
+//     RELAYED                 whether those reach each other through global memory, and not as a cluster
 //     A_K_MAJOR, B_K_MAJOR    whether an operand is contiguous along K
 //     BATCHED, SIDE_BY_SIDE   whether there are several samples, and how they are walked; see scheduler.cuh
+//     REDOES                  whether the kernel runs only if the scaled product before it failed its guard
 //     BAYS                    blocks of K in flight
 //     STRIP_J                 16, 32 or 64; see tile.cuh
 //     STORE_PATCHES, STREAMS, STREAM_DEPTH    see patches.cuh
 template <class Tiling> struct Geometry : Tiling {
   using T = Tiling;
-  static constexpr bool SPLIT = same<typename T::Operand, split_f32>;
+  static constexpr bool SPLIT = same<typename T::Operand, split_f32>, SCALED = same<typename T::Operand, scaled_f32>;
+  static constexpr int BLOCKS_AT_ONCE = SCALED ? 2 : 1;
   static constexpr int BLOCK_K = 128 / sizeof(typename T::Operand);
   static constexpr int A_PRODUCTS = T::SWAPPED ? T::PRODUCTS : 1, B_PRODUCTS = T::PRODUCTS / A_PRODUCTS;
   static constexpr int WARPGROUPS = T::PINGPONG ? 1 : 2;  // warpgroups on one tile
@@ -37,6 +42,13 @@ template <class Tiling> struct Geometry : Tiling {
   static constexpr int BAY_BYTES = A_BYTES + B_BYTES * (SPLIT ? 2 : 1);
 
   using Accumulators = float[T::SLABS][T::WIDTH / 2];
+
+  // Accumulators travel in fours.
+  DEVICE static float* quad(Accumulators& acc, int q) { return acc[q / (T::WIDTH / 8)] + q % (T::WIDTH / 8) * 4; }
+  template <class Quad> DEVICE static void add_quad(Accumulators& acc, int q, Quad v) {
+    float* const to = quad(acc, q);
+    to[0] += v.x, to[1] += v.y, to[2] += v.z, to[3] += v.w;
+  }
 
   // Where A's slabs lie in a bay: the first of a warpgroup, and the distance to its next.
   DEVICE static int first_slab(int warpgroup) { return T::PINGPONG ? 0 : warpgroup * I * 128; }

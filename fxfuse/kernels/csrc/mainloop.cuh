@@ -5,6 +5,7 @@
 #pragma once
 #include "fragments.cuh"
 #include "pipeline.cuh"
+#include "scaled.cuh"
 #include "split.cuh"
 #include "wgmma.cuh"
 
@@ -42,9 +43,8 @@ DEVICE void multiply_shared(typename G::Accumulators& acc, Ring<G>& ring, int wa
 
 // A is split in registers, so it is never copied; B arrives split. While one warpgroup splits, the other has the
 // tensor cores. These truncate as they accumulate, so every few bays their sum moves to `acc` by a rounding add.
-template <class G, class Issued>
-DEVICE void multiply_split(typename G::Accumulators& acc, Ring<G>& ring, int warpgroup, int blocks, Issued issued) {
-  constexpr int PROMOTE_EVERY = 4;
+template <class G> DEVICE void multiply_split(typename G::Accumulators& acc, Ring<G>& ring, int warpgroup, int blocks) {
+  constexpr int PROMOTE_EVERY = 2;
   typename G::Accumulators recent = {};
   ROLLED do {
     int block = 0;
@@ -87,7 +87,66 @@ DEVICE void multiply_split(typename G::Accumulators& acc, Ring<G>& ring, int war
       }
     }
   } while ((blocks -= PROMOTE_EVERY) > 0);
-  issued();
+}
+
+// As above, but in three float16 products, and a stretch of two bays at a time. Returns whether the thread's elements
+// pass the guard. Shared memory is so busy that a barrier or a load takes hundreds of cycles, so the next stretch's
+// begin while the tensor cores work; there are registers for half of its loads.
+template <class G>
+DEVICE bool multiply_scaled(float (&acc)[G::WIDTH / 2], Ring<G>& ring, int warpgroup, int blocks, Guard<G> guard) {
+  static_assert(G::SLABS == 1 && !G::PINGPONG && G::BAYS >= 4 && STRETCH == 2 * G::BLOCK_K);
+  float sums[G::WIDTH / 2] = {};
+  u32 words[2 * STEPS][4];
+  Powers powers(0);
+  const auto await = [&]() INLINE { ring.await_full(), ring.next().await_full(); };
+  const auto load = [&](int half, u32 bay) INLINE {
+    const u32 slab = ring.tile(bay) + G::first_slab(warpgroup);
+    UNROLL for (int step = 0; step < STEPS; ++step) load_a<4, G::A_K_MAJOR>(words[half * STEPS + step], slab, step);
+  };
+  const auto promote = [&]() INLINE {
+    UNROLL for (int e = 0; e < G::WIDTH / 2; ++e) acc[e] = fmaf(sums[e], unpack<bf16>(powers.down, e / 2 % 2), acc[e]);
+  };
+
+  await(), load(0, ring.bay), load(1, ring.next().bay);
+  ROLLED do {
+    u32 bays[2], high[STEPS][4], low[STEPS][4];
+    UNROLL for (u32& bay : bays) bay = ring.bay, ring.advance();
+    const u32 tops = tops_of(words);
+    promote();  // the stretch before, while the loads and shuffles are in flight
+    powers = Powers(tops);
+    guard.note(tops);
+    UNROLL for (int step = 0; step < STEPS; ++step) {
+      UNROLL for (int e = 0; e < 4; ++e) {
+        const u32* const pair = words[2 * step + e / 2] + e % 2;
+        const Parts both = parts(__uint_as_float(pair[0]), __uint_as_float(pair[2]), unpack<bf16>(powers.up, e % 2));
+        pin(high[step][e] = both.high), pin(low[step][e] = both.low);
+      }
+    }
+
+    // A bay of B has two steps of high parts, then their low parts.
+    const auto b = [&](int step, bool low) {
+      return Descriptor<true>(ring.tile(bays[step / 2]) + G::A_BYTES).at(step % 2 + 2 * low);
+    };
+    wgmma_fence();
+    UNROLL for (int step = 0; step < STEPS; ++step) {  // first, while the sum is too small for truncation to matter
+      wgmma<f16>(sums, low[step], b(step, false), step > 0);
+      wgmma<f16>(sums, high[step], b(step, true), true);
+    }
+    UNROLL for (int step = 0; step < STEPS; ++step) wgmma<f16>(sums, high[step], b(step, false), true);
+    wgmma_commit();
+
+    // The last stretch is loaded again, for nothing: a branch around the loads would keep the old words in registers.
+    const bool more = (blocks -= 2) > 0;
+    if (more) await();
+    load(0, more ? ring.bay : bays[0]);
+    wgmma_wait<0>();
+    load(1, more ? ring.next().bay : bays[1]);
+    ring.release(bays[0]), ring.release(bays[1]);
+    UNROLL for (float& x : sums) pin(x);
+    guard.witness(sums, powers);
+  } while (blocks > 0);
+  promote();
+  return guard.finish(acc);
 }
 
 }  // namespace fxfuse

@@ -17,7 +17,6 @@ DEVICE void pack_operand(const Tensor<T, ALIGNED>& from, const Tensor<Packed, tr
   const u32 across = (depth + PACK_SQUARE - 1) / PACK_SQUARE;
   const int top = number / across * PACK_SQUARE, left = number % across * PACK_SQUARE;
   const int fast = threadIdx.x % PACK_SQUARE, slow = threadIdx.x / PACK_SQUARE;
-  follow_previous_kernel();
 
   T elements[COUNT];
   UNROLL for (int e = 0; e < COUNT; ++e) {
@@ -26,6 +25,7 @@ DEVICE void pack_operand(const Tensor<T, ALIGNED>& from, const Tensor<Packed, tr
   }
   if constexpr (TRANSPOSE) {
     __shared__ T square[PACK_SQUARE][PACK_SQUARE + 4 / sizeof(T)];
+    __syncthreads();  // the square before may still be being read
     UNROLL for (int e = 0; e < COUNT; ++e) square[fast][slow + e * STEP] = elements[e];
     __syncthreads();
     UNROLL for (int e = 0; e < COUNT; ++e) elements[e] = square[slow + e * STEP][fast];
@@ -42,6 +42,19 @@ DEVICE void pack_operand(const Tensor<T, ALIGNED>& from, const Tensor<Packed, tr
       to.at(row, k) = elements[e];
     }
   }
+}
+
+// Calls `body(number)` for this CTA's squares. With a verdict, that is only if a scaled product has failed its guard.
+template <class Body> DEVICE void each_square(u32 count, const int* failed, Body body) {
+  follow_previous_kernel();
+  if (failed && !__ldcg(failed)) return;
+  ROLLED for (u32 number = blockIdx.x; number < count; number += gridDim.x) body(number);
+}
+
+// Zeroes the mailboxes of rows.cuh.
+DEVICE void clear(uint4* words, int count) {
+  follow_previous_kernel();
+  for (int at = blockIdx.x * PACK_THREADS + threadIdx.x; at < count; at += gridDim.x * PACK_THREADS) words[at] = {};
 }
 
 }  // namespace fxfuse

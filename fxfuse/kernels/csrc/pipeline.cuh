@@ -10,7 +10,8 @@ template <class G> struct Ring {
   u32 bays, barriers;
   u32 bay = 0, phase = 0;
 
-  DEVICE u32 tile() const { return bays + bay * G::BAY_BYTES; }
+  DEVICE u32 tile(u32 s) const { return bays + s * G::BAY_BYTES; }
+  DEVICE u32 tile() const { return tile(bay); }
   DEVICE u32 full(u32 s) const { return barriers + 16 * s; }
   DEVICE u32 empty(u32 s) const { return barriers + 16 * s + 8; }
 
@@ -23,6 +24,10 @@ template <class G> struct Ring {
   }
   DEVICE void advance() {
     if (++bay == G::BAYS) bay = 0, phase ^= 1;
+  }
+  DEVICE Ring next() const {
+    Ring later = *this;
+    return later.advance(), later;
   }
   DEVICE void seek(u32 blocks) { bay = blocks % G::BAYS, phase = blocks / G::BAYS & 1; }
 

@@ -29,6 +29,16 @@ template <int THREADS> DEVICE void barrier_arrive(int id) {
   asm volatile("bar.arrive %0, %1;" :: "r"(id), "n"(THREADS) : "memory");
 }
 
+// Arithmetic on pairs of bf16. A NaN wins the minimum.
+DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+DEVICE u32 min_pairs(u32 a, u32 b) {
+  asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" :: "l"(pointer)); }
 
 // Copies `bytes` and fills the rest of the 16 with zeros.
@@ -69,6 +79,27 @@ DEVICE void store_shared_pair(u32 address, u32 word) {
 
 // The 128-byte swizzle: rows are 128 bytes, and the 16-byte units of a row are permuted by its number modulo 8.
 DEVICE u32 swizzled(int row, int unit) { return row * 128 + (unit ^ row % 8) * 16; }
+
+// Sixteen bytes of global memory that CTAs exchange while they run. A reader sees all of a write, or none of it.
+DEVICE void store_whole(uint4* to, uint4 x) {
+  asm volatile("{ .reg .b128 all; mov.b128 all, {%1, %2}; st.relaxed.gpu.global.b128 [%0], all; }"
+               :: "l"(to), "l"(u64(x.y) << 32 | x.x), "l"(u64(x.w) << 32 | x.z) : "memory");
+}
+DEVICE uint4 load_whole(const uint4* from) {
+  u64 low, high;
+  asm volatile("{ .reg .b128 all; ld.relaxed.gpu.global.b128 all, [%2]; mov.b128 {%0, %1}, all; }"
+               : "=l"(low), "=l"(high) : "l"(from) : "memory");
+  return {u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
+}
+
+DEVICE void store_release(u32* to, u32 x) {
+  asm volatile("st.release.gpu.global.b32 [%0], %1;" :: "l"(to), "r"(x) : "memory");
+}
+DEVICE u32 load_acquire(const u32* from) {
+  u32 x;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(x) : "l"(from) : "memory");
+  return x;
+}
 
 // Clusters.
 

@@ -10,6 +10,15 @@
 // No tile crosses samples. Their grids of tiles are walked as one grid, in which they lie one below the other, or
 // SIDE_BY_SIDE if they share the left operand. Either way L2 serves a shared operand as it would in one large product.
 //
+// If the last wave has fewer tiles than there are clusters, it may be HELPED. The end of each such tile's K is then cut
+// into jobs, for the clusters that would be idle. Unlike in stream-K, all of them are at the same few places along K at
+// any time, and so still share their operands. Helpers wait for nobody, and are the CTAs that start first.
+//
+//      cluster 0  [ tile 0              ]           K:  [ owner             | job  ]
+//      cluster 1  [ tile 1              ]
+//      cluster 2  [ tile 2              ]
+//      cluster 3  [ job 0 | job 1 | job 2 ]
+//
 // Nothing here touches the hardware, so the tests run it on the host.
 #pragma once
 #include "geometry.cuh"
@@ -26,6 +35,8 @@ struct Problem {
   u32 tiles;   // of all samples
   Divisor band_tiles, band_height, last_height;
   Divisor sample_length;  // the height of one sample's grid, or its width if SIDE_BY_SIDE
+  u32 first_helped;       // the first tile of the last wave
+  int jobs_each, job_blocks;
 };
 
 struct Corner { int i, j; };
@@ -35,6 +46,7 @@ struct Work {
   int sample;
   Corner corner;
   int first_block, end_block;  // of K
+  int job = -1;                // the one that this is, or, for a tile that is helped, its first
 
   DEVICE int blocks() const { return end_block - first_block; }
 };
@@ -48,10 +60,14 @@ template <class G> struct Scheduler {
   // With DIVIDED_K the grid has a cluster for every tile, and no more CTAs in a cluster than blocks of K.
   DEVICE explicit Scheduler(const Problem& problem, int k_ctas = 1, int k_rank = 0)
       : problem(problem), rank(blockIdx.x % G::MULTICAST) {
-    first_block = problem.blocks * k_rank / k_ctas, end_block = problem.blocks * (k_rank + 1) / k_ctas;
+    constexpr int UNIT = G::BLOCKS_AT_ONCE;
+    const auto border = [&](int part) { return problem.blocks / UNIT * part / k_ctas * UNIT; };
+    first_block = border(k_rank), end_block = border(k_rank + 1);
     const u32 ctas = G::MULTICAST * G::ROW_CTAS * k_ctas;
-    first_tile = blockIdx.x / ctas, stride = gridDim.x / ctas;
+    stride = gridDim.x / ctas, first_tile = G::HELPED ? stride - 1 - blockIdx.x / ctas : blockIdx.x / ctas;
   }
+
+  DEVICE static u32 place_in_row() { return blockIdx.x / G::MULTICAST % G::ROW_CTAS; }
 
   DEVICE bool exists(u32 tile) const { return tile < problem.tiles; }
 
@@ -68,9 +84,24 @@ template <class G> struct Scheduler {
       sample = position / problem.sample_length;
       position = position % problem.sample_length;
     }
-    const int j = (G::SWAPPED ? down : across + blockIdx.x % G::ROW_CTAS) * G::J;
+    const int j = (G::SWAPPED ? down : across + place_in_row()) * G::J;
     const int i = int(G::SWAPPED ? across : down) * G::CLUSTER_I + rank * G::CTA_I;
-    return {sample, {i, j}, first_block, end_block};
+    if (!G::HELPED || tile < problem.first_helped) return {sample, {i, j}, first_block, end_block};
+    return {sample, {i, j}, 0, end_block - problem.jobs_each * problem.job_blocks, int(tile - problem.first_helped)};
+  }
+  // A tile's jobs are this far apart in number.
+  DEVICE u32 helped() const { return problem.tiles - problem.first_helped; }
+
+  // Calls `body(work)` for each of the CTA's jobs, which follow its tiles.
+  template <class Body> DEVICE void each_job(Body body) const {
+    if (first_tile < helped()) return;
+    ROLLED for (u32 job = first_tile - helped(); job < helped() * problem.jobs_each; job += stride - helped()) {
+      const u32 part = job / helped();
+      Work piece = work(problem.first_helped + job - part * helped());
+      piece.first_block = piece.end_block + part * problem.job_blocks;
+      piece.end_block = piece.first_block + problem.job_blocks, piece.job = job;
+      body(piece);
+    }
   }
 
   // Calls `body(work)` for each of the CTA's tiles.

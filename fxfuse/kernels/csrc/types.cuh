@@ -20,6 +20,8 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
+template <class T> using Pointer = T*;  // so that a kernel's `const` parameter does not point to const
+
 struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
 

@@ -68,8 +68,11 @@ template <int PENDING> DEVICE void wgmma_wait() {
     if constexpr (same<T, tf32>)                                                                              \
       FXFUSE_ISSUE(WIDTH, COUNT, "k8.f32.tf32.tf32", KEEP, "{" A0 ", " A1 ", " A2 ", " A3 "}, " B, "",        \
                    "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                               \
-    else                                                                                                      \
+    else if constexpr (same<T, bf16>)                                                                         \
       FXFUSE_ISSUE(WIDTH, COUNT, "k16.f32.bf16.bf16", KEEP, "{" A0 ", " A1 ", " A2 ", " A3 "}, " B, ", 0",    \
+                   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                               \
+    else                                                                                                      \
+      FXFUSE_ISSUE(WIDTH, COUNT, "k16.f32.f16.f16", KEEP, "{" A0 ", " A1 ", " A2 ", " A3 "}, " B, ", 0",      \
                    "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                               \
   }
 

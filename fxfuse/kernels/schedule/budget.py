@@ -10,7 +10,7 @@ This mirrors SharedMemory in `gemm.cuh`. Each kernel asserts that it fits in the
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fxfuse.ir.extent import SCALAR, TILE, WHOLE
 from fxfuse.ir.ops import FLOAT, STATES
@@ -35,6 +35,7 @@ class Budget:
     streams: tuple[Value, ...]  # the inputs that are read ahead through shared memory
     stream_depth: int  # strips that each stream has in flight
     bytes: int
+    redo: Budget | None  # that of the kernel which follows a scaled product
 
 
 def is_vector(value: Value) -> bool:
@@ -62,7 +63,7 @@ def uses_patches(value: Value, tiling: Tiling) -> bool:
 def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) -> Budget | None:
     """None if the epilogue leaves the main loop too little."""
     tiling = schedule.tiling
-    bay = tiling.bay_bytes(schedule.matmul.split) + _BARRIER_BYTES
+    bay = schedule.bay_bytes + _BARRIER_BYTES
     scratch = 2 * (_scratch_bytes(epilogue, tiling) + _BARRIER_BYTES)
     stores = any(uses_patches(value, tiling) for value in epilogue.all_stores)
     # A stream is read once, so it serves only the first pass over the tile.
@@ -79,9 +80,12 @@ def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) 
         if bays >= _ENOUGH_BAYS:
             break
     # Where K is divided, the other CTAs' sums are received in the ring, once it is drained.
-    if bays < _MIN_BAYS or bays * (bay - _BARRIER_BYTES) < tiling.gathered_bytes:
+    if bays < _MIN_BAYS * (2 if schedule.scaled else 1) or bays * (bay - _BARRIER_BYTES) < tiling.gathered_bytes:
         return None
-    return Budget(bays, store_patches * stores, streams, depth, fixed + bays * bay)
+    redo = budget(replace(schedule, redoes=True), epilogue, layouts) if schedule.scaled else None
+    if schedule.scaled and not redo:
+        return None
+    return Budget(bays, store_patches * stores, streams, depth, fixed + bays * bay, redo)
 
 
 def _may_stream(value: Value, tiling: Tiling, layouts: tuple[Layout, ...]) -> bool:
@@ -102,5 +106,6 @@ def _scratch_bytes(epilogue: Epilogue, tiling: Tiling) -> int:
     # A TileReduction has four states for each result. A RowReduction has two inboxes, with a state from each CTA.
     sizes += [(rows if each.to.rows else columns) * 4 * STATES[each.state].bytes for each in epilogue.reductions]
     if epilogue.finish:
-        sizes += [2 * tiling.row_ctas * rows * STATES[each.state].bytes for each in epilogue.finish.reductions]
+        senders = 1 if tiling.relayed else tiling.row_ctas
+        sizes += [2 * senders * rows * STATES[each.state].bytes for each in epilogue.finish.reductions]
     return max(16, sum(round_up(size, 16) for size in sizes))

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from fxfuse.ir.program import Program
 from fxfuse.kernels.plan import View
-from fxfuse.kernels.schedule.tiling import Matmul, Tiling
+from fxfuse.kernels.schedule.tiling import Schedule
 from fxfuse.kernels.target import LINE_BYTES, Layout
 
 T = TypeVar("T", Layout, View)
@@ -21,7 +21,7 @@ class Side:
     layouts: tuple[Layout, ...]
     k_major: bool
     packed: tuple[bool, ...]
-    split: bool
+    split: bool  # or scaled: either way it is always packed
 
     @property
     def aligned(self) -> bool:
@@ -40,10 +40,9 @@ class Side:
         return [x if self.k_major else x.transposed for x, packed in pairs if not packed and x.shape[1] >= depth]
 
     @property
-    def packing_bytes(self) -> int:
-        """The memory traffic of making the copies."""
-        copied = sum(layout.bytes for layout, packed in zip(self.layouts, self.packed, strict=True) if packed)
-        return copied * (3 if self.split else 2)
+    def packed_bytes(self) -> int:
+        """Of the operands that are copied."""
+        return sum(layout.bytes for layout, packed in zip(self.layouts, self.packed, strict=True) if packed)
 
 
 def operands_of(program: Program, inputs: Sequence[T]) -> tuple[tuple[T, ...], tuple[T, ...]]:
@@ -53,7 +52,8 @@ def operands_of(program: Program, inputs: Sequence[T]) -> tuple[tuple[T, ...], t
     return tuple(inputs[pairs[0][0].position] for pairs in terms), rights
 
 
-def sides(matmul: Matmul, tiling: Tiling) -> tuple[Side, Side]:
+def sides(schedule: Schedule) -> tuple[Side, Side]:
+    matmul, tiling = schedule.matmul, schedule.tiling
     a, b = (matmul.rights, matmul.lefts) if tiling.swapped else (matmul.lefts, matmul.rights)
     half = matmul.dtype.itemsize == 2  # TF32 instructions read only K-major operands from shared memory
     a_side = _side(a, half or matmul.split or tiling.portable, False, tiling.portable)

@@ -6,17 +6,21 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
 from fxfuse.ir.dtypes import DTYPES, PRECISIONS
-from fxfuse.kernels.plan import ceil_div
+from fxfuse.kernels.plan import ceil_div, round_up
 from fxfuse.kernels.target import Gpu, Layout
 
 ROW_BYTES = 128  # of K, in one block
 _BAND_BYTES = 16 << 20  # of the left operand, which L2 has to keep while a band is crossed
 _BAND_ROWS = 2048
+_MIN_SCALED_BLOCKS = 16  # in a shorter sum, the guard's few partial sums may all be small by chance
+_MAX_JOBS = 3  # for a tile, whose owner adds them one by one
+_HANDOVER_BLOCKS = 5  # that take as long as handing over a job's sums
 MAX_CLUSTER = 8  # the largest that every Hopper GPU can launch
 
 
@@ -78,6 +82,9 @@ class Tiling:
     row_ctas: int = 0  # if not 0, so many CTAs hold whole rows between them; see stages.cut_whole_rows
     portable: bool = False  # the kernel of portable.cuh, not that of gemm.cuh
     max_strip: int = 64  # along J; 32 halves the registers and the patches that an epilogue needs
+    relayed: bool = False  # the `row_ctas` are no cluster, and exchange their states through global memory
+    helped: bool = False  # clusters that the last wave leaves idle take a part of its K; see scheduler.cuh
+    scaled: bool = False  # float32 as three float16 products, with a guard; see scaled.cuh
 
     def __str__(self) -> str:
         flags = [
@@ -86,7 +93,8 @@ class Tiling:
         ]
         flags += ["multicast"] * (self.multicast > 1) + [f"K in {self.k_ctas}"] * (self.k_ctas > 1)
         flags += ["rows swept"] * self.sweep_rows + [f"rows in {self.row_ctas}"] * bool(self.row_ctas)
-        flags += ["narrow"] * (self.max_strip < 64)
+        flags += ["relayed"] * self.relayed + ["narrow"] * (self.max_strip < 64)
+        flags += ["helped"] * self.helped + ["scaled"] * self.scaled
         return f"{self.warpgroups * self.slabs * 64}x{self.width} {' '.join(flags)}"
 
     @property
@@ -114,8 +122,13 @@ class Tiling:
 
     @property
     def cluster(self) -> int:
-        """CTAs in a cluster."""
+        """CTAs that share one tile."""
         return self.multicast * self.k_ctas * max(self.row_ctas, 1)
+
+    @property
+    def launched_cluster(self) -> int:
+        """CTAs that the GPU places together."""
+        return self.multicast if self.relayed else self.cluster
 
     @property
     def strip_j(self) -> int:
@@ -138,8 +151,11 @@ class Tiling:
         """What one warpgroup receives from the other CTAs, where K is divided."""
         return (self.k_ctas - 1) * self.slabs * 64 * self.width * 4
 
-    def bay_bytes(self, split: bool) -> int:
-        return (self.warpgroups * self.slabs * 64 + self.width * (2 if split else 1)) * ROW_BYTES
+
+class Jobs(NamedTuple):
+    tiles: int = 0  # that are helped
+    each: int = 0  # for each of those
+    blocks: int = 0  # in each job
 
 
 @dataclass(frozen=True)
@@ -149,6 +165,29 @@ class Schedule:
     tiling: Tiling
     matmul: Matmul
     gpu: Gpu
+    redoes: bool = False  # whether this is the split product that follows a scaled one, should that fail its guard
+
+    @property
+    def scaled(self) -> bool:
+        return self.tiling.scaled and not self.redoes
+
+    @property
+    def split(self) -> bool:
+        return self.matmul.split and not self.scaled
+
+    @property
+    def blocks(self) -> int:
+        """A scaled product takes two at a time."""
+        return round_up(self.matmul.blocks, 2 if self.scaled else 1)
+
+    @property
+    def b_rows(self) -> int:
+        """Of 128 bytes, in a bay."""
+        return self.tiling.width * (2 if self.split else 1)
+
+    @property
+    def bay_bytes(self) -> int:
+        return (self.tiling.warpgroups * self.tiling.slabs * 64 + self.b_rows) * ROW_BYTES
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -175,19 +214,34 @@ class Schedule:
     def clusters(self) -> int:
         if self.tiling.k_ctas > 1:
             return self.tiles
-        return min(self.tiles, self.gpu.multiprocessors // self.tiling.cluster)
+        room = self.gpu.multiprocessors // self.tiling.cluster
+        return room if self.tiling.helped else min(self.tiles, room)
+
+    @functools.cached_property
+    def jobs(self) -> Jobs:
+        """How the last wave is helped. A redo has as many as the first try."""
+        tiles, unit = self.tiles % self.clusters, 2 if self.tiling.scaled else 1
+        if not (self.tiling.helped and tiles):
+            return Jobs()
+        helpers, blocks = self.clusters - tiles, round_up(self.matmul.blocks, unit)
+        each = min(max(1, helpers // tiles), _MAX_JOBS)
+        turns = ceil_div(tiles * each, helpers)
+        # An owner should not have to wait, so its helper's last job ends when its own part does, handovers included.
+        length = (blocks - turns * _HANDOVER_BLOCKS) // (turns + each) // unit * unit
+        return Jobs(tiles, each, length) if length >= _HANDOVER_BLOCKS else Jobs()
 
     @property
     def resident_clusters(self) -> int:
         """About how many run at once. Clusters of over two lie within sets of 16, and miss a tenth of the GPU."""
         size, count = self.tiling.cluster, self.gpu.multiprocessors
         sets, rest = divmod(count * 10 // 11, 16)
-        return count // size if size <= 2 else max(1, sets * (16 // size) + rest // size)
+        return count // size if self.tiling.launched_cluster <= 2 else max(1, sets * (16 // size) + rest // size)
 
     @property
     def band(self) -> int:
         """The height of a band, in tiles."""
-        row_bytes = self.matmul.blocks * ROW_BYTES * (2 if self.matmul.split and self.tiling.swapped else 1)
+        doubled = self.matmul.split and self.tiling.swapped and not self.tiling.scaled  # a redo keeps the same order
+        row_bytes = self.matmul.blocks * ROW_BYTES * (2 if doubled else 1)
         rows = min(_BAND_ROWS, max(_BAND_ROWS // 2, _BAND_BYTES // row_bytes))
         shared = not any(right.batched for right in self.matmul.rights)  # if not, a band gains nothing by more samples
         return max(1, min((self.whole_grid if shared else self.grid)[0], rows // self.tiling.cluster_shape[0]))
@@ -205,6 +259,23 @@ class Schedule:
 
 def candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
     """Every tiling that is worth costing for this product."""
+    for tiling in _plain(matmul, gpu):
+        yield from _with_helped(Schedule(tiling, matmul, gpu), shortest=1)
+        may_scale = matmul.split and len(matmul.lefts) == 1  # the terms of a sum would each scale B's rows differently
+        deep = matmul.blocks // tiling.k_ctas >= _MIN_SCALED_BLOCKS
+        if may_scale and deep and tiling.width == 128 and not tiling.portable:
+            yield from _with_helped(Schedule(replace(tiling, scaled=True), matmul, gpu), _MIN_SCALED_BLOCKS)
+
+
+def _with_helped(schedule: Schedule, shortest: int) -> Iterator[Tiling]:
+    """The tiling, and its helped form if that has jobs of at least so many blocks."""
+    yield (tiling := schedule.tiling)
+    if tiling.width >= 128 and tiling.k_ctas == 1 and not (tiling.pingpong or tiling.portable):
+        helped = replace(tiling, helped=True)
+        yield from [helped] * (replace(schedule, tiling=helped).jobs.blocks >= shortest)
+
+
+def _plain(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
     products, operands = matmul.products, (*matmul.lefts, *matmul.rights)
     for swapped in (False, True):
         if not gpu.hopper or not all(each.fits_tma or each.transposed.fits_tma for each in operands):
@@ -244,6 +315,7 @@ def _shapes(matmul: Matmul, swapped: bool) -> list[tuple[int, int, bool]]:
         return [(slabs, width, False) for width in (128, 64, 32, 16) if slabs * width <= 128]
     if swapped:
         widths = [width for width in (128, 64, 32, 16) if width < 2 * max(matmul.shape[0], 16) <= 512]
-        return [(slabs, width, pingpong) for width in widths for pingpong in (False, True)]
+        shapes = [(slabs, width, pingpong) for width in widths for pingpong in (False, True)]
+        return shapes + [(1, 192, False)] * (matmul.shape[0] % 192 == 0)  # it may fill a wave that the others do not
     cooperative = [(1, width, False) for width in (256, 192, 128, 64)]
     return [*cooperative, (2, 192, True), (2, 128, True), (1, 256, True), (1, 128, True), (1, 64, True)]

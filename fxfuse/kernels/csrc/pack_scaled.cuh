@@ -1,0 +1,66 @@
+// Makes B for a scaled product; see scaled.cuh. A team of threads owns a row, since its largest element comes first.
+//
+// A row of the copy has 32 high parts, then their 32 low parts, and so on, with zeros to fill the last stretch.
+// Within each 8 the order is 0 4 1 5 2 6 3 7, which is how a thread's float32 fragments of A pair up.
+#pragma once
+#include "scaled.cuh"
+#include "sweep.cuh"
+
+namespace fxfuse {
+
+// `from` is [length, depth]. A thread takes runs of 8 elements, and holds RUNS of them, so short rows are read once.
+template <int SIZE, int THREADS, bool INTERLEAVED, bool ALIGNED>
+DEVICE void scale_row(const Team<SIZE, THREADS, INTERLEAVED>& team, const Tensor<float, ALIGNED>& from,
+                      const Tensor<float, true>& to, Scales scales, int depth, int* failed) {
+  constexpr int RUNS = 4, STEP = SIZE * RUNS * 8;
+  float runs[RUNS][8];
+  const auto start = [&](int first, int run) { return first + (run * SIZE + team.member) * 8; };
+  const auto load = [&](int first) INLINE {
+    UNROLL for (int run = 0; run < RUNS; ++run) {
+      const int k = start(first, run);
+      if (ALIGNED && k + 8 <= depth) {
+        const Packet<float, 8> packet = from.template packet<8>(team.row, k);
+        UNROLL for (int e = 0; e < 8; ++e) runs[run][e] = packet[e];
+      } else {
+        UNROLL for (int e = 0; e < 8; ++e) runs[run][e] = k + e < depth ? from.at(team.row, k + e) : 0.f;
+      }
+    }
+  };
+  follow_previous_kernel();
+  if (blockIdx.x == 0 && threadIdx.x == 0) *failed = 0;
+
+  Max top{0.f}, risk{0.f};
+  int first = 0;
+  ROLLED for (;; first += STEP) {
+    load(first);
+    UNROLL for (const auto& run : runs) {
+      UNROLL for (float x : run) top.merge({fabsf(x)});
+    }
+    if (first + STEP >= depth) break;
+  }
+  const Powers powers(__float_as_uint(team.combine(top).best) >> 16);
+  const float up = unpack<bf16>(powers.up, 0);
+
+  ROLLED for (;; load(first -= STEP)) {
+    UNROLL for (int run = 0; run < RUNS; ++run) {
+      const auto& x = runs[run];
+      Sum half_stretch;
+      UNROLL for (float element : x) {
+        const float size = fabsf(element * up);
+        half_stretch.value += fmaf(size, 0x1p-18f, element != 0.f && size < FAINT ? 0x1p-4f : 0.f);
+      }
+      risk.merge({2 * team.template combine<4>(half_stretch).value});
+      const Parts p[4] = {parts(x[0], x[4], up), parts(x[1], x[5], up), parts(x[2], x[6], up), parts(x[3], x[7], up)};
+      const int k = start(first, run);
+      if (!team.present || k / STRETCH * STRETCH >= depth) continue;
+      uint4* const high = reinterpret_cast<uint4*>(&to.at(team.row, k / 32 * 32)) + k % 32 / 8;
+      high[0] = {p[0].high, p[1].high, p[2].high, p[3].high};
+      high[4] = {p[0].low, p[1].low, p[2].low, p[3].low};
+    }
+    if (first == 0) break;
+  }
+  const u32 both = lower_halves(powers.down, pack<bf16>(team.combine(risk).best * 1.02f, 0.f));
+  if (team.present && team.member == 0) scales.data[team.sample * scales.sample_stride + team.row] = both;
+}
+
+}  // namespace fxfuse
