@@ -52,7 +52,7 @@ def worth_timing(program: Program, layouts: Sequence[Layout], sizes: Sequence[in
     ranking = tilings(program, layouts, sizes, H100)
     # Past the favourites, the best of each kind, so that a kind which the present rates misjudge is still timed.
     kinds = {(t.relayed, t.helped, t.scaled, t.k_ctas > 1, t.pingpong): t for t in reversed(ranking[:_CONTENDERS])}
-    chosen = [*ranking[:_FAVOURITES], *kinds.values()]
+    chosen = [*ranking[:_FAVOURITES], *kinds.values(), *[t for t in ranking if t.portable][:1]]
     return {tiling: plan(program, layouts, sizes, H100, tiling) for tiling in chosen}
 
 
@@ -86,16 +86,20 @@ def measure() -> list[Sample]:
     return [time_plans(*region) for region in regions]
 
 
-def fit(samples: Sequence[Sample]) -> Rates:
-    """Least squares on logarithms. Telling a region's fastest tilings apart counts for more than its level."""
+def fit(samples: Sequence[Sample], only: Sequence[str] = ()) -> Rates:
+    """Least squares on logarithms. Telling a region's fastest tilings apart counts for more than its level.
+
+    With `only`, the other rates stay as they are.
+    """
     groups = [group for sample in samples if (group := sample.choices())]
     start = np.log(dataclasses.astuple(Rates()))
+    free = np.array([[not only or field.name in only] for field in dataclasses.fields(Rates)])
 
     @functools.lru_cache(maxsize=1)
     def residuals(*logarithms: float) -> Any:
         """One column for these rates, then one for a small step in each of them."""
         steps = np.array(logarithms)[:, None] + _STEP * np.eye(len(start), len(start) + 1, 1)
-        rates, parts = Rates(*np.exp(steps)), [(steps - start[:, None]) * 0.03]
+        rates, parts = Rates(*np.exp(np.where(free, steps, start[:, None]))), [(steps - start[:, None]) * 0.03]
         for group in groups:
             times = np.array([[time] for _, time in group])
             errors = np.log([choice.microseconds(rates) for choice, _ in group] / times)
@@ -122,8 +126,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("action", choices=("measure", "fit"))
     parser.add_argument("file", type=Path)
+    parser.add_argument("--only", nargs="+", default=(), metavar="RATE", help="fit these rates, and keep the rest")
     arguments = parser.parse_args()
     if arguments.action == "measure":
         arguments.file.write_bytes(pickle.dumps(named.measure()))
     else:
-        print(fit(pickle.loads(arguments.file.read_bytes())))
+        print(fit(pickle.loads(arguments.file.read_bytes()), arguments.only))

@@ -26,6 +26,7 @@ from fxfuse.reasons import Why
 MAX_DIMENSION = 2**30 - 2**16  # positions are 32-bit, a split operand is twice as deep, and tiles overhang the edge
 MAX_ELEMENTS = 2**40  # so that tiles and CTAs can be numbered in 31 bits
 _PADDING = 128  # a small sample takes tiles and CTAs as if its M and N were a multiple of this
+_RELAYED_DOUBT = (0.04, 0.12)  # the second if the epilogue also waits for the loads of a tile
 MAX_VALUES = 512
 MAX_TENSORS = 24  # so that a kernel's arguments fit 4 KB
 
@@ -56,6 +57,11 @@ class Choice:
         inputs = (value for value in self.stages.epilogue.values if value.op == "input" and value.extent == TILE)
         return not (self.schedule.tiling.swapped or set(inputs) <= set(self.budget.streams))
 
+    @property
+    def doubt(self) -> float:
+        """The share by which a relayed tiling may be slower than estimated. It must win by that much to be chosen."""
+        return _RELAYED_DOUBT[self.loads_directly] if self.schedule.tiling.relayed else 0.0
+
     def sweeps_us(self, rates: Rates) -> float:
         sizes = Dimensions.of(self.schedule.matmul)
         return sum(sweep_us(sweep, sizes, self.alignments, rates) for sweep in self.stages.sweeps)
@@ -83,7 +89,7 @@ def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling
         schedule, stages = Schedule(tiling, matmul, gpu), _stages(program, tiling)
         if stages and stages.epilogue and (fit := budget(schedule, stages.epilogue, layouts)):
             choices.append(Choice(schedule, stages, fit, _in_place(alignments, stages)))
-    return sorted(choices, key=Choice.microseconds)
+    return sorted(choices, key=lambda choice: choice.microseconds() * (1 + choice.doubt))
 
 
 def alignments_of(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> Alignments:

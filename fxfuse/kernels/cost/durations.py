@@ -68,6 +68,7 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
     sizes = Dimensions.of(matmul)
     area = tiling.warpgroups * tiling.slabs * 64 * tiling.width / _FULL_TILE
     loop = ceil_div(schedule.blocks, tiling.k_ctas) * _block_us(schedule, budget, area, rates)
+    loop = loop * (1 + rates.divided * (tiling.k_ctas > 1 and not tiling.swapped and not matmul.split))
     finish = _finish_us(schedule, epilogue, budget, alignments, area, rates)
 
     def traffic(values: Iterable[Value], penalty: float) -> float:
@@ -91,7 +92,7 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
         busy = loop + alone + (waves - 1) * slowest(loop + rates.drag * alone, (loop + alone) / 2)
     else:
         # All CTAs reach their epilogues together, and then wait for memory together.
-        spared = loop * schedule.jobs.each * schedule.jobs.blocks / schedule.blocks * rates.relief
+        spared = loop * schedule.jobs.each * schedule.jobs.blocks / schedule.blocks
         busy = (
             waves * loop
             - spared
@@ -151,7 +152,7 @@ def _block_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> 
     multiply = rates.multiply * area * (rates.split if split else 1) + rates.turn * split
     multiply = multiply + rates.read * slabs * (64 + b_rows) * ROW_BYTES / 1e3
     if schedule.scaled:
-        multiply = rates.scaled * (1 + rates.crosswise * (not a.k_major))
+        multiply = rates.scaled
     if tiling.portable:
         slow_rows = slabs * 64 * (not a.aligned) + b_rows * (not b.aligned)
         slow = rates.unaligned * slow_rows * ROW_BYTES / 1e3 + rates.latency * bool(slow_rows)
@@ -162,8 +163,11 @@ def _block_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> 
     )
     requested = (slabs * 64 * a_cost + b_rows * b_cost / tiling.multicast) * ROW_BYTES / 1e3
     cache = rates.cache * schedule.clusters * tiling.cluster * requested / 1e3
+    cache = cache * (rates.crowd if tiling.relayed and tiling.multicast == 1 else 1)
     load = rates.load * schedule.bay_bytes / 1e3
-    return slowest(multiply, cache, load, rates.latency / (budget.bays - 1))
+    time = slowest(multiply, cache, load, rates.latency / (budget.bays - 1))
+    alone = tiling.cluster == 1 and schedule.tiles <= schedule.clusters and not (a.k_major or b.k_major)
+    return time * (1 - rates.together * alone * (1 - area))
 
 
 def _finish_us(
@@ -180,6 +184,8 @@ def _finish_us(
     loaded = [v for v in epilogue.values if v.op == "input" and is_element(v) and v not in budget.streams]
     time = time + rates.miss * bool(loaded) * tiling.slabs * tiling.j / tiling.strip_j
     exchange = rates.relay + rates.letter * tiling.row_ctas * tiling.slabs if tiling.relayed else rates.exchange
+    ragged = tiling.row_ctas > 0 and schedule.matmul.shape[1] % tiling.j > 0
+    time = time * (1 + rates.held * tiling.relayed + rates.edge * ragged)
     return time + exchange * (tiling.row_ctas > 1) + rates.merge * len(epilogue.accumulators)
 
 

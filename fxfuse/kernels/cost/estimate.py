@@ -88,7 +88,7 @@ def _our_us(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: 
     if not lowered.products:
         return time + rates.launch + _sweeps_us(*with_sums(program, layouts, size), size, rates), 0.0, margin
     choice = choose(*with_sums(program, layouts, size), gpu)
-    margin += _STRADDLING_MARGIN * choice.straddles + _DIRECT_MARGIN * choice.loads_directly
+    margin += _STRADDLING_MARGIN * choice.straddles + _DIRECT_MARGIN * choice.loads_directly + choice.doubt
     if size.samples > 1:
         rows, columns = choice.schedule.tiling.warpgroup_shape
         margin += _BATCHED_MARGIN + _RAGGED_MARGIN * bool(size.m % rows or size.n % columns)

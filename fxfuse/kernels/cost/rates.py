@@ -20,11 +20,11 @@ class Rates:
     follow: float = 1.92  # of each later one
     pack: float = 2.51  # of one that copies an operand
     copy: float = 0.369  # for a MB that it moves
-    scale: float = 0.7  # for a MB of an operand that is scaled
-    turned: float = 0.2  # the share by which that costs more if its rows are not contiguous
-    scale_row: float = 0.15  # for a thousand elements that one CTA scales
-    idle: float = 1.2  # of a kernel that finds nothing to redo
-    clear: float = 1.0  # of one that clears mailboxes
+    scale: float = 0.67  # for a MB of an operand that is scaled
+    turned: float = 0.753  # the share by which that costs more if its rows are not contiguous
+    scale_row: float = 0.34  # for a thousand elements that one CTA scales
+    idle: float = 1.9  # of a kernel that finds nothing to redo
+    clear: float = 1.46  # of one that clears mailboxes
 
     # Device memory
     memory: float = 0.323  # for a MB
@@ -43,13 +43,15 @@ class Rates:
     # One block of K in the main loop
     multiply: float = 0.266  # for a 128 x 256 tile
     read: float = 0.00394  # more, for a KB that the tensor cores read from shared memory
-    split: float = 1.4  # times `multiply`, for split float32
-    turn: float = 0.163  # more for split float32, whose warpgroups wait for each other
-    scaled: float = 0.57  # for a scaled product's 128 x 128 tile
-    crosswise: float = 0.03  # the share by which that costs more if A is not K-major
+    split: float = 1.88  # times `multiply`, for split float32
+    turn: float = 0.103  # more for split float32, whose warpgroups wait for each other
+    scaled: float = 0.632  # for a scaled product's 128 x 128 tile
     portable: float = 2.4  # times the tensor cores' time, through mma.sync
     unaligned: float = 0.0741  # for a KB that the portable loop loads element by element
     cache: float = 0.073  # for a MB from L2, all multiprocessors together
+    crowd: float = 1.22  # times that, if relayed CTAs do not multicast
+    divided: float = 0.0225  # the share by which a 16-bit block is slower if K is divided, and the tile is not swapped
+    together: float = 0.29  # the share that small tiles gain in a weight gradient's one wave, which reads rows in step
     straddle: float = 0.959  # the share by which a row of a box costs L2 more, if it lies across two lines
     sector: float = 0.3  # more still, if half the rows start in the middle of a sector
     load: float = 0.00926  # for a KB into one multiprocessor
@@ -68,12 +70,13 @@ class Rates:
     miss: float = 0.278  # for each strip that waits for direct loads
     merge: float = 0.0775  # for each reduction of a tile
     exchange: float = 0.528  # for the CTAs that share a tile's rows to hear from each other
-    relay: float = 0.8  # the same, through global memory
-    letter: float = 0.02  # more, for each slab of each CTA
-    relief: float = 0.8  # the share of what helpers take from a tile that is saved; idle multiprocessors spare power
-    handover: float = 2.5  # for an owner to add the sums of a 128 x 256 job
-    gather: float = 0.605  # for those that divide K
-    partial: float = 0.027  # more, for each KB of accumulators that a warpgroup then receives
+    relay: float = 0.508  # the same, through global memory
+    held: float = 0.185  # the share by which relayed epilogues are slower, as each waits for the slowest
+    edge: float = 0.224  # the same, if one of the CTAs that hold whole rows masks an edge
+    letter: float = 0.0245  # more, for each slab of each CTA
+    handover: float = 2.72  # for an owner to add the sums of a 128 x 256 job
+    gather: float = 0.236  # for those that divide K
+    partial: float = 0.0261  # more, for each KB of accumulators that a warpgroup then receives
 
     # What an epilogue's other work is worth in instructions, for each element
     patch: float = 138.0  # over the columns of a strip, to go through a patch

@@ -48,14 +48,19 @@ def cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu, aligned: bo
     # Our bare product ties cuBLAS where one of our tiles fits the shape, and cuBLAS has more tiles to choose from.
     product = dot(tensor(0, LEFT, dtype, samples > 1), tensor(1, RIGHT, dtype, samples > 1))
     bare = Program((Output(rounded(product, dtype), padded=True),), precision)
-    depth = round_up(k, LINE_BYTES // dtype.itemsize)
-    ideal = (
-        Layout.strided((samples, m, k), (m * depth, depth, 1), dtype),
-        Layout.strided((samples, k, n), (n * depth, 1, depth), dtype),
-    )
+    ideal = (_in_lines(samples, m, k, dtype), _in_lines(samples, n, k, dtype).transposed)
+    if dtype.itemsize == 2 and left.strides[0] == 1 and right.strides[1] == 1 and min(m, n) >= 64:
+        # A weight's gradient, which can be faster as it is.
+        ideal = (_in_lines(samples, k, m, dtype).transposed, _in_lines(samples, k, n, dtype))
     time = min(choose(bare, ideal, gpu).microseconds(), 1.15 * (rates.launch + floor))
     slowdown = (_SKINNY_SLOWDOWN if m <= _SKINNY else 1) if aligned else _UNALIGNED_SLOWDOWN[min(m, n, k) > _SKINNY]
     return rates.launch + (time - rates.launch) * slowdown
+
+
+def _in_lines(samples: int, rows: int, columns: int, dtype: torch.dtype) -> Layout:
+    """Row-major, with rows that start on lines of L2."""
+    pitch = round_up(columns, LINE_BYTES // dtype.itemsize)
+    return Layout.strided((samples, rows, columns), (rows * pitch, pitch, 1), dtype)
 
 
 def triton_us(program: Program, product_megabytes: float, sizes: Dimensions, rates: Rates) -> float:

@@ -270,7 +270,9 @@ def candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
 def _with_helped(schedule: Schedule, shortest: int) -> Iterator[Tiling]:
     """The tiling, and its helped form if that has jobs of at least so many blocks."""
     yield (tiling := schedule.tiling)
-    if tiling.width >= 128 and tiling.k_ctas == 1 and not (tiling.pingpong or tiling.portable):
+    # In a single wave, multicast measures slower than none. A swapped 16-bit tile has an unswapped twin.
+    better = (tiling.multicast > 1 and schedule.tiles == schedule.clusters) or (tiling.swapped and tiling.width > 128)
+    if tiling.width >= 128 and tiling.k_ctas == 1 and not (tiling.pingpong or tiling.portable or better):
         helped = replace(tiling, helped=True)
         yield from [helped] * (replace(schedule, tiling=helped).jobs.blocks >= shortest)
 
@@ -316,6 +318,7 @@ def _shapes(matmul: Matmul, swapped: bool) -> list[tuple[int, int, bool]]:
     if swapped:
         widths = [width for width in (128, 64, 32, 16) if width < 2 * max(matmul.shape[0], 16) <= 512]
         shapes = [(slabs, width, pingpong) for width in widths for pingpong in (False, True)]
-        return shapes + [(1, 192, False)] * (matmul.shape[0] % 192 == 0)  # it may fill a wave that the others do not
+        # This one may fill a wave where the others do not, but only a long K makes up for its slow stores.
+        return shapes + [(1, 192, False)] * (matmul.shape[0] % 192 == 0 and matmul.blocks >= 128)
     cooperative = [(1, width, False) for width in (256, 192, 128, 64)]
     return [*cooperative, (2, 192, True), (2, 128, True), (1, 256, True), (1, 128, True), (1, 64, True)]
