@@ -10,4 +10,5 @@ class Baseline:
     aligned: bool = True  # whether cuBLAS would get rows that start on 16-byte boundaries, perhaps after padding
     absorbed: bool = False  # whether it would not store the region's tiles, but compute them where they are read
     demanded: tuple[int, ...] = ()  # the inputs that it would compute where they are used, and stores only for us
+    updates: tuple[int, ...] = ()  # the outputs that it would write straight into a buffer, and copies there after us
     padding: tuple[int, ...] = ()  # for each input, the passes over its memory that Inductor makes only to pad it

@@ -20,9 +20,10 @@ from fxfuse.passes.job import Job
 from fxfuse.patterns import nodes
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.rewrite import Emitter, all_or_nothing
-from fxfuse.patterns.sizes import Symbols, shape_of
+from fxfuse.patterns.sizes import Shape, Symbols, shape_of
 
 aten, convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
+_WIDE = 4096  # columns
 
 
 def run(joint: fx.Graph, job: Job) -> int:
@@ -31,10 +32,20 @@ def run(joint: fx.Graph, job: Job) -> int:
     for total in filter(backward.__contains__, joint.find_nodes(op="call_function", target=aten.sum.dim_IntList)):
         named, rank = nodes.arguments(total), len(shape_of(total))
         if named["keepdim"] and named["dtype"] is None and named["dim"] in ([-1], [rank - 1]) and rank:
+            if not job.options.force and _may_lose(shape_of(nodes.source(total))):
+                continue
             with contextlib.suppress(ProgramError):
                 _shorten(total, symbols)
                 shortened += 1
     return shortened
+
+
+def _may_lose(shape: Shape) -> bool:
+    """With no sum along its rows, the gradient's kernel may be merged into the bias's sum down its columns.
+
+    Inductor shares that sum among CTAs by the first call's rows. If those were few, only the columns fill the GPU.
+    """
+    return isinstance(shape[-1], int) and shape[-1] < _WIDE and not all(isinstance(size, int) for size in shape)
 
 
 def _shorten(total: fx.Node, symbols: Symbols) -> None:

@@ -105,6 +105,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         aligned=all(suits_cublas(matmul, scope.symbols) for matmul in matmuls),
         absorbed=copied or (not cats and _is_absorbed(growth, stored)),
         demanded=tuple(i for i, value in enumerate(used) if _is_demanded(growth, value, inputs[i])),
+        updates=tuple(result.output for result in results if _only_updates(result.node)),
         padding=tuple(spared_passes(operands[value], operand) for value, operand in zip(used, inputs, strict=True)),
     )
     return Region(
@@ -162,6 +163,11 @@ def _is_demanded(growth: Growth, value: Value, operand: Operand) -> bool:
     source = nodes.under_views(operand.node)
     computed = nodes.is_pointwise(source) and source not in growth.context.order.claimed
     return computed and not outside_readers(growth, source)
+
+
+def _only_updates(node: fx.Node) -> bool:
+    """Whether a tensor is only copied into another, as a batch norm's running statistics are."""
+    return {nodes.name(reader) for reader in nodes.readers(node)} == {"aten.copy_"}
 
 
 def _saves_traffic(growth: Growth, program: Program, stored: list[fx.Node]) -> bool:

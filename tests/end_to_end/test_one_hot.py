@@ -18,7 +18,7 @@ from fxfuse.backend import backend
 from fxfuse.explainer import Tracer
 from fxfuse.host import wide
 from fxfuse.patterns import nodes
-from tests.support.target import compare
+from tests.support.target import CPU, compare
 
 LOSSES = {
     "cross-entropy": lambda logits, labels: F.cross_entropy(logits, labels, ignore_index=3),
@@ -53,6 +53,16 @@ def test_the_sum_is_gone_and_the_gradients_are_right(target, loss):
 def test_the_sum_is_gone_behind_linear_ops(target, loss):
     tracer = target.check(lambda x, w, labels: loss(x @ w.T, labels), *inputs(), train=True)
     assert not sums_in_the_backward(tracer)
+
+
+@pytest.mark.parametrize(("classes", "dynamic", "sums"), [(192, True, 1), (192, False, 0), (4096, True, 0)])
+def test_few_classes_keep_their_sum_if_the_rows_vary(classes, dynamic, sums):
+    logits, labels = torch.randn(16, classes, requires_grad=True), torch.randint(classes, (16,))
+    for tensor in (logits, labels) if dynamic else ():
+        torch._dynamo.mark_dynamic(tensor, 0)
+    compiled, tracer = CPU.compile(F.cross_entropy, force=False)
+    compiled(logits, labels).backward()
+    assert len(sums_in_the_backward(tracer)) == sums
 
 
 def test_two_labels_in_a_row_keep_their_sum(target):

@@ -11,6 +11,7 @@ from fxfuse.kernels.target import H100
 from fxfuse.options import Options
 from fxfuse.passes import judge
 from fxfuse.runtime import device, executor
+from tests.support.fake import trace_on_cuda
 from tests.support.graphs import fuse_traced, trace
 
 
@@ -57,3 +58,15 @@ def test_no_compiler_is_one_warning(three_layers, monkeypatch):
 def test_another_gpu_is_a_reason_and_no_warning(three_layers, monkeypatch):
     monkeypatch.setattr(device, "gpu_of", lambda index: dataclasses.replace(H100, name="V100", capability=(7, 0)))
     assert all(not region.fused and "V100" in region.reason for region in decide(three_layers))
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_small_batch_norm_does_not_pay_for_copying_its_running_statistics(tracked):
+    def layer(x, w, *running):
+        return torch.nn.functional.batch_norm(x @ w.T, *running or (None, None), training=True)
+
+    shapes = [(32, 1024), (4096, 1024), *[(4096,)] * (2 * tracked)]
+    (region,) = trace_on_cuda(
+        layer, *(torch.empty(x, dtype=torch.float16, device="meta") for x in shapes)
+    ).report.regions
+    assert region.fused != tracked

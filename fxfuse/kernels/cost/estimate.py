@@ -52,6 +52,8 @@ def estimate(
         return Estimate(0, 0, pays=False)
     size, rates = Dimensions(sizes[0], sizes[1], samples_of(layouts)), rates_of(gpu)
     demanded = sum(copy_us(layouts[position], 2, rates) for position in baseline.demanded)
+    updates = (Layout.strided(*program.outputs[number].layout(size)) for number in baseline.updates)
+    demanded += sum(copy_us(layout, 2, rates) for layout in updates)
     kernels, sweeps, margin = _our_us(program, layouts, size, gpu)
     ours = demanded + kernels
 
