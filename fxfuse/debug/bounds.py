@@ -229,11 +229,15 @@ def _reduction(value: Value, x: Range, dim: int, index: list[Range]) -> Range:
         first, last = may_win.argmax(dim, keepdim=True), low.shape[dim] - 1 - may_win.flip(dim).argmax(dim, True)
         unknown = best.isnan() | high.isnan().any(dim, keepdim=True)
         return Range(*(end.double().masked_fill(unknown, math.nan) for end in (first, last)))
-    if value.op == "sumexp":
+    if value.op in ("sumexp", "sumxexp"):
         x = x.widened(_ROUNDING)
         least, most = (end.amax(dim, keepdim=True) for end in x)
-        terms = (x.low - most, (x.high - least).clamp(max=0))
-        return Range(*(each.exp().sum(dim, keepdim=True) for each in terms)).widened(error + _APPROXIMATION)
+        low, high = x.low - most, (x.high - least).clamp(max=0)
+        terms = low.exp(), high.exp()
+        if value.op == "sumxexp":  # d * exp(d) is least at -1
+            turn = low.clamp(min=-1).minimum(high)
+            terms = turn * turn.exp(), torch.maximum(low * terms[0], high * terms[1])
+        return Range(*(each.sum(dim, keepdim=True) for each in terms)).widened(error + _APPROXIMATION)
     if value.op == "deviation":  # its root is a norm, which moves no further than the elements do
         root = reference((x.low + x.high) / 2, dim).sqrt()
         moved = ((x.high - x.low) / 2 + x.magnitude * _SUM).norm(dim=dim, keepdim=True)

@@ -82,6 +82,13 @@ def _either_way(value: Value, op: str) -> Iterator[tuple[Value, ...]]:
         yield value.args[::-1]
 
 
+def _uncast(value: Value) -> Value:
+    """Looks through narrowing casts too, which round nothing unless they are stored."""
+    while value.op == "cast" and value.kind == value.args[0].kind == FLOAT:
+        value = value.args[0]
+    return value
+
+
 def _centered(value: Value, reduction: str) -> tuple[Value, Value] | None:
     """Matches x - reduction(x), and returns both terms."""
     if value.op == "sub" and value.args[1].op == reduction and value.args[1].args[0] is value.args[0]:
@@ -212,17 +219,51 @@ def _scaled_softmax_if_finite(value: Value) -> Value | None:
     return value.args[2] if ours.op == theirs.op and ours.op in ("mul", "div") and ours.args == theirs.args else None
 
 
+def _unshifted(x: Value, to: Extent) -> tuple[Value, list[Value]]:
+    """Takes a log-softmax apart: its logits, and what is subtracted from them in turn."""
+    inner = _uncast(x)
+    if inner.op == "sub" and inner.args[0].extent == x.extent:
+        rest, shift = inner.args
+        if to.covers(shift.extent) and _needs(shift, "max"):
+            logits, shifts = _unshifted(rest, to)
+            return logits, [*shifts, shift]
+    return x, []
+
+
+def _less(value: Value, shifts: list[Value]) -> Value:
+    return functools.reduce(lambda a, b: apply("sub", a, b), shifts, value)
+
+
 @_rule("sum", "mean")
 def _sum_of_log_probabilities(value: Value) -> Value | None:
     """Label smoothing sums a log-softmax. Taking the shifts out of the sum saves a second pass over the logits."""
-    x, to, shifts = value.args[0], value.extent, []
-    while x.op == "sub" and x.args[0].extent == x.extent and to.covers(x.args[1].extent) and _needs(x.args[1], "max"):
-        shifts.append(x.args[1])
-        x = x.args[0]
+    to = value.extent
+    x, shifts = _unshifted(value.args[0], to)
     if not shifts:
         return None
-    mean = functools.reduce(lambda a, b: apply("sub", a, b), reversed(shifts), reduce("mean", x, to))
+    mean = _less(reduce("mean", x, to), shifts)
     return mean if value.op == "mean" else apply("mul", mean, length(x.extent, to))
+
+
+@_rule("sum")
+def _entropy(value: Value) -> Value | None:
+    """The sum of a softmax times its own logits, shifted or not. Either factor may be negated."""
+    to = value.extent
+    for factors in _either_way(_uncast(value.args[0]), "mul"):
+        weights, scores = (x.args[0] if x.op == "neg" else x for x in map(_uncast, factors))
+        sign = (-1.0) ** sum(_uncast(x).op == "neg" for x in factors)
+        weights, total = _uncast(weights), ir.constant(1.0)
+        if weights.op == "div" and to.covers(weights.args[1].extent):
+            weights, total = weights.args
+        if weights.op != "exp":
+            continue
+        (x, shifts), (same, offsets) = _unshifted(weights.args[0], to), _unshifted(scores, to)
+        if _uncast(same) is not _uncast(x) or x.extent != value.args[0].extent:
+            continue
+        if (top := reduce("max", x, to)) in ir.ancestry(shifts):
+            moment = apply("fma", _less(top, offsets), reduce("sumexp", x, to), reduce("sumxexp", x, to))
+            return apply("div", apply("mul", moment, apply("exp", _less(top, shifts))), apply("mul", total, sign))
+    return None
 
 
 @_rule("pick")
@@ -254,9 +295,7 @@ def _pick_before_normalising(value: Value) -> Value | None:
 
 @_rule("sum", "mean")
 def _variance(value: Value) -> Value | None:
-    square, to = value.args[0], value.extent
-    while square.op == "cast" and square.args[0].kind == FLOAT:
-        square = square.args[0]
+    square, to = _uncast(value.args[0]), value.extent
     if square.op != "mul" or square.args[0] is not square.args[1]:
         return None
     if (centered := _centered(square.args[0], "mean")) is None or centered[1].extent != to:

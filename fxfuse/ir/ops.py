@@ -62,6 +62,11 @@ def _sumexp(x: Tensor, dim: int) -> Tensor:
     return (x - top.masked_fill(top.isinf(), 0)).exp().sum(dim, keepdim=True)
 
 
+def _sumxexp(x: Tensor, dim: int) -> Tensor:
+    shifted = x - x.amax(dim, keepdim=True)
+    return (shifted * shifted.exp()).sum(dim, keepdim=True)
+
+
 def _deviation(x: Tensor, dim: int) -> Tensor:
     return (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim=True)
 
@@ -121,16 +126,18 @@ _POINTWISE = (
 
 # The states that answer more than one reduction.
 _ARG_MAX, _ARG_MIN = State("ArgMax", 8, 5), State("ArgMin", 8, 5)
-_MAX_SUM_EXP, _MOMENTS = State("MaxSumExp", 8, 7), State("Moments", 12, 4)
+_MAX_SUM_EXP, _ENTROPY, _MOMENTS = State("MaxSumExp", 8, 7), State("Entropy", 12, 8), State("Moments", 12, 4)
 
 _REDUCTIONS = (
     Reduction("sum", _kept(torch.sum), (State("Sum", 4), State("IntegerSum", 8, 3, INTEGER))),
-    Reduction("max", _kept(torch.amax), (State("Max", 4), _ARG_MAX, _MAX_SUM_EXP), targets="aten.amax"),
+    Reduction("max", _kept(torch.amax), (State("Max", 4), _ARG_MAX, _MAX_SUM_EXP, _ENTROPY), targets="aten.amax"),
     Reduction("min", _kept(torch.amin), (State("Min", 4), _ARG_MIN), targets="aten.amin"),
     Reduction("argmax", _kept(torch.argmax), (_ARG_MAX,), 3, index=True),
     Reduction("argmin", _kept(torch.argmin), (_ARG_MIN,), 3, index=True),
     # sum(exp(x - shift)) in one pass, where shift is max(x), or 0 if that is infinite.
-    Reduction("sumexp", _sumexp, (_MAX_SUM_EXP,), 7),
+    Reduction("sumexp", _sumexp, (_MAX_SUM_EXP, _ENTROPY), 7),
+    # sum(d * exp(d)) in one pass, where d = x - max(x).
+    Reduction("sumxexp", _sumxexp, (_ENTROPY,), 2),
     Reduction("mean", _kept(torch.mean), (State("Mean", 4), _MOMENTS)),
     # sum((x - mean(x))²) in one pass.
     Reduction("deviation", _deviation, (_MOMENTS,), 4),

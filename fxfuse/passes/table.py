@@ -21,6 +21,7 @@ from fxfuse.passes import (
     scales,
     sizes,
     ties,
+    top_k,
     windows,
 )
 from fxfuse.passes.job import Job
@@ -55,6 +56,7 @@ PASSES = (
     Pass("padded", "joint", padded.run, "masks parted into is_causal and one row", reorders_sums=True),
     Pass("key_heads", "joint", key_heads.run, "calls given their keys unrepeated", reorders_sums=True),
     Pass("scales", "joint", scales.run, "factors moved to narrow products", reorders_sums=True),
+    Pass("top_k", "joint", top_k.run, "searches narrowed to the best groups", reorders_sums=True),
     Pass("low_memory", "joint", low_memory.run, "calls that work in chunks", explains=True),
     Pass("embedding", "joint", embedding.run, "gradients added to only their rows", reorders_sums=True),
     Pass("angles", "late joint", angles.run, "tables of sines or cosines saved"),

@@ -154,7 +154,8 @@ def _is_absorbed(growth: Growth, stored: list[fx.Node]) -> bool:
         return True
     tiles = [node for node in stored if growth.scope.placed[node].value.extent == TILE]
     readers = [reader for node in tiles for reader in outside_readers(growth, node)]
-    return bool(tiles) and all(map(nodes.fuses_producers, readers))
+    picks = bool(readers) and all(nodes.name(reader) == "aten.gather" for reader in readers)  # they read little of it
+    return bool(tiles) and not picks and all(map(nodes.fuses_producers, readers))
 
 
 def _is_demanded(growth: Growth, value: Value, operand: Operand) -> bool:

@@ -30,6 +30,8 @@ _GELU_SLOPE = "gelu_slope|gelu_tanh_slope"
 _RULES = (
     Rule("sum of products", "terms"),
     Rule("rotary embedding", "swap", "sin cos"),
+    Rule("log-probability + entropy", "sumxexp pick", "sumexp max log exp sum mean"),
+    Rule("entropy", "sumxexp", "sumexp max log exp"),
     Rule("cross-entropy", "sumexp pick", "max log exp sum mean"),
     Rule("softmax", "sumexp exp spread", "max"),
     Rule("log-softmax", "sumexp log spread", "max"),

@@ -18,7 +18,7 @@ def result(speedup, regions=1, peak=0, **more):
     [
         ("blocks/nearest/bf16", result(3.1), []),
         ("blocks/nearest/bf16", result(2.9, peak=65), ["speed", "memory"]),
-        ("blocks/add-norm/bf16", result(1.01, regions=0), ["not fused"]),
+        ("blocks/add-norm/bf16", result(1.31, regions=0), ["not fused"]),
         ("founding/max-center/bf16", result(0.99, regions=0), []),
         ("models/vit-infer/bf16", result(0.5), []),  # this must is over eager
         ("small/tiny-gelu/bf16", result(1, wall_us={"inductor": 40, "fxfuse": 50}), ["wall time"]),
@@ -40,12 +40,12 @@ def test_means_keep_algebra_apart_and_a_failure_misses_their_must():
     ]
     tables = report.to_markdown({"GPU": "none"}, rows)
     assert (
-        "| family | fp32 | fp32 splitting | 2 | 2.00 | 4.00 | 2.00, sigmoid-sum | 3.2 over Inductor | yes |" in tables
+        "| family | fp32 | fp32 splitting | 2 | 2.00 | 4.00 | 2.00, sigmoid-sum | 3.9 over Inductor | yes |" in tables
     )
     assert "| family | fp32 | algebra | 1 | 2.00 | 50.00 |" in tables
 
     rows.append((CASES["family/max-pool-sum/fp32"], Result(failure="out of memory")))
-    assert "| 2 of 3 | 2.00 | 4.00 | 2.00, sigmoid-sum | 3.2 over Inductor | no |" in report.to_markdown({}, rows)
+    assert "| 2 of 3 | 2.00 | 4.00 | 2.00, sigmoid-sum | 3.9 over Inductor | no |" in report.to_markdown({}, rows)
     cases = json.loads(report.to_json({}, rows))["cases"]
     assert cases["family/scaled-softmax/fp32"]["speedup"] == 8
     assert cases["family/max-pool-sum/fp32"]["failure"] == "out of memory"

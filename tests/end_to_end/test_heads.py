@@ -38,6 +38,13 @@ HEADS = {
     "shifted-late": lambda y, t, c: token_log_probabilities(
         (y.view(6, 25, -1).float() / 2)[:, 5:], t.view(6, 25)[:, 5:]
     ),
+    "entropy": lambda y, t, c: -(y.softmax(1) * y.log_softmax(1)).sum(1),
+    "entropy-of-log-softmax": lambda y, t, c: (-(p := y.log_softmax(1)).exp() * p).sum(1),
+    "entropy-beside-log-probabilities": lambda y, t, c: (
+        token_log_probabilities(z := y.float() / 0.7, t),
+        z.logsumexp(1) - (z.softmax(1) * z).sum(1),
+    ),
+    "entropy-by-logsumexp": lambda y, t, c: -((p := y - y.logsumexp(1, True)) * p.exp()).sum(1),
     "z-loss": lambda y, t, c: F.cross_entropy(y.float(), t) + 1e-2 * y.float().logsumexp(1).square().mean(),
 }
 

@@ -107,6 +107,15 @@ IDIOMS = {
     "scaled": (op("div", shifted(op("mul", T, -1)), 0.5), "div max sub"),
     "scaled-by-rows": (op("mul", shifted(op("mul", T, SIGN)), op("mul", SIGN, R)), "mul max sub"),
     "smoothing": (op("mean", log_softmax(T), ROW), "mean max sub sumexp add log"),
+    "entropy": (
+        op("sum", op("mul", op("neg", op("exp", log_softmax(T))), log_softmax(T)), ROW),
+        "max sub sumexp sumxexp add log fma exp mul div",
+    ),
+    "mean-logit": (
+        op("sum", op("mul", T, op("div", op("exp", shifted(T)), R)), ROW),
+        "max sub sumexp sumxexp fma exp mul div",
+    ),
+    "softmax-times-another": (op("sum", op("mul", op("exp", shifted(T)), Y), ROW), "max sub exp mul sum"),
     "pick": (op("pick", op("mul", log_softmax(T), C), ROW, LABELS), "pick max sub sumexp add log mul expand"),
     "variance": (op("mean", op("pow", op("sub", T, op("mean", T, group(4))), 2), group(4)), "deviation div"),
     "pooled-max": (op("max", op("max", T, group(3)), ROW), "max"),

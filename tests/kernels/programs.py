@@ -370,6 +370,13 @@ def rotary_softmax(b):
     return [halves.join(shares, x, 8), b.reduce("max", halves.join(shares, b.input(COLUMN), 8), COLUMN)]
 
 
+@program
+def entropy(b):
+    x = b.linear()
+    total = v.reduce("sumexp", x, ROW)
+    return [b.op("sub", v.pointwise("log", total), v.pointwise("div", v.reduce("sumxexp", x, ROW), total))]
+
+
 # What N must be a multiple of.
 COLUMN_MULTIPLE = {"gated_sum": 8, "pools": 16, "group_norm": 32, "wide_groups": 96, "heads": 128}
 HALVED = {"rotary": 64, "normed_rotary": 128, "autocast_rotary": 128, "rotary_pairs": 20, "rotary_softmax": 16}

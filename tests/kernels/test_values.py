@@ -41,7 +41,9 @@ def test_an_op_on_small_huge_and_special_values(name, dtype):
 def test_reductions_of_infinities_nans_and_ties(to, tiling):
     def reductions(b):
         x = b.op("add", b.linear(bias=False), b.input(TILE))
-        return [b.reduce(name, x, to) for name in REDUCTIONS if name != "pick"]
+        # On an operand of its own, or its state would answer `sumexp` too. A mask that is finite must add nothing.
+        entropy = b.reduce("sumxexp", b.op("maximum", x, -1e30) if tiling.swapped else b.op("neg", x), to)
+        return [entropy, *(b.reduce(name, x, to) for name in REDUCTIONS if name not in ("pick", "sumxexp"))]
 
     def plant(inputs):
         inputs[0].zero_()

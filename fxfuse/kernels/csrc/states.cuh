@@ -117,6 +117,37 @@ struct alignas(8) MaxSumExp {
   DEVICE float sumexp(int) const { return sum; }
 };
 
+// As above, with `moment`, the sum of d * exp(d) for d = v - shift(top). An entropy needs all three.
+struct Entropy {
+  float top = neutral(), sum = 0.f, moment = 0.f;
+
+  DEVICE static float neutral() { return -INF; }
+
+  // The same sums, about another shift. A sum of zero means that `top` is -inf, and 0 * -inf must not be formed.
+  DEVICE Entropy about(float by) const {
+    const float step = top - by, factor = fast_exp(step);
+    return {top, sum * factor, sum == 0.f ? moment : fmaf(step * factor, sum, moment * factor)};
+  }
+  template <int N, class Line> DEVICE void add(const float (&v)[N], const Line& line) {
+    const float next = maximum(top, extreme<N>(v)), by = MaxSumExp::shift(next);
+    float terms[N], moments[2] = {};
+    UNROLL for (int t = 0; t < N; ++t) {
+      terms[t] = fast_exp(v[t] - by);
+      moments[t % 2] = fmaf(terms[t], line.whole() || line.valid(t) ? v[t] - by : 0.f, moments[t % 2]);
+    }
+    const Entropy old = about(by);
+    *this = {next, old.sum + total<N>(terms), old.moment + total<2>(moments)};
+  }
+  DEVICE void merge(const Entropy& other) {
+    const float next = maximum(top, other.top), by = MaxSumExp::shift(next);
+    const Entropy a = about(by), b = other.about(by);
+    *this = {next, a.sum + b.sum, a.moment + b.moment};
+  }
+  DEVICE float max(int) const { return top; }
+  DEVICE float sumexp(int) const { return sum; }
+  DEVICE float sumxexp(int) const { return moment + (top - top); }
+};
+
 // Chan's pairwise update: squares are taken about a nearby mean, so a large offset cancels nothing.
 struct Moments {
   float count = 0.f, center = 0.f, squares = 0.f;

@@ -1,0 +1,45 @@
+"""Vocabulary heads and searches: products so wide that reading them back costs as much as computing them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.case import Case, Model, Must, Workload, footprint, shape_text, upcast
+from benchmarks.cases.blocks import Block, at_shape
+
+
+def logprob_entropy(m: int, k: int, n: int) -> Workload:
+    def forward(p: Model, x: Tensor, tokens: Tensor) -> Tensor:
+        logits = upcast(p.linear(x)) / 0.7
+        chosen = logits.log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
+        return torch.stack([chosen, logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)], -1)
+
+    model = Model(forward, linear=nn.Linear(k, n, bias=False))
+    return Workload(model, (torch.randn(m, k), torch.randint(n, (m,))), pieces=8)
+
+
+def knn(m: int, k: int, n: int) -> Workload:
+    model = Model(lambda p, queries: (queries @ p.data.T).topk(10).indices, data=nn.Parameter(torch.randn(n, k)))
+    return Workload(model, (torch.randn(m, k),), pieces=4)
+
+
+def sae_topk(m: int, k: int, n: int) -> Workload:
+    model = Model(lambda p, x: p.linear(x).relu().topk(32).values, linear=nn.Linear(k, n))
+    return Workload(model, (torch.randn(m, k),), pieces=4)
+
+
+_BLOCKS: list[tuple[str, Block, tuple[int, int, int], Must]] = [
+    ("logprob-entropy", logprob_entropy, (8192, 1536, 151936), Must(1.6, peak_mib=64)),
+    ("knn", knn, (4096, 384, 262144), Must(4, peak_mib=128)),
+    ("sae-topk", sae_topk, (8192, 768, 65536), Must(3)),
+]
+
+
+def cases() -> Iterator[Case]:
+    for label, block, shape, must in _BLOCKS:
+        make = functools.partial(at_shape, block, shape)
+        yield Case("searches", label, "bf16", shape_text(shape), make, footprint(shape, "bf16"), must)

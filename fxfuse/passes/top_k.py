@@ -1,0 +1,99 @@
+"""Has a `topk` along a product's rows search only the groups of columns that can matter. This works on the joint graph.
+
+The k best elements of a row lie in the k groups whose own best elements are best. The matmul's epilogue finds each
+group's best, so the product is written once, and little of it is read back.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+
+import torch
+from torch import fx
+
+from fxfuse.passes.job import Job
+from fxfuse.patterns import nodes
+from fxfuse.patterns.rewrite import replace
+from fxfuse.patterns.sizes import shape_of
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+_GROUPS = (64, 32, 16)  # columns; an epilogue reduces these in registers
+_SHRINK = 8  # the two searches together must cover this many times fewer elements
+_MIN_ELEMENTS = 1 << 26  # a smaller search takes little longer than the launches that are added
+_MIN_COLUMNS = 8192  # a search of a short row takes about as long whatever its length
+
+
+def run(joint: fx.Graph, job: Job) -> int:
+    changed = 0
+    for search in joint.find_nodes(op="call_function", target=aten.topk.default):
+        if (group := _group_for(search, job.options.force)) and _ranks_a_product(search):
+            with joint.inserting_before(search):
+                results = _narrowed(search, group)
+            replace(joint, {item: results[item.args[1]] for item in search.users})
+            changed += 1
+    return changed
+
+
+def _group_for(search: fx.Node, force: bool) -> int | None:
+    """The size of group that leaves the least to search, if that is worth it. A dynamic size might be too small."""
+    named, shape = nodes.arguments(search), shape_of(nodes.source(search))
+    if not shape or named["dim"] not in (-1, len(shape) - 1):
+        return None
+    k, columns = named["k"], shape[-1]
+    if not all(isinstance(size, int) and size > 0 for size in (k, *shape)):
+        return None
+    searched, group = min((columns // group + k * group, group) for group in _GROUPS)
+    large = columns >= _MIN_COLUMNS and math.prod(shape) >= _MIN_ELEMENTS
+    return group if searched * _SHRINK <= columns and (large or force) else None
+
+
+def _ranks_a_product(search: fx.Node) -> bool:
+    """If another op reads the ranked values, `topk` must go on making Inductor store them, or they could differ."""
+    ranked = nodes.under_views(nodes.source(search))
+    others = set(nodes.readers(ranked)) - {search, search.graph.output_node()} - nodes.outside_forward(search.graph)
+    if not nodes.dtype_of(ranked).is_floating_point or (others and nodes.name(ranked) not in nodes.MATMULS):
+        return False
+    steps = {x for x in search.graph.nodes if nodes.is_view(x) or nodes.is_pointwise(x)}
+    sources = (arg for node in nodes.ancestors([ranked], steps) for arg in node.all_input_nodes)
+    return any(nodes.name(node) in nodes.MATMULS for node in (ranked, *sources))
+
+
+def _narrowed(search: fx.Node, group: int) -> dict[object, fx.Node]:
+    """The values and the indices, by their places in the result."""
+    named, scores = nodes.arguments(search), nodes.source(search)
+    (*rows, columns), k, largest = shape_of(scores), named["k"], named["largest"]
+    call, whole = functools.partial(nodes.emit_beside, scores), columns - columns % group
+    integers = {"dtype": torch.int64, "device": scores.meta["val"].device, "requires_grad": False}
+
+    def item(pair: fx.Node, place: int) -> fx.Node:
+        return call(operator.getitem, pair, place)
+
+    grouped = scores if whole == columns else call(aten.slice.Tensor, scores, -1, 0, whole)
+    grouped = call(aten.reshape.default, grouped, [*rows, whole // group, group])
+    best = call(aten.amax.default, grouped, [-1]) if largest else _least(grouped)
+    # In rising order, the candidates break ties as the whole row would.
+    chosen = item(call(aten.sort.default, item(call(aten.topk.default, best, k, -1, largest, False), 1)), 0)
+    starts = call(aten.unsqueeze.default, call(aten.mul.Tensor, chosen, group), -1)
+    places = call(aten.add.Tensor, starts, call(prims.iota.default, group, start=0, step=1, **integers))
+    places = call(aten.reshape.default, places, [*rows, k * group])
+    if rest := columns - whole:
+        last = call(prims.iota.default, rest, start=whole, step=1, **integers)
+        places = call(aten.cat.default, [places, call(aten.expand.default, last, [*rows, rest])], -1)
+    found = call(aten.topk.default, call(aten.gather.default, scores, -1, places), k, -1, largest, named["sorted"])
+    return {0: item(found, 0), 1: call(aten.gather.default, places, -1, item(found, 1))}
+
+
+def _least(grouped: fx.Node) -> fx.Node:
+    """`topk` ranks NaN above every number, so a group's least is NaN only if it holds nothing else."""
+    call, example = functools.partial(nodes.emit_beside, grouped), grouped.meta["val"]
+
+    def where(test: fx.Node, number: float, other: fx.Node) -> fx.Node:
+        filler = call(aten.full.default, [], number, dtype=example.dtype, device=example.device)
+        return call(aten.where.self, test, filler, other)
+
+    least = call(aten.amin.default, where(call(aten.isnan.default, grouped), math.inf, grouped), [-1])
+    any_number = call(aten.any.dim, call(aten.eq.Tensor, grouped, grouped), -1)
+    return where(call(aten.logical_not.default, any_number), math.nan, least)
