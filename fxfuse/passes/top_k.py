@@ -17,6 +17,7 @@ from fxfuse.passes.job import Job
 from fxfuse.patterns import nodes
 from fxfuse.patterns.rewrite import replace
 from fxfuse.patterns.sizes import shape_of
+from fxfuse.patterns.ties import find_ties
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -27,9 +28,10 @@ _MIN_COLUMNS = 8192  # a search of a short row takes about as long whatever its 
 
 
 def run(joint: fx.Graph, job: Job) -> int:
-    changed = 0
-    for search in joint.find_nodes(op="call_function", target=aten.topk.default):
-        if (group := _group_for(search, job.options.force)) and _ranks_a_product(search):
+    searches, changed = joint.find_nodes(op="call_function", target=aten.topk.default), 0
+    tied = {tie.result for tie in find_ties(joint, nodes.outside_forward(joint))} if searches else ()
+    for search in searches:
+        if search not in tied and (group := _group_for(search, job.options.force)) and _ranks_a_product(search):
             with joint.inserting_before(search):
                 results = _narrowed(search, group)
             replace(joint, {item: results[item.args[1]] for item in search.users})

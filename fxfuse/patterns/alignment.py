@@ -20,6 +20,7 @@ from fxfuse.patterns.sizes import Size, Symbols, is_contiguous, shape_of, stride
 from fxfuse.patterns.spaced import SPACED
 
 _ALIGNMENT = 16  # bytes
+_INDUCTOR_SPACES = 1024  # its `padding_stride_threshold`
 _WIDE = 64 * ROW_PADDING  # from this width on, whole cache lines for each row cost under 2% of memory
 
 
@@ -48,8 +49,23 @@ def spared_passes(operand: Operand, better: Operand) -> int:
 
 def suits_cublas(matmul: fx.Node, symbols: Symbols) -> bool:
     """Whether the rows of the operands and of the result are all aligned, as cuBLAS's fast kernels need."""
+    return not _unaligned(matmul, symbols)
+
+
+def spaced_by_inductor(matmul: fx.Node, symbols: Symbols) -> bool:
+    """Whether each unaligned tensor is one that Inductor computes, and would give aligned rows by itself."""
+
+    def is_spaced(tensor: fx.Node) -> bool:
+        static = all(isinstance(size, int) for size in shape_of(tensor))
+        computed = nodes.is_pointwise(source := nodes.under_views(tensor)) and strides_are_free(source)
+        return static and computed and min(_pitches(tensor)) > _INDUCTOR_SPACES
+
+    return all(map(is_spaced, _unaligned(matmul, symbols)))
+
+
+def _unaligned(matmul: fx.Node, symbols: Symbols) -> list[fx.Node]:
     tensors = [*[arg for arg in matmul.args if isinstance(arg, fx.Node)][-2:], matmul]
-    return all(_is_aligned(symbols.example(pitch), nodes.dtype_of(x)) for x in tensors for pitch in _pitches(x))
+    return [x for x in tensors if not all(_is_aligned(symbols.example(p), nodes.dtype_of(x)) for p in _pitches(x))]
 
 
 def strides_are_free(node: fx.Node) -> bool:

@@ -18,7 +18,7 @@ from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value
 from fxfuse.patterns import nodes, rotary
-from fxfuse.patterns.alignment import aligned, spared_passes, strides_are_free, suits_cublas
+from fxfuse.patterns.alignment import aligned, spaced_by_inductor, spared_passes, strides_are_free, suits_cublas
 from fxfuse.patterns.cats import Cat, find_cats, stops_after
 from fxfuse.patterns.frame import Frame
 from fxfuse.patterns.growth import Growth
@@ -103,6 +103,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
     copied = scope.rotary and rotary.is_copied(scope, growth.members)
     baseline = Baseline(
         aligned=all(suits_cublas(matmul, scope.symbols) for matmul in matmuls),
+        spaced=all(spaced_by_inductor(matmul, scope.symbols) for matmul in matmuls),
         absorbed=copied or (not cats and _is_absorbed(growth, stored)),
         demanded=tuple(i for i, value in enumerate(used) if _is_demanded(growth, value, inputs[i])),
         updates=tuple(result.output for result in results if _only_updates(result.node)),

@@ -70,3 +70,9 @@ def test_a_small_batch_norm_does_not_pay_for_copying_its_running_statistics(trac
         layer, *(torch.empty(x, dtype=torch.float16, device="meta") for x in shapes)
     ).report.regions
     assert region.fused != tracked
+
+
+@pytest.mark.parametrize(("m", "k", "n", "pays"), [(1299, 50000, 200, False), (50257, 8192, 768, True)])
+def test_cublas_is_less_slow_on_an_odd_operand_that_inductor_computes(m, k, n, pays):
+    like = (torch.empty(k, width, dtype=torch.bfloat16, device="meta") for width in (m, n))
+    assert trace_on_cuda(lambda g, x: g.sin().T @ x, *like).report.regions[0].fused == pays

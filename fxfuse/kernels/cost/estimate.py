@@ -58,7 +58,7 @@ def estimate(
     ours = demanded + kernels
 
     operands = _operands(program, layouts)
-    cublas = sum(cublas_us(left, right, program.precision, gpu, baseline.aligned) for left, right in operands)
+    cublas = sum(cublas_us(*pair, program.precision, gpu, baseline.aligned, baseline.spaced) for pair in operands)
     triton = triton_us(program, sum(left.dtype.itemsize for left, _ in operands) * math.prod(size) / 1e6, size, rates)
     if baseline.absorbed:  # it saves a launch, a write and a read
         tiles = size.megabytes(value for value in program.results if value.extent == TILE)

@@ -19,7 +19,7 @@ from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout
 _HALF_RATE, _TF32_RATE, _FLOAT_RATE = 6.14e6, 3.14e6, 0.386e6
 _FLOAT_ROWS, _FLOAT_CLASH = 32, 0.5  # its lowest float32 tile, which hides only this much of memory behind arithmetic
 _SKINNY, _SKINNY_SLOWDOWN = 32, 1.1  # with so few rows, it reads the weight more slowly than a swapped tile does
-_UNALIGNED_SLOWDOWN = (1.2, 2.0)  # at least, for a skinny product and for any other: it takes an older kernel
+_UNALIGNED_SLOWDOWN = (1.2, 2.0)  # at least, for a skinny or spaced product and for any other: it takes an older kernel
 TRITON_LAUNCH = 4.0  # microseconds: it overlaps nothing
 _TRITON_INSTRUCTION = 0.036  # microseconds, for a million elements
 _SERIAL_ROWS = 132  # that take as long as one
@@ -31,8 +31,8 @@ _LOOPED_REDUCTIONS = {"sumexp": 36, "argmax": 24, "argmin": 24, "deviation": 10,
 _CACHED_MEGABYTES = 20  # of a product, which Inductor's next kernel may still find in L2
 
 
-def cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu, aligned: bool) -> float:
-    """`aligned` says whether all its rows start on 16-byte boundaries."""
+def cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu, aligned: bool, spaced: bool = False) -> float:
+    """`aligned` and `spaced` are as in a Baseline."""
     (m, k), n, dtype = left.shape, right.shape[1], left.dtype
     samples = left.copies if left.batched and right.batched else 1
     if samples == 1:  # where an operand is shared, cuBLAS gets one product
@@ -53,7 +53,8 @@ def cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu, aligned: bo
         # A weight's gradient, which can be faster as it is.
         ideal = (_in_lines(samples, k, m, dtype).transposed, _in_lines(samples, k, n, dtype))
     time = min(choose(bare, ideal, gpu).microseconds(), 1.15 * (rates.launch + floor))
-    slowdown = (_SKINNY_SLOWDOWN if m <= _SKINNY else 1) if aligned else _UNALIGNED_SLOWDOWN[min(m, n, k) > _SKINNY]
+    slowest_kernel = min(m, n, k) > _SKINNY and not spaced
+    slowdown = (_SKINNY_SLOWDOWN if m <= _SKINNY else 1) if aligned else _UNALIGNED_SLOWDOWN[slowest_kernel]
     return rates.launch + (time - rates.launch) * slowdown
 
 

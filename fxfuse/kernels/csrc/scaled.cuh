@@ -22,12 +22,15 @@ namespace fxfuse {
 constexpr int STRETCH = 64;
 constexpr float FAINT = 0x1p-3f;
 
+// Of pairs of bf16 magnitudes. nvcc's host pass reads a constructor's initialisers, and knows no intrinsic.
+DEVICE u32 larger_halves(u32 a, u32 b) { return __vmaxu2(a, b); }
+
 // The powers of two for two rows, as pairs of bf16, from the upper halves of their largest magnitudes.
 struct Powers {
   u32 down, up;  // `up` scales a row, and `down` undoes it. Neither is ever subnormal.
 
   DEVICE explicit Powers(u32 tops)
-      : down(__vmaxu2(tops & 0x7f807f80, 15 * 0x00800080) - 14 * 0x00800080), up(254 * 0x00800080 - down) {}
+      : down(larger_halves(tops & 0x7f807f80, 15 * 0x00800080) - 14 * 0x00800080), up(254 * 0x00800080 - down) {}
 };
 DEVICE u32 lower_halves(u32 first, u32 second) { return __byte_perm(first, second, 0x5410); }
 DEVICE u32 upper_halves(u32 first, u32 second) { return __byte_perm(first, second, 0x7632); }
@@ -47,7 +50,7 @@ template <int STEPS> DEVICE u32 tops_of(const u32 (&words)[STEPS][4]) {
   }
   const auto rounded_up = [&](int row) { return __float_as_uint(fmaxf(largest[row], largest[row + 2])) + 0xffff; };
   u32 both = upper_halves(rounded_up(0), rounded_up(1));
-  UNROLL for (int lane = 1; lane <= 2; lane *= 2) both = __vmaxu2(both, __shfl_xor_sync(~0u, both, lane));
+  UNROLL for (int lane = 1; lane <= 2; lane *= 2) both = larger_halves(both, __shfl_xor_sync(~0u, both, lane));
   return both;
 }
 
@@ -115,7 +118,7 @@ template <class G> struct Guard {
       const int holder = pair % 8 * 4 + threadIdx.x % 4;
       const u32 down = __shfl_sync(~0u, downs[pair / 8], holder), risk = __shfl_sync(~0u, risks[pair / 8], holder);
       UNROLL for (int row = 0; row < 2; ++row) {
-        const u32 size = __vmaxu2(sizes[pair][row], magnitudes(acc + 4 * pair + 2 * row));
+        const u32 size = larger_halves(sizes[pair][row], magnitudes(acc + 4 * pair + 2 * row));
         slack = min_pairs(slack, fma_pairs(minus_tops[row], risk, size));
       }
       UNROLL for (int e = 0; e < 4; ++e) acc[4 * pair + e] *= unpack<bf16>(down, e % 2);
