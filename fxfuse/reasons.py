@@ -30,6 +30,7 @@ class Why(enum.Enum):
         'Move the model to an NVIDIA GPU. With none, fxfuse.explain(model, gpu="H100") predicts the gain.',
     )
     OLD_GPU = "{gpu} is {architecture}, and the kernels need sm_80 or later", _NO_REMEDY
+    NEEDS_HOPPER = "only Hopper's main loop reads an operand from before its cast", _NO_LOSS
     NO_NVRTC = "NVRTC could not be loaded ({error}); PyTorch's CUDA wheels bring it", _DOCTOR
     OLD_NVRTC = "NVRTC {nvrtc[0]}.{nvrtc[1]} is too old: the kernels need CUDA 12", _DOCTOR
     OLD_NVRTC_FOR_GPU = "NVRTC {nvrtc[0]}.{nvrtc[1]} is too old for {gpu}, which is {architecture}", _DOCTOR

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.case import Case, Model, Must, Workload, footprint, shape_text, upcast
@@ -22,6 +23,14 @@ def logprob_entropy(m: int, k: int, n: int) -> Workload:
     return Workload(model, (torch.randn(m, k), torch.randint(n, (m,))), pieces=8)
 
 
+def head_upcast(m: int, k: int, n: int) -> Workload:
+    def forward(p: Model, x: Tensor, tokens: Tensor) -> Tensor:
+        return F.linear(upcast(x), upcast(p.linear.weight)).log_softmax(-1).gather(-1, tokens[:, None])
+
+    model = Model(forward, linear=nn.Linear(k, n, bias=False))
+    return Workload(model, (torch.randn(m, k), torch.randint(n, (m,))), pieces=4)
+
+
 def knn(m: int, k: int, n: int) -> Workload:
     model = Model(lambda p, queries: (queries @ p.data.T).topk(10).indices, data=nn.Parameter(torch.randn(n, k)))
     return Workload(model, (torch.randn(m, k),), pieces=4)
@@ -34,6 +43,7 @@ def sae_topk(m: int, k: int, n: int) -> Workload:
 
 _BLOCKS: list[tuple[str, Block, tuple[int, int, int], Must]] = [
     ("logprob-entropy", logprob_entropy, (8192, 1536, 151936), Must(1.6, peak_mib=64)),
+    ("head-upcast", head_upcast, (4096, 1536, 151936), Must(10, peak_mib=64)),
     ("knn", knn, (4096, 384, 262144), Must(4, peak_mib=128)),
     ("sae-topk", sae_topk, (8192, 768, 65536), Must(3)),
 ]
@@ -42,4 +52,4 @@ _BLOCKS: list[tuple[str, Block, tuple[int, int, int], Must]] = [
 def cases() -> Iterator[Case]:
     for label, block, shape, must in _BLOCKS:
         make = functools.partial(at_shape, block, shape)
-        yield Case("searches", label, "bf16", shape_text(shape), make, footprint(shape, "bf16"), must)
+        yield Case("searches", label, "bf16", shape_text(shape), make, footprint(shape, "fp32"), must)

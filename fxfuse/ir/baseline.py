@@ -12,4 +12,5 @@ class Baseline:
     absorbed: bool = False  # whether it would not store the region's tiles, but compute them where they are read
     demanded: tuple[int, ...] = ()  # the inputs that it would compute where they are used, and stores only for us
     updates: tuple[int, ...] = ()  # the outputs that it would write straight into a buffer, and copies there after us
+    widened: tuple[int, ...] = ()  # the operands that it would first copy to a wider dtype
     padding: tuple[int, ...] = ()  # for each input, the passes over its memory that Inductor makes only to pad it

@@ -31,7 +31,8 @@ from fxfuse.ir.extent import (
 from fxfuse.ir.ops import BOOLEAN, FLOAT, INTEGER, POINTWISE, REDUCTIONS
 from fxfuse.reasons import Why
 
-KINDS = {dtype: row.kind for dtype, row in DTYPES.items()}
+KINDS = {dtype: row.kind for dtype, row in DTYPES.items() if not row.weights_only}
+WEIGHT_DTYPES = DTYPES.keys() - KINDS.keys()
 
 
 class Columns(NamedTuple):
@@ -56,7 +57,7 @@ class Value:
 
     @property
     def kind(self) -> str:
-        return KINDS[self.dtype]
+        return DTYPES[self.dtype].kind
 
     @property
     def position(self) -> int:
@@ -100,7 +101,7 @@ def intern(
     columns: Columns = PLAIN,
 ) -> Value:
     """The one Value with these fields. It checks only the dtype: prefer the constructors below."""
-    if dtype not in KINDS:
+    if dtype not in (DTYPES if (op, extent) == ("input", RIGHT) else KINDS):
         raise ProgramError(Why.DTYPE(dtype=dtype))
     batched = batched or any(arg.batched for arg in args)
     # repr tells -0.0 from 0.0, and equates NaNs.
@@ -132,11 +133,13 @@ def constant(number: float) -> Value:
 def dot(left: Value, right: Value, *more: Value) -> Value:
     """The product as it stands in the accumulators: float32, not yet rounded.
 
-    `more` are further pairs of operands, each with a K of its own. Their products are terms of the same sum.
+    `more` are further pairs of operands, each with a K of its own. Their products are terms of the same sum. Without
+    them, a 16-bit left operand may have an 8-bit right one.
     """
     operands = (left, right, *more)
     paired = [operand.extent for operand in operands] == [LEFT, RIGHT] * (len(operands) // 2)
-    if not paired or any(operand.dtype != left.dtype for operand in operands) or left.kind != FLOAT:
+    widened = right.dtype in WEIGHT_DTYPES and left.dtype.itemsize == 2 and not more
+    if not paired or left.kind != FLOAT or not (widened or all(operand.dtype == left.dtype for operand in operands)):
         raise ProgramError("a product needs an [M,K] and a [K,N] input of one floating-point dtype")
     return intern("dot", operands, TILE, torch.float32)
 

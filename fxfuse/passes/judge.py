@@ -51,7 +51,7 @@ class Judge:
 
     def gpu_for(self, program: Program, where: torch.device) -> Gpu | None:
         """None for the reference executor. Raises ProgramError if the options or the device rule the Program out."""
-        if program.products and program.precision == "split" and self.options.fp32 == "native":
+        if program.products and program.precision in ("split", "promoted") and self.options.fp32 == "native":
             raise ProgramError(Why.FP32_NATIVE())
         return (self.gpu or _gpu_of(where)) if self.uses_kernels else None
 

@@ -14,7 +14,7 @@ from fxfuse.ir import value as ir
 from fxfuse.ir.extent import TILE, WHOLE, ProgramError
 from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.value import Value
-from fxfuse.patterns import nodes, reductions, rotary
+from fxfuse.patterns import casts, nodes, reductions, rotary
 from fxfuse.patterns.frame import COLUMNS, Uncuttable
 from fxfuse.patterns.growth import Context, Growth
 from fxfuse.patterns.matmul import recognise
@@ -89,7 +89,7 @@ def _choose(context: Context, matmul: Sum, judge: Judge) -> Match:
     node, largest, first_refusal, offered = matmul.terms[0].node, None, None, set()
     try:
         precision = judge.precision(node)
-        for region in _candidates(context, matmul, lambda growth: _closed(growth, precision, judge.may_pad)):
+        for region in _offers(context, matmul, lambda growth: _closed(growth, precision, judge.may_pad)):
             if region is None or region.program in offered:
                 continue
             offered.add(region.program)
@@ -112,6 +112,13 @@ def _closed(growth: Growth, precision: str, may_pad: bool) -> Region | None:
     if growth.cut and growth.cut.along == COLUMNS and any(value.extent == TILE for value in region.program.results):
         return None
     return region if _hangs_together(growth, region) else None
+
+
+def _offers(context: Context, matmul: Sum, closed: _Close) -> Iterator[Region | None]:
+    """Sparing the wide copy of a weight gains more than a longer epilogue does, so all such regions come first."""
+    if casts.is_widened(matmul.terms[0].right):
+        yield from (casts.narrowed(region, context.order) for region in _candidates(context, matmul, closed) if region)
+    yield from _candidates(context, matmul, closed)
 
 
 def _candidates(context: Context, matmul: Sum, closed: _Close) -> Iterator[Region | None]:

@@ -132,7 +132,7 @@ class RegionReport:
         if self.program is None or not self.example or 0 in self.example:
             return None
         dtype = getattr(torch, self.dtype)
-        return times.of_product(self.example, dtype, self.program.precision, self.gpu, self.baseline.aligned)
+        return times.of_product(self.example, dtype, self.program.precision, self.gpu, self.baseline)
 
     @property
     def _region_times(self) -> times.Times | None:

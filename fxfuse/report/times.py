@@ -32,12 +32,14 @@ def of_region(
 
 
 @functools.lru_cache(maxsize=256)
-def of_product(sizes: tuple[int, ...], dtype: torch.dtype, precision: str, gpu: Gpu, aligned: bool) -> Times | None:
+def of_product(
+    sizes: tuple[int, ...], dtype: torch.dtype, precision: str, gpu: Gpu, baseline: Baseline
+) -> Times | None:
     """For a matmul that stays with cuBLAS. `sizes` are B, M, K and N."""
     b, m, k, n = sizes
     left, right = Layout.strided((b, m, k), (m * k, k, 1), dtype), Layout.strided((b, k, n), (k * n, 1, k), dtype)
     try:
-        time = cublas_us(left, right, precision, gpu, aligned)
+        time = cublas_us(left, right, precision, gpu, baseline.aligned, baseline.spaced)
     except ProgramError:
         return None
     return Times(time, time)
@@ -46,8 +48,10 @@ def of_product(sizes: tuple[int, ...], dtype: torch.dtype, precision: str, gpu: 
 def source_of_gain(program: Program, baseline: Baseline) -> str:
     if not program.products:
         return "algebra"
-    if program.precision == "split":
+    if program.precision in ("split", "promoted"):
         return "float32 on tensor cores"
+    if program.products[0].args[1].dtype.itemsize == 1:
+        return "8-bit weights"
     if not is_bare(program):
         return "fusion"
     return "tiling" if baseline.aligned and not any(baseline.padding) else "unaligned rows"

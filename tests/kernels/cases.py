@@ -132,6 +132,20 @@ def scaled():
     yield _case("swiglu", F32, (200, 260, 200), SCALED, samples=9, batch="-h-")
 
 
+def narrow_operands():
+    """8-bit weights, and 16-bit operands of a float32 product, on each kind of tiling that takes them."""
+    wide = Tiling(1, 128, swapped=True, multicast=2)
+    yield _case("gelu", BF16, (5, 1104, 600), NARROW, weights=torch.int8)
+    yield _case("swiglu", F16, (21, 528, 20008), Tiling(1, 32, swapped=True), weights=torch.int8)
+    yield _case("add_norm", BF16, (333, 208, 5008), wide, weights=torch.float8_e4m3fn)
+    yield _case("swiglu", BF16, (100, 200, 521), Tiling(1, 64, swapped=True), layout="crr", weights=torch.float8_e5m2)
+    yield _case("gelu", F16, (100, 1808, 1500), replace(wide, multicast=1, helped=True), samples=7, weights=torch.int8)
+    yield _case("cross_entropy", BF16, (1100, 584, 20008), Tiling(1, 192, multicast=2), precision="promoted")
+    yield _case("swiglu", F16, (328, 72, 520), Tiling(1, 128), layout="crr", precision="promoted")
+    yield _case("logsumexp", BF16, (21, 1100, 600), NARROW, precision="promoted")
+    yield _case("contrastive", BF16, (1100, 1800, 2008), Tiling(1, 128, helped=True), precision="promoted")
+
+
 def every_layout():
     for layout in ("rrr", "ccr", "crr", "oor"):
         yield _case("gelu", BF16, (328, 200, 520), PINGPONG, layout=layout)
@@ -231,4 +245,4 @@ def halved():
 
 
 CASES = [*every_program(), *every_schedule(), *whole_rows(), *every_layout(), *portable(), *batched()]
-CASES += [*sums(), *halved(), *relayed_rows(), *helped(), *scaled()]
+CASES += [*sums(), *halved(), *relayed_rows(), *helped(), *scaled(), *narrow_operands()]

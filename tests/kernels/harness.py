@@ -72,20 +72,27 @@ class Case:
     precision: str | None = None
     samples: int | None = None
     batch: str = "bbb"
+    weights: torch.dtype | None = None  # of the right operands, if they have eight bits
 
     def __str__(self):
         name = getattr(self.program, "__name__", self.program)
         parts = (name, self.precision or str(self.dtype)[6:], "x".join(map(str, self.shape)), self.layout, self.tiling)
-        parts += (self.samples and f"batch {self.samples} {self.batch}",)
+        parts += (self.samples and f"batch {self.samples} {self.batch}", self.weights)
         return "-".join(str(part).replace(" ", "_") for part in parts if part)
 
     @property
     def sizes(self):
         return (self.shape[0], self.shape[2], self.samples)[: 3 if self.samples else 2]
 
+    @property
+    def needs_hopper(self):
+        return bool(self.weights) or self.precision == "promoted"
+
     def build(self, device, exact=True):
         """With `exact`, floats are multiples of 1/8: every product is exact, so even an argmax has one right answer."""
-        program, values = build(self.program, self.dtype, self.precision, batched=self._is_batched)
+        program, values = build(
+            self.program, self.dtype, self.precision, batched=self._is_batched, weights=self.weights
+        )
         torch.manual_seed(0)
         return program, [self._input(value, self._depth(program, value), device, exact) for value in values]
 
@@ -138,6 +145,8 @@ class Case:
             tensor.random_(n if value.extent == ROW else m)
         elif value.dtype == torch.bool:
             tensor.random_(2)
+        elif value.dtype == self.weights:
+            tensor.copy_(torch.randint(-4, 5, tensor.shape, device=device) / (8 if tensor.is_floating_point() else 1))
         elif exact:
             tensor.random_(-4, 5).div_(8)
         else:

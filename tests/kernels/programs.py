@@ -17,9 +17,9 @@ def program(function):
 
 
 class Builder:
-    def __init__(self, dtype, batched=lambda extent, position: False):
+    def __init__(self, dtype, batched=lambda extent, position: False, weights=None):
         """`batched` says whether an input is, given its extent and its position."""
-        self.dtype, self.batched, self.inputs = dtype, batched, []
+        self.dtype, self.weights, self.batched, self.inputs = dtype, weights, batched, []
         self.left = self.input(LEFT)
 
     def input(self, extent, dtype=None, period=0):
@@ -28,7 +28,7 @@ class Builder:
         return self.inputs[-1]
 
     def dot(self):
-        return v.dot(self.left, self.input(RIGHT))
+        return v.dot(self.left, self.input(RIGHT, self.weights))
 
     def sum_of_products(self, *lefts):
         operands = (operand for left in (self.left, *lefts) for operand in (left, self.input(RIGHT)))

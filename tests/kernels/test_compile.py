@@ -18,6 +18,7 @@ from tests.kernels.cases import (
     batched,
     every_program,
     halved,
+    narrow_operands,
 )
 from tests.kernels.harness import Case
 from tests.kernels.programs import applying
@@ -80,6 +81,8 @@ def test_batches_and_halves(case):
         Case("rotary", BF16, (4096, 2048, 2048)),
         Case("normed_rotary", BF16, (16384, 1024, 2048)),
         Case("four_terms", BF16, (8192, 2048, 2048), layout="rrr"),
+        Case("cross_entropy", BF16, (4096, 1536, 151936), precision="promoted"),
+        *[*narrow_operands()][1:3],
     ],
     ids=str,
 )

@@ -2,6 +2,7 @@
 
 import pytest
 
+from fxfuse.runtime.device import gpu_of
 from tests.kernels.cases import CASES
 
 pytestmark = pytest.mark.gpu
@@ -9,4 +10,6 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_results_match_the_reference(case):
+    if case.needs_hopper and not gpu_of(0).hopper:
+        pytest.skip("only Hopper reads narrow operands")
     case.check()

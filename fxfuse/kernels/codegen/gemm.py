@@ -76,10 +76,11 @@ def _matmul(
         "",
         "struct Tiling {",
         f"  using Operand = {'scaled_f32' if schedule.scaled else matmul.operand};",
+        f"  using Narrow = {ELEMENT_TYPES[matmul.rights[0].dtype] if matmul.widened else 'void'};",
         _constants(SLABS=tiling.slabs, WIDTH=tiling.width, PRODUCTS=tiling.products, MULTICAST=tiling.multicast),
         _constants(SWAPPED=tiling.swapped, PINGPONG=tiling.pingpong, DIVIDED_K=tiling.k_ctas > 1),
         _constants(ROW_CTAS=max(tiling.row_ctas, 1), STRIP_J=tiling.strip_j),
-        _constants(HELPED=tiling.helped, RELAYED=tiling.relayed, REDOES=schedule.redoes),
+        _constants(HELPED=tiling.helped, RELAYED=tiling.relayed, REDOES=schedule.redoes, PROMOTED=matmul.promoted),
         _constants(A_K_MAJOR=a.k_major, B_K_MAJOR=b.k_major),
         _constants(BATCHED=matmul.samples > 1, SIDE_BY_SIDE=schedule.side_by_side),
         _constants(BAYS=budget.bays, STORE_PATCHES=budget.store_patches),
@@ -153,9 +154,10 @@ def _operand_parameters(source: Source, letter: str, side: Side, matrices: list[
             argument = Struct("Qqqii", (view.address, *layout.strides, *layout.shape))
             source.of_sample(name, cuda_type, argument, layout.sample_stride)
         else:
-            # A box's rows are 128 bytes long. There is one for each position if K-major, and else one for each k.
+            # A box has one row for each position if K-major, and else one for each k.
             rows = length if side.k_major else ROW_BYTES // layout.dtype.itemsize
-            source.tensor_map(name, TensorMap(view, rows // sharers, schedule.matmul.tf32))
+            row_bytes = schedule.matmul.a_row_bytes if letter == "a" else ROW_BYTES
+            source.tensor_map(name, TensorMap(view, rows // sharers, schedule.matmul.tf32, row_bytes))
     count = len(names) // len(schedule.matmul.lefts)
     return [f"side({first}, {last})" for first, last in zip(names[::count], names[count - 1 :: count], strict=True)]
 

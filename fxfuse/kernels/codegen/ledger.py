@@ -38,7 +38,9 @@ class Ledger:
     def precise(self) -> bool:
         """Whether math must be good to float32's last bits: it need not, after a product that has only 11."""
         products, precision = self.program.products, PRECISIONS[self.program.precision]
-        return not products or (products[0].args[0].dtype == torch.float32 and precision.precise)
+        if not products or self.program.precision == "promoted":
+            return True
+        return products[0].args[0].dtype == torch.float32 and precision.precise
 
     @property
     def samples(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,6 +12,7 @@ from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import TILE
 from fxfuse.ir.program import Program
 from fxfuse.ir.unfused import unfuse
+from fxfuse.ir.value import Value
 from fxfuse.kernels.cost.choice import alignments_of, check_limits, choose
 from fxfuse.kernels.cost.durations import Dimensions, sweep_us
 from fxfuse.kernels.cost.rates import Rates, rates_of, speeds_of
@@ -63,10 +64,11 @@ def estimate(
     if baseline.absorbed:  # it saves a launch, a write and a read
         tiles = size.megabytes(value for value in program.results if value.extent == TILE)
         triton = max(0.0, triton - TRITON_LAUNCH - 2 * rates.memory * tiles)
-    padding = sum(copy_us(*pair, rates) for pair in zip(layouts, baseline.padding, strict=False) if pair[1])
-    theirs = cublas + triton + padding
+    copies = sum(copy_us(*pair, rates) for pair in zip(layouts, baseline.padding, strict=False) if pair[1])
+    copies += sum(copy_us(layouts[position], 3, rates) for position in baseline.widened)  # it writes twice the bytes
+    theirs = cublas + triton + copies
 
-    at_worst = ours + max(margin * ours, _TRITON_MARGIN * (triton + padding))
+    at_worst = ours + max(margin * ours, _TRITON_MARGIN * (triton + copies))
     tolerable = theirs + max(_NOISE * theirs, _NOISE_US)
     if at_worst > tolerable and (apart := demanded + _unfused_us(program, layouts, size, gpu, baseline)) < at_worst:
         return Estimate(apart, theirs, pays=False, may_lose=apart > tolerable, unfused=True)
@@ -77,8 +79,12 @@ def estimate(
 
 
 def _operands(program: Program, layouts: Sequence[Layout]) -> list[tuple[Layout, Layout]]:
-    """Of each product that Inductor would compute."""
-    return [(layouts[left.position], layouts[right.position]) for left, right in program.terms]
+    """Of each product that Inductor would compute, after its casts."""
+
+    def as_cast(value: Value, left: Value) -> Layout:
+        return replace(layouts[value.position], dtype=torch.float32 if program.precision == "promoted" else left.dtype)
+
+    return [(as_cast(left, left), as_cast(right, left)) for left, right in program.terms]
 
 
 def _our_us(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: Gpu) -> tuple[float, float, float]:

@@ -91,6 +91,10 @@ DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue, const V
         if (!multiply_scaled(acc[0], ring, warpgroup, work.blocks(), guard)) *verdict.failed = 1;
       } else if constexpr (G::SPLIT) {
         multiply_split(acc, ring, warpgroup, work.blocks());
+      } else if constexpr (G::WIDENED) {
+        multiply_widened(acc, ring, warpgroup, work.blocks());
+      } else if constexpr (G::PROMOTED) {
+        multiply_promoted(acc, ring, warpgroup, work.blocks());
       } else {
         multiply_shared(acc, ring, warpgroup, work.blocks(), issued);
       }

@@ -14,6 +14,8 @@ struct scaled_f32 { u32 bits; };
 
 // A Tiling is generated, with these members:
 //     Operand                 bf16, f16, tf32, split_f32 or scaled_f32
+//     Narrow                  i8, e4m3 or e5m2 if that is how A lies in memory, and else void; see widen.cuh
+//     PROMOTED                whether a 16-bit product keeps float32's accuracy; see mainloop.cuh
 //     SLABS, WIDTH            a warpgroup accumulates SLABS slabs of 64 x WIDTH
 //     PRODUCTS                1, or 2 that share the left operand and halve the tile's columns
 //     SWAPPED                 see above
@@ -32,13 +34,15 @@ struct scaled_f32 { u32 bits; };
 template <class Tiling> struct Geometry : Tiling {
   using T = Tiling;
   static constexpr bool SPLIT = same<typename T::Operand, split_f32>, SCALED = same<typename T::Operand, scaled_f32>;
+  static constexpr bool WIDENED = !same<typename T::Narrow, void>;
   static constexpr int BLOCKS_AT_ONCE = SCALED ? 2 : 1;
   static constexpr int BLOCK_K = 128 / sizeof(typename T::Operand);
   static constexpr int A_PRODUCTS = T::SWAPPED ? T::PRODUCTS : 1, B_PRODUCTS = T::PRODUCTS / A_PRODUCTS;
   static constexpr int WARPGROUPS = T::PINGPONG ? 1 : 2;  // warpgroups on one tile
   static constexpr int I = 64 * T::SLABS / A_PRODUCTS, J = T::WIDTH / B_PRODUCTS;  // what one warpgroup finishes
   static constexpr int CTA_I = WARPGROUPS * I, CLUSTER_I = T::MULTICAST * CTA_I;
-  static constexpr int A_BYTES = WARPGROUPS * T::SLABS * 64 * 128, B_BYTES = T::WIDTH * 128;
+  static constexpr int A_ROW = WIDENED ? 64 : 128;  // bytes
+  static constexpr int A_BYTES = WARPGROUPS * T::SLABS * 64 * A_ROW, B_BYTES = T::WIDTH * 128;
   static constexpr int BAY_BYTES = A_BYTES + B_BYTES * (SPLIT ? 2 : 1);
 
   using Accumulators = float[T::SLABS][T::WIDTH / 2];
@@ -51,8 +55,8 @@ template <class Tiling> struct Geometry : Tiling {
   }
 
   // Where A's slabs lie in a bay: the first of a warpgroup, and the distance to its next.
-  DEVICE static int first_slab(int warpgroup) { return T::PINGPONG ? 0 : warpgroup * I * 128; }
-  static constexpr int SLAB_STRIDE = (A_PRODUCTS == 2 ? CTA_I : 64) * 128;
+  DEVICE static int first_slab(int warpgroup) { return T::PINGPONG ? 0 : warpgroup * I * A_ROW; }
+  static constexpr int SLAB_STRIDE = (A_PRODUCTS == 2 ? CTA_I : 64) * A_ROW;
 };
 
 // A product may be a sum of terms, which follow each other along K, each with whole blocks. A kernel is given them as

@@ -8,6 +8,7 @@
 #include "scaled.cuh"
 #include "split.cuh"
 #include "wgmma.cuh"
+#include "widen.cuh"
 
 namespace fxfuse {
 
@@ -41,8 +42,52 @@ DEVICE void multiply_shared(typename G::Accumulators& acc, Ring<G>& ring, int wa
   }
 }
 
-// A is split in registers, so it is never copied; B arrives split. While one warpgroup splits, the other has the
-// tensor cores. These truncate as they accumulate, so every few bays their sum moves to `acc` by a rounding add.
+// The tensor cores truncate as they accumulate. For float32's accuracy, every few bays their sum moves to `acc` by a
+// rounding add.
+template <class G>
+DEVICE void multiply_promoted(typename G::Accumulators& acc, Ring<G>& ring, int warpgroup, int blocks) {
+  constexpr int PROMOTE_EVERY = 4;
+  ROLLED do {
+    typename G::Accumulators recent = {};
+    multiply_shared(recent, ring, warpgroup, min(blocks, PROMOTE_EVERY), [] {});
+    UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
+      UNROLL for (int e = 0; e < G::WIDTH / 2; ++e) acc[slab][e] += recent[slab][e];
+    }
+  } while ((blocks -= PROMOTE_EVERY) > 0);
+}
+
+// A is widened in registers. While one warpgroup widens, the other has the tensor cores.
+template <class G>
+DEVICE void multiply_widened(typename G::Accumulators& acc, Ring<G>& ring, int warpgroup, int blocks) {
+  using Operand = typename G::Operand;
+  static_assert(G::A_K_MAJOR && G::B_K_MAJOR && !G::PINGPONG);
+  ROLLED do {
+    u32 a[G::SLABS][STEPS][4];
+    ring.await_full();
+    UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
+      const u32 from = ring.tile() + G::first_slab(warpgroup) + slab * G::SLAB_STRIDE;
+      UNROLL for (int step = 0; step < STEPS; ++step) {
+        load_widened<typename G::Narrow, Operand>(a[slab][step], from, step);
+        UNROLL for (u32& word : a[slab][step]) pin(word);
+      }
+    }
+    const Descriptor<true> b(ring.tile() + G::A_BYTES);
+    wgmma_fence();
+    UNROLL for (int step = 0; step < STEPS; ++step) {
+      UNROLL for (int slab = 0; slab < G::SLABS; ++slab) wgmma<Operand>(acc[slab], a[slab][step], b.at(step), true);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    ring.release(ring.bay);
+    ring.advance();
+  } while (--blocks > 0);
+  UNROLL for (auto& slab : acc) {
+    UNROLL for (float& x : slab) pin(x);
+  }
+}
+
+// A is split in registers, so it is never copied; B arrives split. The warpgroups alternate, and sums are promoted, as
+// above.
 template <class G> DEVICE void multiply_split(typename G::Accumulators& acc, Ring<G>& ring, int warpgroup, int blocks) {
   constexpr int PROMOTE_EVERY = 2;
   typename G::Accumulators recent = {};

@@ -11,11 +11,9 @@ template <class G> constexpr int PATCH_BYTES = 16 * G::STRIP_J * 2;
 template <class G> constexpr int STREAM_PATCHES = G::STREAMS * G::STREAM_DEPTH;  // each has a barrier
 template <class G> constexpr int WARP_PATCH_BYTES = (G::STORE_PATCHES + STREAM_PATCHES<G>) * PATCH_BYTES<G>;
 
-// The offset of a row's 16-byte unit. Rows of under 128 bytes take a narrower swizzle, which changes every 128 bytes.
+// The offset of a row's 16-byte unit.
 template <class G, int ELEMENT_BYTES = 2> DEVICE u32 in_patch(int row, int unit) {
-  constexpr int UNITS = G::STRIP_J * ELEMENT_BYTES / 16;
-  // The second form holds for 8 units too, but takes ptxas more registers, and a backward epilogue would spill.
-  return UNITS == 8 ? swizzled(row, unit) : (row * UNITS + (unit ^ row * UNITS / 8 % UNITS)) * 16;
+  return swizzled<G::STRIP_J * ELEMENT_BYTES / 16>(row, unit);
 }
 
 // This lane's row address for the four matrices that hold a thread's elements from `first`, a multiple of 8.

@@ -65,8 +65,8 @@ DEVICE void load_term(Ring<G>& ring, const A& a_maps, const B& b_maps, int first
     ring.await_empty();
     mbarrier_expect(barrier, G::BAY_BYTES);
     a_maps.template each<G::A_PRODUCTS>([&](int p, const auto& map) INLINE {
-      load_block<G, G::A_K_MAJOR, G::CTA_I, 1>(a + p * G::CTA_I * 128, map, barrier, work.sample, work.corner.i, k, 0,
-                                               policies.a);
+      load_block<G, G::A_K_MAJOR, G::CTA_I, 1>(a + p * G::CTA_I * G::A_ROW, map, barrier, work.sample, work.corner.i, k,
+                                               0, policies.a);
     });
     // A split B holds each block's high parts, then its corrections.
     constexpr int PARTS = G::SPLIT ? 2 : 1;

@@ -79,6 +79,11 @@ DEVICE void store_shared_pair(u32 address, u32 word) {
 
 // The 128-byte swizzle: rows are 128 bytes, and the 16-byte units of a row are permuted by its number modulo 8.
 DEVICE u32 swizzled(int row, int unit) { return row * 128 + (unit ^ row % 8) * 16; }
+// Rows of fewer UNITS take a narrower swizzle, which changes every 128 bytes.
+template <int UNITS> DEVICE u32 swizzled(int row, int unit) {
+  // The second form holds for 8 units too, but takes ptxas more registers, and a backward epilogue would spill.
+  return UNITS == 8 ? swizzled(row, unit) : (row * UNITS + (unit ^ row * UNITS / 8 % UNITS)) * 16;
+}
 
 // Sixteen bytes of global memory that CTAs exchange while they run. A reader sees all of a write, or none of it.
 DEVICE void store_whole(uint4* to, uint4 x) {

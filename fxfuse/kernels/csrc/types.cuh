@@ -24,6 +24,10 @@ template <class T> using Pointer = T*;  // so that a kernel's `const` parameter 
 
 struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
+// Weights alone may be of these. See widen.cuh.
+struct i8 { char bits; };
+struct e4m3 { char bits; };
+struct e5m2 { char bits; };
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;

@@ -12,8 +12,10 @@ from typing import NamedTuple
 import torch
 
 from fxfuse.ir.dtypes import DTYPES, PRECISIONS
+from fxfuse.ir.extent import ProgramError
 from fxfuse.kernels.plan import ceil_div, round_up
 from fxfuse.kernels.target import Gpu, Layout
+from fxfuse.reasons import Why
 
 ROW_BYTES = 128  # of K, in one block
 _BAND_BYTES = 16 << 20  # of the left operand, which L2 has to keep while a band is crossed
@@ -58,6 +60,20 @@ class Matmul:
     @property
     def split(self) -> bool:
         return self.operand == "split_f32"
+
+    @property
+    def promoted(self) -> bool:
+        return self.precision == "promoted" and not self.split
+
+    @property
+    def widened(self) -> bool:
+        """Whether the right operands have eight bits."""
+        return self.rights[0].dtype.itemsize == 1
+
+    @property
+    def a_row_bytes(self) -> int:
+        """In a bay. Only a swapped tile can widen."""
+        return ROW_BYTES // 2 if self.widened else ROW_BYTES
 
     @functools.cached_property
     def ends(self) -> list[int]:
@@ -187,7 +203,7 @@ class Schedule:
 
     @property
     def bay_bytes(self) -> int:
-        return (self.tiling.warpgroups * self.tiling.slabs * 64 + self.b_rows) * ROW_BYTES
+        return self.tiling.warpgroups * self.tiling.slabs * 64 * self.matmul.a_row_bytes + self.b_rows * ROW_BYTES
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -279,8 +295,11 @@ def _with_helped(schedule: Schedule, shortest: int) -> Iterator[Tiling]:
 
 def _plain(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
     products, operands = matmul.products, (*matmul.lefts, *matmul.rights)
+    needs_hopper = matmul.widened or matmul.promoted
+    if needs_hopper and not gpu.hopper:
+        raise ProgramError(Why.NEEDS_HOPPER())
     for swapped in (False, True):
-        if not gpu.hopper or not all(each.fits_tma or each.transposed.fits_tma for each in operands):
+        if not (needs_hopper or (gpu.hopper and all(x.fits_tma or x.transposed.fits_tma for x in operands))):
             shapes = _portable_shapes(matmul, swapped)
             yield from filter(_is_legal, (Tiling(*shape, products, swapped, portable=True) for shape in shapes))
         for slabs, width, pingpong in _shapes(matmul, swapped) if gpu.hopper else ():
@@ -315,6 +334,11 @@ def _shapes(matmul: Matmul, swapped: bool) -> list[tuple[int, int, bool]]:
     slabs = matmul.products if swapped else 1
     if matmul.split:  # the accumulators are held twice, and the warpgroups already alternate
         return [(slabs, width, False) for width in (128, 64, 32, 16) if slabs * width <= 128]
+    if matmul.widened:  # only A can come from registers
+        return [(slabs, width, False) for width in (128, 64, 32, 16)] * swapped
+    if matmul.promoted:  # as for a split, but no operand takes registers
+        widths = [128, 64, 32, 16] if swapped else [192, 128, 64]
+        return [(slabs, width, False) for width in widths if slabs * width <= 192]
     if swapped:
         widths = [width for width in (128, 64, 32, 16) if width < 2 * max(matmul.shape[0], 16) <= 512]
         shapes = [(slabs, width, pingpong) for width in widths for pingpong in (False, True)]
