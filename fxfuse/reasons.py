@@ -30,7 +30,8 @@ class Why(enum.Enum):
         'Move the model to an NVIDIA GPU. With none, fxfuse.explain(model, gpu="H100") predicts the gain.',
     )
     OLD_GPU = "{gpu} is {architecture}, and the kernels need sm_80 or later", _NO_REMEDY
-    NEEDS_HOPPER = "only Hopper's main loop reads an operand from before its cast", _NO_LOSS
+    NEEDS_HOPPER = "only Hopper's main loop takes 8-bit operands, or 16-bit ones for a float32 product", _NO_REMEDY
+    NO_FLOAT8 = "{gpu} has no instructions for 8-bit floats", _NO_REMEDY
     NO_NVRTC = "NVRTC could not be loaded ({error}); PyTorch's CUDA wheels bring it", _DOCTOR
     OLD_NVRTC = "NVRTC {nvrtc[0]}.{nvrtc[1]} is too old: the kernels need CUDA 12", _DOCTOR
     OLD_NVRTC_FOR_GPU = "NVRTC {nvrtc[0]}.{nvrtc[1]} is too old for {gpu}, which is {architecture}", _DOCTOR
@@ -67,6 +68,8 @@ class Why(enum.Enum):
 
     # The product
     PRODUCT_DTYPE = "a product of {operands} into {result} is not supported", NOT_FLOAT64
+    SCALING = "its scales are not float32 numbers for each tensor, row or column", _NO_REMEDY
+    INTEGER_PRODUCT = "its int32 result is needed as it is, and a region holds it only as float32", _NO_REMEDY
     EMPTY_PRODUCT = "the product is empty", _NO_LOSS
     UNUSED_PRODUCT = "nothing reads its result", _NO_LOSS
     ALPHA_OR_BETA = "its alpha is zero, or its alpha or beta is not a constant", _NO_REMEDY

@@ -47,6 +47,14 @@ def target(request):
 
 
 @pytest.fixture
+def on_hopper(target):
+    """As `target`, for operands that only Hopper's main loop takes."""
+    if target is not CPU and not device.gpu_of(0).hopper:
+        pytest.skip("needs Hopper")
+    return target
+
+
+@pytest.fixture
 def matmul_settings():
     """Sets attributes of `torch.backends.cuda.matmul` until the test ends."""
     matmul, before = torch.backends.cuda.matmul, {}

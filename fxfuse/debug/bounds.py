@@ -32,7 +32,8 @@ _APPROXIMATION = 2.0**-17  # the kernels' own exp, erf, tanh and the like are go
 _TINY = 2.0**-125  # some instructions flush subnormal numbers to zero
 _CUBE_OVERFLOWS = 1e12  # past this, a polynomial inside an op may give NaN in float32, as it does in eager
 _SUM = 2.0**-18  # of the sum of the terms' magnitudes
-_EXACT = {"cast", "round", "expand", "neg", "abs", "sign", "floor", "ceil", "relu", "maximum", "minimum", "where"}
+_EXACT = {"cast", "round", "expand", "neg", "abs", "sign", "floor", "ceil", "rint"}
+_EXACT |= {"relu", "maximum", "minimum", "where"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "fma"}
 _SCALING = {"exp", "exp2", "sqrt", "rsqrt", "reciprocal", "pow"}  # their error shrinks with their result
 _MONOTONE = {"add", "sub", "mul", "fma", "neg", "expand", "round", "where", "maximum", "minimum"}  # in each operand
@@ -137,6 +138,8 @@ class _Bounder(Interpreter[Range]):
         if value.kind != FLOAT:
             return result
         low, high = (end.to(value.dtype).double() for end in result)
+        if value.dtype == torch.int8:  # it wraps round, and has no NaN
+            low, high = (end.where((result.low > -129) & (result.high < 128), math.nan) for end in (low, high))
         if value.op == "round":
             return Range(low, high)
         return Range(torch.minimum(low, result.low), torch.maximum(high, result.high))

@@ -53,6 +53,8 @@ def check_numerics(got: Tensor, eager: Tensor, exact: Tensor, *, allowance: floa
     if not got.is_floating_point():
         _check_same(got, eager, "values", got, eager)
         return
+    if got.itemsize == 1:  # PyTorch has few ops for 8-bit floats
+        got, eager = got.float(), eager.float()
     for name, test in (("NaNs", torch.isnan), ("+inf", torch.isposinf), ("-inf", torch.isneginf)):
         _check_same(test(got), test(eager), f"places of {name}", got, eager)
 

@@ -27,6 +27,8 @@ def without_matmul(results: Sequence[Value]) -> list[Value] | None:
     """The same results with no product among their ancestors, or None if any of them needs one."""
     if any(value.batched or value.columns.period for value in ir.ancestry(results)):  # no dot_sum of these is written
         return None
+    if any(value.dtype in ir.QUANTISED for value in ir.ancestry(results)):  # and rounding to eight bits is not affine
+        return None
     changed = ir.transform(results, _collapse)
     if any(value.op == "dot" for value in ir.ancestry(changed)) or len(set(changed)) < len(changed):
         return None

@@ -87,6 +87,7 @@ _POINTWISE = (
     Pointwise("sign", "aten.sign", torch.sign, "float({0} > 0) - float({0} < 0)", 3),
     Pointwise("floor", "aten.floor", torch.floor, "floorf({0})", 4),
     Pointwise("ceil", "aten.ceil", torch.ceil, "ceilf({0})", 4),
+    Pointwise("rint", "aten.round", torch.round, "rintf({0})", 4),
     Pointwise("reciprocal", "aten.reciprocal", torch.reciprocal, "divide(1.f, {0})", 5),
     Pointwise("sqrt", "aten.sqrt", torch.sqrt, "square_root({0})", 5),
     Pointwise("rsqrt", "aten.rsqrt", torch.rsqrt, "rsqrtf({0})", 5),

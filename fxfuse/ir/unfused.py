@@ -30,7 +30,7 @@ class Unfused:
 
 @functools.lru_cache(maxsize=1024)
 def unfuse(program: Program, inputs: int) -> Unfused | None:
-    """None if cuBLAS has no such product, or if a tile is reduced down its columns, which sweeps do slowly."""
+    """None if `torch.mm` has no such product, or if a tile is reduced down its columns, which sweeps do slowly."""
     found = [_as_cublas(program, dot) for dot in program.products]
     products = [product for product in found if product]
     down = any(v.op in REDUCTIONS and not v.extent.rows and v.args[0].extent.span > 0 for v in program.values)
@@ -58,7 +58,7 @@ def _as_cublas(program: Program, dot: Value) -> Product | None:
         term = term.args[0] if term.op == "cast" and term.dtype == left.dtype else term  # as autocast passes a bias
         if term.op == "input" and term.axes == str(COLUMN) and user.args[1].dtype == left.dtype:
             top, bias = user, term.position
-    if dot.args[1].dtype != left.dtype:
+    if dot.args[1].dtype in ir.QUANTISED:
         return None
     if top.dtype != left.dtype:
         if (user := only_user(top)) is None or (user.op, user.dtype) != ("round", left.dtype):

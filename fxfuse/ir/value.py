@@ -31,8 +31,8 @@ from fxfuse.ir.extent import (
 from fxfuse.ir.ops import BOOLEAN, FLOAT, INTEGER, POINTWISE, REDUCTIONS
 from fxfuse.reasons import Why
 
-KINDS = {dtype: row.kind for dtype, row in DTYPES.items() if not row.weights_only}
-WEIGHT_DTYPES = DTYPES.keys() - KINDS.keys()
+KINDS = {dtype: row.kind for dtype, row in DTYPES.items() if not row.quantised}
+QUANTISED = DTYPES.keys() - KINDS.keys()
 
 
 class Columns(NamedTuple):
@@ -101,7 +101,7 @@ def intern(
     columns: Columns = PLAIN,
 ) -> Value:
     """The one Value with these fields. It checks only the dtype: prefer the constructors below."""
-    if dtype not in (DTYPES if (op, extent) == ("input", RIGHT) else KINDS):
+    if dtype not in (DTYPES if op == "round" or extent.span == DEPTH else KINDS):
         raise ProgramError(Why.DTYPE(dtype=dtype))
     batched = batched or any(arg.batched for arg in args)
     # repr tells -0.0 from 0.0, and equates NaNs.
@@ -134,12 +134,13 @@ def dot(left: Value, right: Value, *more: Value) -> Value:
     """The product as it stands in the accumulators: float32, not yet rounded.
 
     `more` are further pairs of operands, each with a K of its own. Their products are terms of the same sum. Without
-    them, a 16-bit left operand may have an 8-bit right one.
+    them, the right operand may have eight bits, and the left one sixteen or eight.
     """
     operands = (left, right, *more)
     paired = [operand.extent for operand in operands] == [LEFT, RIGHT] * (len(operands) // 2)
-    widened = right.dtype in WEIGHT_DTYPES and left.dtype.itemsize == 2 and not more
-    if not paired or left.kind != FLOAT or not (widened or all(operand.dtype == left.dtype for operand in operands)):
+    alike = all(operand.dtype == left.dtype for operand in operands) and left.dtype in KINDS
+    quantised = right.dtype in QUANTISED and left.dtype.itemsize <= 2 and not more
+    if not paired or left.kind != FLOAT or not (alike or quantised):
         raise ProgramError("a product needs an [M,K] and a [K,N] input of one floating-point dtype")
     return intern("dot", operands, TILE, torch.float32)
 

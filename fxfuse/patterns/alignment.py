@@ -64,7 +64,7 @@ def spaced_by_inductor(matmul: fx.Node, symbols: Symbols) -> bool:
 
 
 def _unaligned(matmul: fx.Node, symbols: Symbols) -> list[fx.Node]:
-    tensors = [*[arg for arg in matmul.args if isinstance(arg, fx.Node)][-2:], matmul]
+    tensors = (*nodes.operands(matmul), matmul)
     return [x for x in tensors if not all(_is_aligned(symbols.example(p), nodes.dtype_of(x)) for p in _pitches(x))]
 
 

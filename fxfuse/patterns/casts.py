@@ -18,7 +18,7 @@ from fxfuse.ir.extent import COLUMN, LEFT
 from fxfuse.ir.idioms import apply
 from fxfuse.ir.ops import FLOAT
 from fxfuse.ir.program import Program
-from fxfuse.ir.value import KINDS, WEIGHT_DTYPES, Value
+from fxfuse.ir.value import KINDS, QUANTISED, Value
 from fxfuse.patterns import nodes
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.order import Order
@@ -84,7 +84,7 @@ def narrowed(region: Region, order: Order) -> Region | None:
 
 
 def _narrower_than(dtype: torch.dtype) -> Container[torch.dtype]:
-    return WEIGHT_DTYPES if dtype in _HALVES else _HALVES
+    return QUANTISED if dtype in _HALVES else _HALVES
 
 
 def _source_of(operand: Operand, dtypes: Container[torch.dtype], symbols: Symbols) -> _Source | None:

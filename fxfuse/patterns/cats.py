@@ -44,7 +44,7 @@ def find_cats(growth: Growth) -> list[Cat]:
 
 def stops_after(cats: Iterable[Cat]) -> dict[fx.Node, str]:
     readers = (reader for cat in cats for reader in nodes.readers(cat.node) if reader.op != "output")
-    return {x: Why.OWN_REGION() if nodes.name(x) in nodes.MATMULS else Why.TWICE_AS_WIDE() for x in readers}
+    return {x: Why.OWN_REGION() if nodes.name(x) in nodes.SEEDS else Why.TWICE_AS_WIDE() for x in readers}
 
 
 def _cat(growth: Growth, node: fx.Node) -> Cat | None:

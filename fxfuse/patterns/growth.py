@@ -113,7 +113,7 @@ class Growth:
         known = nodes.is_view(node) or nodes.is_pointwise(node) or name in (*reductions.TARGETS, *slices.TARGETS)
         reads_half = not self._halves.keys().isdisjoint(node.all_input_nodes)
         if matmul is None and not (known or reads_half):
-            raise ProgramError(Why.OWN_REGION() if name in nodes.MATMULS else Why.NOT_IN_TABLE())
+            raise ProgramError(Why.OWN_REGION() if name in nodes.SEEDS else Why.NOT_IN_TABLE())
         if node in order.claimed:
             raise ProgramError(Why.EARLIER_REGION())
         if not scope.unfinished.keys().isdisjoint(node.all_input_nodes):

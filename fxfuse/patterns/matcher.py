@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import fx
 
 from fxfuse.ir import value as ir
@@ -53,7 +54,7 @@ class Match:
 def match(graph: fx.Graph, judge: Judge) -> tuple[list[Match], Context]:
     """Changes nothing in the graph."""
     context = Context(Order(graph), Symbols(graph), {}, {tie.value for tie in find_ties(graph)})
-    found = [node for node in graph.nodes if nodes.name(node) in nodes.MATMULS and node.users]
+    found = [node for node in graph.nodes if nodes.name(node) in nodes.SEEDS and node.users]
     matches: dict[fx.Node, Match] = {}
     for node in found:
         try:
@@ -88,7 +89,8 @@ def _in_turn(context: Context) -> Iterator[Sum]:
 def _choose(context: Context, matmul: Sum, judge: Judge) -> Match:
     node, largest, first_refusal, offered = matmul.terms[0].node, None, None, set()
     try:
-        precision = judge.precision(node)
+        usual = judge.precision(node)
+        precision = matmul.terms[0].precision or usual
         for region in _offers(context, matmul, lambda growth: _closed(growth, precision, judge.may_pad)):
             if region is None or region.program in offered:
                 continue
@@ -106,6 +108,8 @@ def _closed(growth: Growth, precision: str, may_pad: bool) -> Region | None:
     if growth.scope.rotary and not growth.is_joined:
         return None
     region = close(growth, precision, may_pad)
+    if any(nodes.dtype_of(result.node) == torch.int32 for result in region.results):
+        raise ProgramError(Why.INTEGER_PRODUCT())
     if growth.scope.rotary and not rotary.has_join(region.program.results):
         return None
     # Samples that were cut along N are stored one after the other, so a tile would be copied to get the graph's layout.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 
 from fxfuse.ir import value as ir
@@ -20,12 +21,13 @@ from fxfuse.patterns.order import Order
 from fxfuse.patterns.sizes import Size, product, shape_of, strides_of
 from fxfuse.reasons import Why
 
+_QUANTISER_DEPTH = 20  # ops
 _KEEP_ORDER = ("aten.clone", "aten.expand", "aten.reshape", "aten.view", "aten._unsafe_view", "aten.unsqueeze")
 
 
 @dataclass(frozen=True)
 class Matmul:
-    """alpha * left @ right + beta * bias. An operand is 3-D if each sample has its own, and 2-D otherwise."""
+    """alpha * scales * left @ right + beta * bias. An operand is 3-D if each sample has its own, and 2-D otherwise."""
 
     node: fx.Node
     left: Operand
@@ -33,6 +35,8 @@ class Matmul:
     bias: fx.Node | None
     alpha: float
     beta: float
+    scales: tuple[fx.Node, ...] = ()
+    precision: str | None = None  # of an 8-bit product, whose operator settles it
 
     @property
     def m(self) -> Size:
@@ -47,34 +51,41 @@ class Matmul:
         return next((operand.shape[0] for operand in (self.left, self.right) if len(operand.shape) == 3), 1)
 
     def lift(self, left: ir.Value, right: ir.Value, read: Callable[[fx.Node], ir.Value]) -> ir.Value:
-        """The Value of the node, from those of its operands. `read` gives that of its bias."""
+        """The Value of the node, from those of its operands. `read` gives those of its bias and its scales."""
         value = ir.dot(left, right)
+        for scale in self.scales:
+            value = apply("mul", value, read(scale))
         if self.alpha != 1:
             value = apply("mul", value, self.alpha)
         if self.bias is not None:
             bias = read(self.bias)
             value = apply("add", value, bias if self.beta == 1 else apply("mul", bias, self.beta))
-        return ir.rounded(value, nodes.dtype_of(self.node))
+        dtype = nodes.dtype_of(self.node)
+        return ir.rounded(value, dtype) if dtype.is_floating_point else value
 
     def pairs_with(self, other: Matmul) -> bool:
         """Whether one kernel can compute both, reading the left operand once."""
         same_left = _identity(self.left.node) == _identity(other.left.node) and self.left.steps == other.left.steps
-        return same_left and self.right.shape == other.right.shape
+        same_left |= bool(self.precision) and _are_copies(self.left.node, other.left.node)
+        kinds = {(each.right.shape, each.right.dtype, each.precision) for each in (self, other)}
+        return same_left and len(kinds) == 1
 
 
 def recognise(node: fx.Node, order: Order | None = None) -> Matmul:
-    """Raises ProgramError if a node of `nodes.MATMULS` is not a product that a Program can hold.
+    """Raises ProgramError if a node of `nodes.SEEDS` is not a product that a Program can hold.
 
     With `order`, which tells where tensors are changed in place, it looks through copies that only repeat a matrix.
     """
     named = nodes.arguments(node)
     bias = named["self"] if "beta" in named else None
-    first, second = (arg for arg in node.args[1 if bias else 0 :][:2] if isinstance(arg, fx.Node))
+    first, second = nodes.operands(node)
     left, right = Operand.of(first), Operand.of(second)
-    if KINDS.get(left.dtype) != FLOAT or nodes.dtype_of(node) != left.dtype:
-        raise ProgramError(Why.PRODUCT_DTYPE(operands=left.dtype, result=nodes.dtype_of(node)))
     if 0 in (*left.shape, *right.shape):
         raise ProgramError(Why.EMPTY_PRODUCT())
+    if nodes.name(node) not in nodes.MATMULS:
+        return _quantised(node, left, right)
+    if KINDS.get(left.dtype) != FLOAT or nodes.dtype_of(node) != left.dtype:
+        raise ProgramError(Why.PRODUCT_DTYPE(operands=left.dtype, result=nodes.dtype_of(node)))
     alpha, beta = named.get("alpha", 1), named.get("beta", 1)
     if not all(isinstance(number, int | float) for number in (alpha, beta)) or alpha == 0:
         raise ProgramError(Why.ALPHA_OR_BETA())
@@ -89,6 +100,34 @@ def recognise(node: fx.Node, order: Order | None = None) -> Matmul:
         last = len(left.shape) - 1
         left, right = left.slice(last, 0, depth), right.slice(last - 1, 0, depth)
     return Matmul(node, left, right, bias, float(alpha), float(beta))
+
+
+def _quantised(node: fx.Node, left: Operand, right: Operand) -> Matmul:
+    named, dtypes, result = nodes.arguments(node), {left.dtype, right.dtype}, nodes.dtype_of(node)
+    if dtypes == {torch.int8}:
+        # Past 2^24 the region's float32 is not exact, so it can stand only where the graph makes a float of it too.
+        if not all(nodes.is_pointwise(x) and nodes.dtype_of(x).is_floating_point for x in nodes.readers(node)):
+            raise ProgramError(Why.INTEGER_PRODUCT())
+        return Matmul(node, left, right, None, 1, 1, precision="native")
+    if dtypes - {torch.float8_e5m2} != {torch.float8_e4m3fn} or KINDS.get(result) != FLOAT:
+        raise ProgramError(Why.PRODUCT_DTYPE(operands=left.dtype, result=result))
+    scales = named["scale_a"], named["scale_b"]
+    for scale, vector in zip(scales, ((left.shape[0], 1), (1, right.shape[1])), strict=True):
+        fits = shape_of(scale) in (vector, (), (1,), (1, 1)) and nodes.dtype_of(scale) == torch.float32
+        if not fits or named["scale_result"] is not None:
+            raise ProgramError(Why.SCALING())
+    return Matmul(node, left, right, named["bias"], 1, 1, scales, "fp8_fast" if named["use_fast_accum"] else "fp8")
+
+
+def _are_copies(a: Any, b: Any, depth: int = _QUANTISER_DEPTH) -> bool:
+    """Whether the graph computes one thing twice, as each layer does that quantises the same input."""
+    if isinstance(a, fx.Node) and isinstance(b, fx.Node) and a is not b:
+        pure = nodes.is_view(a) or nodes.is_pointwise(a) or nodes.name(a) in ("aten.amax", "aten.amin", *nodes.FILLS)
+        alike = pure and depth > 0 and (a.target, a.kwargs) == (b.target, b.kwargs)
+        return alike and _are_copies(a.args, b.args, depth - 1)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(_are_copies(*pair, depth) for pair in zip(a, b, strict=True))
+    return bool(a == b)
 
 
 def _shared(batch: fx.Node, matmul: fx.Node, order: Order | None) -> Operand | None:

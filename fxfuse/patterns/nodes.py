@@ -11,10 +11,12 @@ from torch import fx
 
 from fxfuse.host import dispatch, partitioner, schemas
 from fxfuse.ir.ops import POINTWISE
+from fxfuse.ir.value import QUANTISED
 from fxfuse.patterns.sizes import is_contiguous, product, shape_of
 
 CAST = "prims.convert_element_type"
 MATMULS = ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm")
+SEEDS = (*MATMULS, "aten._scaled_mm", "aten._int_mm")  # all that a region can start from
 SLICES = ("aten.slice", "aten.select", "aten.split", "aten.split_with_sizes", "aten.unbind")
 FILLS = {"aten.full": "fill_value", "aten.scalar_tensor": "s"}  # with the name of the argument that fills
 TABLE = {target: op for op in POINTWISE.values() for target in op.targets.split()}
@@ -42,6 +44,13 @@ def source(node: fx.Node) -> fx.Node:
     first = node.args[0]
     assert isinstance(first, fx.Node)
     return first
+
+
+def operands(seed: fx.Node) -> tuple[fx.Node, fx.Node]:
+    """The two matrices that a node of SEEDS multiplies."""
+    left, right = seed.args[int("beta" in arguments(seed)) :][:2]
+    assert isinstance(left, fx.Node) and isinstance(right, fx.Node)
+    return left, right
 
 
 def emit(origin: fx.Node, inherit: Container[str], target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
@@ -128,10 +137,17 @@ def is_pointwise(node: fx.Node) -> bool:
     return name(node) in TABLE or name(node) == CAST
 
 
+def is_stepped(node: fx.Node) -> bool:
+    """Whether it rounds so coarsely that our result and Inductor's may be a whole step apart, as a scale of 2ⁿ may."""
+    return name(node) in ("aten.floor", "aten.ceil", "aten.round") or (
+        name(node) == CAST and dtype_of(node) in QUANTISED
+    )
+
+
 def is_product(node: fx.Node) -> bool:
     """Whether it is a matmul, a convolution or attention, forward or backward, or one of our own ops."""
     others = "aten._grouped_mm", "aten.convolution", "aten._scaled_dot_product", "fxfuse."
-    return name(node).startswith((*MATMULS, *others))
+    return name(node).startswith((*SEEDS, *others))
 
 
 def under_views(node: fx.Node) -> fx.Node:

@@ -52,7 +52,8 @@ def _minimum_cut(
         network.add_edge((node, "in"), (node, "out"), capacity=cost)
         joins = nodes.name(node) == "aten.cat"  # its halves cannot be stored, so they are recomputed with it
         steps = {node} | nodes.ancestors(node.all_input_nodes if joins else (), unplaced)
-        if node in growth.roots or any(step in scope.tied for step in steps) or not (joins or nodes.is_pointwise(node)):
+        once = any(step in scope.tied or nodes.is_stepped(step) for step in steps)
+        if node in growth.roots or once or not (joins or nodes.is_pointwise(node)):
             network.add_edge("source", (node, "in"))
             continue
         for arg in filter(nodes.is_tensor, {arg for step in steps for arg in step.all_input_nodes} - steps):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -15,7 +16,7 @@ from fxfuse.ir import algebra, idioms
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import LEFT, TILE, ProgramError
 from fxfuse.ir.ops import FLOAT, INTEGER, POINTWISE
-from fxfuse.ir.value import KINDS, Value
+from fxfuse.ir.value import KINDS, QUANTISED, Value
 from fxfuse.patterns import nodes
 from fxfuse.patterns.frame import COLUMNS, REPEAT, Frame
 from fxfuse.patterns.operand import Operand, flatten, is_table, unexpanded
@@ -26,6 +27,7 @@ from fxfuse.reasons import Why
 MAX_PRODUCER_DEPTH = 24
 _WIDEST_HEAD = 256  # a table of up to this many columns is worth a copy that has a row for each of the product's
 _FAST_PERIOD = 32  # a vector whose period is no multiple of this is read faster from a copy of full width
+_E4M3_LARGEST, _E4M3_OVERFLOW = 448.0, 464.0  # up to the second, a number rounds to the first
 _ON_BOOLS = {"mul": "and", "minimum": "and", "add": "or", "maximum": "or"}
 
 
@@ -107,7 +109,12 @@ class _Producers:
         with contextlib.suppress(ProgramError):
             if name in nodes.FILLS:
                 return _number(scope, nodes.arguments(node)[nodes.FILLS[name]], nodes.dtype_of(node), stored=True)
-            if depth == 0 or node in scope.tied or not scope.order.undisturbed(node, scope.seed):
+            if (
+                depth == 0
+                or node in scope.tied
+                or nodes.is_stepped(node)
+                or not scope.order.undisturbed(node, scope.seed)
+            ):
                 return None
             if nodes.is_view(node):
                 return self.read(nodes.source(node), _frame_of_source(node, frame), depth - 1, thrifty)
@@ -159,6 +166,8 @@ def _frame_of_source(view: fx.Node, frame: Frame) -> Frame:
 def compute(scope: Sizes, node: fx.Node, read: Callable[[fx.Node], Value]) -> Value:
     """The Value of a pointwise node. `read` gives those of its tensors."""
     result = nodes.dtype_of(node)
+    if result in QUANTISED and nodes.name(node) == nodes.CAST:
+        return _quantise(read(nodes.source(node)), result)
     if result not in KINDS:
         raise ProgramError(Why.DTYPE(dtype=result))
     if nodes.name(node) == nodes.CAST:
@@ -190,6 +199,19 @@ def compute(scope: Sizes, node: fx.Node, read: Callable[[fx.Node], Value]) -> Va
     if isinstance(alpha, fx.Node) or alpha != 1:
         values[1] = idioms.apply("mul", values[1], _number(scope, alpha, dtype))
     return ir.cast(idioms.apply(op.name, *values, dtype=result), result)
+
+
+def _quantise(value: Value, dtype: torch.dtype) -> Value:
+    """Past its largest number e4m3 is NaN in some releases of PyTorch, and that number in others."""
+    if value.kind != FLOAT:
+        raise ProgramError(Why.DTYPE(dtype=dtype))
+    value, apply = idioms.widened(value), idioms.apply
+    if dtype == torch.float8_e4m3fn:
+        if math.isnan(dispatch.rounded(2 * _E4M3_LARGEST, dtype)):
+            value = apply("where", apply("gt", apply("abs", value), _E4M3_OVERFLOW), math.nan, value)
+        else:
+            value = apply("minimum", apply("maximum", value, -_E4M3_LARGEST), _E4M3_LARGEST)
+    return ir.rounded(value, dtype)
 
 
 def _common_dtype(args: list[Any]) -> torch.dtype:

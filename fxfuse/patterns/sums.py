@@ -72,7 +72,7 @@ def find_sums(matmuls: Mapping[fx.Node, Matmul], order: Order, symbols: Symbols)
     partial: dict[fx.Node, Sum] = {}
     found: dict[fx.Node, Sum] = {}
     for node in order.nodes:
-        if (matmul := matmuls.get(node)) and (matmul.alpha, matmul.beta) == (1, 1):
+        if (matmul := matmuls.get(node)) and (matmul.alpha, matmul.beta) == (1, 1) and matmul.precision is None:
             partial[node] = alone(matmul)
         elif parts := [partial[arg] for arg in node.all_input_nodes if arg in partial and len(arg.users) == 1]:
             if (total := _extended(node, parts, symbols)) is None:

@@ -23,7 +23,7 @@ _MAX_NODES = 256  # of each walk, which keeps the time linear in the size of the
 _SUMS = ("aten.sum", "aten.mean", "aten.var", "aten.var_mean", "aten.cumsum", "aten.avg_pool2d")
 # A small change in an operand of these makes a small change in the result.
 _CONTINUOUS = {
-    *(nodes.TABLE.keys() - {"aten.sign", "aten.floor", "aten.ceil"}),
+    *(nodes.TABLE.keys() - {"aten.sign", "aten.floor", "aten.ceil", "aten.round"}),
     *(nodes.CAST, *nodes.SLICES, *_SUMS, "aten.amax", "aten.amin", "aten.cat", "aten.constant_pad_nd"),
     *(f"aten.{op}" for op in ("gather", "index", "index_put", "scatter", "scatter_add", "copy", "copy_")),
     *(f"aten.{op}" for op in ("slice_scatter", "select_scatter", "embedding_dense_backward")),

@@ -220,7 +220,7 @@ class RegionReport:
 def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBreak | None = None) -> RegionReport:
     """The graph must still have its old nodes. `ended_by` is the break at the graph's end, if there is one."""
     node, region, fused = match.matmul, match.region, match.refusal is None
-    left, right = [shape_of(arg) for arg in node.args if isinstance(arg, fx.Node) and nodes.is_tensor(arg)][-2:]
+    left, right = map(shape_of, nodes.operands(node))
     batch, m = (1, product(left[:-1])) if len(left) == 2 or (region and region.batch == 1) else left[:2]
     found = region.stops.items() if region else ()
     # A report holds plain strings, so that any serialiser takes them.
@@ -241,7 +241,7 @@ def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBr
         module=module_of(node),
         source=source_of(node),
         shape=tuple(size if isinstance(size, int) else str(size) for size in (m, left[-1], right[-1])),
-        dtype=str(nodes.dtype_of(node)).removeprefix("torch."),
+        dtype=str(nodes.dtype_of(nodes.operands(node)[0])).removeprefix("torch."),
         fused=fused,
         reason=str(match.refusal or _ending(stops) + passed_over),
         code=code_of(match.refusal or next((text for _, text in found), Why.END_OF_GRAPH())),
@@ -293,7 +293,7 @@ def _elements(program: Program, sizes: tuple[int, ...]) -> int:
 
 def _spared_bytes(region: Region) -> int:
     """Inductor writes each product and reads it back at least once. One that the region stores is still written."""
-    stored = sum(nodes.name(result.node) in (*nodes.MATMULS, *nodes.SLICES, "getitem") for result in region.results)
+    stored = sum(nodes.name(result.node) in (*nodes.SEEDS, *nodes.SLICES, "getitem") for result in region.results)
     if stored == len(region.results) or not region.saves_traffic:
         return 0
     size = _elements(region.program, region.example_sizes) * nodes.dtype_of(region.matmuls[0]).itemsize

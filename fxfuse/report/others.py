@@ -15,7 +15,7 @@ _SITES = {
     "attention": ("_attention",),
     "convolution": ("aten.convolution", "aten._convolution"),
     "grouped matmul": ("_grouped_mm",),
-    "quantised matmul": ("._scaled_mm", "._int_mm", "pack_mm"),
+    "quantised matmul": ("._scaled_mm", "pack_mm"),
     "recurrent layer": ("_rnn",),
     "other matmul": ("aten.addbmm", "aten._addmm_activation", "aten._trilinear", "_sparse_mm", "_sparse_addmm"),
 }
@@ -36,5 +36,5 @@ def others_in(graph: fx.Graph, kind: str) -> Iterator[OtherOp]:
     for node in graph.nodes:
         op = nodes.name(node)
         site = next((site for site, parts in _SITES.items() if any(part in op for part in parts)), None)
-        if site and op not in nodes.MATMULS:
+        if site and op not in nodes.SEEDS:
             yield OtherOp(kind, module_of(node), source_of(node), op, site)

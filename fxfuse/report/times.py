@@ -50,7 +50,7 @@ def source_of_gain(program: Program, baseline: Baseline) -> str:
         return "algebra"
     if program.precision in ("split", "promoted"):
         return "float32 on tensor cores"
-    if program.products[0].args[1].dtype.itemsize == 1:
+    if [operand.dtype.itemsize for operand in program.products[0].args] == [2, 1]:
         return "8-bit weights"
     if not is_bare(program):
         return "fusion"

@@ -171,7 +171,7 @@ def test_all_advice_is_followed_here():
     [
         lambda y: y.topk(4),
         lambda y: y.sum(1).double(),
-        lambda y: y.to(torch.int8),
+        lambda y: y.to(torch.uint8),
         lambda y: F.scaled_dot_product_attention(*y.view(1, 1, M, 3, -1).unbind(3)),
         lambda y: y + torch.cat([-y[:, K:], y[:, :K]], 1),
     ],

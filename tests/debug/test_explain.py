@@ -151,13 +151,12 @@ def test_the_table_ranks_the_kinds_of_site():
 
 
 def test_products_that_start_no_region_are_listed():
-    def model(x, q, f):
-        one = torch.ones((), device="meta")
-        return torch._int_mm(q, q), torch._scaled_mm(f, f.T, one, one), torch._grouped_mm(x, x.mT)
+    def model(x, q):
+        return torch._weight_int8pack_mm(x[0], q, x[0, 0]), torch._grouped_mm(x, x.mT), torch._int_mm(q, q)
 
-    dtypes = {torch.bfloat16: (2, 32, 32), torch.int8: (32, 32), torch.float8_e4m3fn: (32, 32)}
+    dtypes = {torch.bfloat16: (2, 32, 32), torch.int8: (32, 32)}
     gm = trace(model, *(torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in dtypes.items()))
-    assert [op.site for op in others_in(gm.graph, "inference")] == [*2 * ["quantised matmul"], "grouped matmul"]
+    assert [op.site for op in others_in(gm.graph, "inference")] == ["quantised matmul", "grouped matmul"]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from fxfuse.debug.numerics import relative_error
 from fxfuse.kernels.target import H100
 from fxfuse.options import Options
 from fxfuse.passes.judge import Judge
-from fxfuse.runtime.device import gpu_of
 from tests.support.data import K, M, N, linear
 from tests.support.fake import trace_on_cuda
 from tests.support.graphs import fuse_traced, trace
@@ -18,13 +17,6 @@ from tests.support.target import CPU
 
 BF16, F16, F32, INT8 = torch.bfloat16, torch.float16, torch.float32, torch.int8
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-
-
-@pytest.fixture
-def target(target):
-    if target is not CPU and not gpu_of(0).hopper:
-        pytest.skip("only Hopper reads narrow operands")
-    return target
 
 
 def operand_dtypes(tracer):
@@ -55,9 +47,9 @@ WEIGHTS = {
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
-def test_no_wide_copy_of_a_weight_is_made(target, name):
+def test_no_wide_copy_of_a_weight_is_made(on_hopper, name):
     function, narrow, wide = WEIGHTS[name]
-    tracer = target.check(function, *quantised(narrow, wide))
+    tracer = on_hopper.check(function, *quantised(narrow, wide))
     assert operand_dtypes(tracer) == {narrow, wide} and tracer.report.regions[0].gain == "8-bit weights"
     made = (node.meta["val"] for node in tracer.graphs[0].graph.nodes if isinstance(node.meta.get("val"), torch.Tensor))
     assert not [x for x in made if x.dtype != narrow and x.shape[-2:] in ((N, 80), (80, N)) and 0 not in x.stride()]
@@ -65,11 +57,11 @@ def test_no_wide_copy_of_a_weight_is_made(target, name):
 
 @pytest.mark.parametrize("wide", [BF16, F16], ids=str)
 @pytest.mark.parametrize("narrow", [INT8, E4M3, E5M2], ids=str)
-def test_every_byte_is_widened_exactly(target, narrow, wide):
+def test_every_byte_is_widened_exactly(on_hopper, narrow, wide):
     w = torch.zeros(256, 64, dtype=torch.uint8)
     w[torch.arange(256), torch.arange(256) * 5 % 64] = torch.arange(256, dtype=torch.uint8)
-    compiled, tracer = target.compile(lambda x, w: F.linear(x, w.to(x.dtype)))
-    got = compiled(*target.place(torch.eye(64, dtype=wide), w.view(narrow)))
+    compiled, tracer = on_hopper.compile(lambda x, w: F.linear(x, w.to(x.dtype)))
+    got = compiled(*on_hopper.place(torch.eye(64, dtype=wide), w.view(narrow)))
     wanted = torch.eye(64) @ w.view(narrow).float().T
     torch.testing.assert_close(got.float().cpu(), wanted, rtol=0, atol=0, equal_nan=True)
     assert narrow in operand_dtypes(tracer)
@@ -89,8 +81,8 @@ def test_any_other_weight_is_widened_by_inductor(weight):
     assert operand_dtypes(tracer) == {BF16}
 
 
-def test_a_frozen_weight_passes_gradients(target):
-    tracer = target.check(WEIGHTS["scaled after"][0], *quantised(INT8, BF16, k=K), train=True)
+def test_a_frozen_weight_passes_gradients(on_hopper):
+    tracer = on_hopper.check(WEIGHTS["scaled after"][0], *quantised(INT8, BF16, k=K), train=True)
     assert INT8 in operand_dtypes(tracer)
 
 
@@ -99,27 +91,29 @@ def upcast_head(x, w, labels):
 
 
 @pytest.mark.parametrize(("dtype", "train"), [(BF16, False), (F16, True)], ids=str)
-def test_a_float32_head_reads_its_16_bit_values(target, dtype, train):
-    tracer = target.check(upcast_head, *linear(dtype)[:2], torch.randint(N, (M,)), train=train)
+def test_a_float32_head_reads_its_16_bit_values(on_hopper, dtype, train):
+    tracer = on_hopper.check(upcast_head, *linear(dtype)[:2], torch.randint(N, (M,)), train=train)
     program = tracer.report.regions[0].program
     assert program.precision == "promoted" and {x.dtype for x in program.terms[0]} == {dtype}
 
 
 @pytest.mark.parametrize("positive", [False, True])
-def test_a_long_sum_keeps_float32s_accuracy(target, positive):
-    x, w = (each.abs() if positive else each for each in linear(BF16, m=2048 if target is not CPU else 8, k=16384)[:2])
-    w = w.repeat(16 if target is not CPU else 1, 1)  # so many tiles that K is not divided
-    got = target.run(lambda x, w: x.float() @ w.float().T, x, w)
-    x, w = target.place(x, w)
+def test_a_long_sum_keeps_float32s_accuracy(on_hopper, positive):
+    x, w = (
+        each.abs() if positive else each for each in linear(BF16, m=2048 if on_hopper is not CPU else 8, k=16384)[:2]
+    )
+    w = w.repeat(16 if on_hopper is not CPU else 1, 1)  # so many tiles that K is not divided
+    got = on_hopper.run(lambda x, w: x.float() @ w.float().T, x, w)
+    x, w = on_hopper.place(x, w)
     assert relative_error(got, x.double() @ w.double().T) < 2**-19
 
 
-def test_under_inductor(target):
+def test_under_inductor(on_hopper):
     def model(x, w, s, head, labels):
         return upcast_head(F.linear(x, w.to(x.dtype) * s[:, None]).relu(), head, labels)
 
-    inputs = target.place(*quantised(INT8, BF16)[:3], linear(BF16, k=N)[1], torch.randint(N, (M,)))
-    assert relative_error(target.compile_with_inductor(model, {"verify": True})(*inputs), model(*inputs)) < 1e-2
+    inputs = on_hopper.place(*quantised(INT8, BF16)[:3], linear(BF16, k=N)[1], torch.randint(N, (M,)))
+    assert relative_error(on_hopper.compile_with_inductor(model, {"verify": True})(*inputs), model(*inputs)) < 1e-2
 
 
 @pytest.mark.parametrize("changed", [False, True])

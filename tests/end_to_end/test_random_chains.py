@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.chains import ACROSS_SAMPLES, draw
+from tests.support.chains import ACROSS_SAMPLES, EIGHT_BITS, draw
 from tests.support.data import linear
 from tests.support.target import assert_fused, leftovers
 
@@ -42,6 +42,15 @@ def test_random_chain_in_training(target, seed):
     chain, inputs = draw(seed, train=True)
     print(chain)
     target.check(chain.function(), *inputs, train=True)
+
+
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT // 3))
+def test_random_chain_in_eight_bits(on_hopper, seed):
+    chain, inputs = draw(seed, eight_bits=list(EIGHT_BITS)[seed % len(EIGHT_BITS)])
+    print(chain)
+    report = on_hopper.check(chain.function(), *inputs, whole=False).report
+    assert_fused(report)
+    assert {term[1].dtype.itemsize for region in report.regions for term in region.program.terms} == {1}, report
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + max(1, COUNT // 10)))

@@ -7,9 +7,10 @@ import torch
 
 from fxfuse.kernels.schedule.tiling import Tiling
 from tests.kernels.harness import Case
-from tests.kernels.programs import COLUMN_MULTIPLE, HALVED, PROGRAMS, groups_across_strips
+from tests.kernels.programs import COLUMN_MULTIPLE, HALVED, PROGRAMS, groups_across_strips, quantised
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+INT8, E4M3, E5M2 = torch.int8, torch.float8_e4m3fn, torch.float8_e5m2
 
 COOPERATIVE = Tiling(1, 256, multicast=2)
 PINGPONG = Tiling(2, 192, pingpong=True, multicast=2)
@@ -135,15 +136,36 @@ def scaled():
 def narrow_operands():
     """8-bit weights, and 16-bit operands of a float32 product, on each kind of tiling that takes them."""
     wide = Tiling(1, 128, swapped=True, multicast=2)
-    yield _case("gelu", BF16, (5, 1104, 600), NARROW, weights=torch.int8)
-    yield _case("swiglu", F16, (21, 528, 20008), Tiling(1, 32, swapped=True), weights=torch.int8)
-    yield _case("add_norm", BF16, (333, 208, 5008), wide, weights=torch.float8_e4m3fn)
-    yield _case("swiglu", BF16, (100, 200, 521), Tiling(1, 64, swapped=True), layout="crr", weights=torch.float8_e5m2)
-    yield _case("gelu", F16, (100, 1808, 1500), replace(wide, multicast=1, helped=True), samples=7, weights=torch.int8)
+    yield _case("gelu", BF16, (5, 1104, 600), NARROW, operands=(None, INT8))
+    yield _case("swiglu", F16, (21, 528, 20008), Tiling(1, 32, swapped=True), operands=(None, INT8))
+    yield _case("add_norm", BF16, (333, 208, 5008), wide, operands=(None, E4M3))
+    yield _case("swiglu", BF16, (100, 200, 521), Tiling(1, 64, swapped=True), layout="crr", operands=(None, E5M2))
+    yield _case(
+        "gelu", F16, (100, 1808, 1500), replace(wide, multicast=1, helped=True), samples=7, operands=(None, INT8)
+    )
     yield _case("cross_entropy", BF16, (1100, 584, 20008), Tiling(1, 192, multicast=2), precision="promoted")
     yield _case("swiglu", F16, (328, 72, 520), Tiling(1, 128), layout="crr", precision="promoted")
     yield _case("logsumexp", BF16, (21, 1100, 600), NARROW, precision="promoted")
     yield _case("contrastive", BF16, (1100, 1800, 2008), Tiling(1, 128, helped=True), precision="promoted")
+
+
+def eight_bits():
+    """Products of two 8-bit operands, and 8-bit results through each kind of store."""
+    fast, slow = ({"precision": name, "operands": (E4M3, E4M3)} for name in ("fp8_fast", "fp8"))
+    integers = {"operands": (INT8, INT8)}
+    yield _case("swiglu", BF16, (2200, 400, 5008), PINGPONG, **fast)
+    yield _case("add_norm", BF16, (1100, 272, 5008), COOPERATIVE, precision="fp8_fast", operands=(E5M2, E4M3))
+    yield _case("gelu", F16, (21, 1040, 600), NARROW, precision="fp8_fast", operands=(E5M2, E4M3))
+    yield _case("saved_gelu", BF16, (2200, 400, 5008), Tiling(1, 192, multicast=2), **slow)
+    yield _case("logsumexp", BF16, (300, 333, 520), Tiling(1, 128, k_ctas=2), layout="crr", **slow)
+    yield _case("saved_relu", BF16, (2200, 400, 5008), PINGPONG, **integers)
+    yield _case("bare", F32, (3000, 4112, 1000), replace(COOPERATIVE, helped=True), precision="native", **integers)
+    yield _case("swiglu", BF16, (21, 1040, 600), NARROW, **integers)
+    yield _case(quantised, BF16, (2200, 72, 5008), PINGPONG)
+    yield _case(quantised, F16, (333, 72, 777), replace(COOPERATIVE, max_strip=32))
+    yield _case(quantised, BF16, (2200, 72, 512), Tiling(1, 256, row_ctas=2))
+    yield _case(quantised, F32, (333, 72, 520), Tiling(1, 128, portable=True))
+    yield _case(quantised, BF16, (21, 520, 600), NARROW)
 
 
 def every_layout():
@@ -245,4 +267,4 @@ def halved():
 
 
 CASES = [*every_program(), *every_schedule(), *whole_rows(), *every_layout(), *portable(), *batched()]
-CASES += [*sums(), *halved(), *relayed_rows(), *helped(), *scaled(), *narrow_operands()]
+CASES += [*sums(), *halved(), *relayed_rows(), *helped(), *scaled(), *narrow_operands(), *eight_bits()]

@@ -1,6 +1,6 @@
 """Makes a Program's inputs in a chosen layout, and holds the kernels' results against the reference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -72,12 +72,12 @@ class Case:
     precision: str | None = None
     samples: int | None = None
     batch: str = "bbb"
-    weights: torch.dtype | None = None  # of the right operands, if they have eight bits
+    operands: tuple = (None, None)  # the dtypes of the left and the right ones, if they have eight bits
 
     def __str__(self):
         name = getattr(self.program, "__name__", self.program)
         parts = (name, self.precision or str(self.dtype)[6:], "x".join(map(str, self.shape)), self.layout, self.tiling)
-        parts += (self.samples and f"batch {self.samples} {self.batch}", self.weights)
+        parts += (self.samples and f"batch {self.samples} {self.batch}", *self.operands)
         return "-".join(str(part).replace(" ", "_") for part in parts if part)
 
     @property
@@ -86,12 +86,12 @@ class Case:
 
     @property
     def needs_hopper(self):
-        return bool(self.weights) or self.precision == "promoted"
+        return any(self.operands) or self.precision == "promoted"
 
     def build(self, device, exact=True):
         """With `exact`, floats are multiples of 1/8: every product is exact, so even an argmax has one right answer."""
         program, values = build(
-            self.program, self.dtype, self.precision, batched=self._is_batched, weights=self.weights
+            self.program, self.dtype, self.precision, batched=self._is_batched, operands=self.operands
         )
         torch.manual_seed(0)
         return program, [self._input(value, self._depth(program, value), device, exact) for value in values]
@@ -111,7 +111,9 @@ class Case:
         program, inputs = self.build(device, exact)
         change(inputs)
         got = run_poisoned(self.executable(program, inputs), inputs)
-        fault = fault_in(program, inputs, self.sizes, got)
+        # Sums on the grid are exact even in fp8, whose own bound is far wider.
+        held = replace(program, precision="native") if self.operands[0] else program
+        fault = fault_in(held, inputs, self.sizes, got)
         assert fault is None, fault
         wanted = reference.run(program, inputs, self.sizes)
         truths = reference.evaluate(program, inputs, self.sizes, exact=True)
@@ -145,7 +147,7 @@ class Case:
             tensor.random_(n if value.extent == ROW else m)
         elif value.dtype == torch.bool:
             tensor.random_(2)
-        elif value.dtype == self.weights:
+        elif value.dtype in self.operands:
             tensor.copy_(torch.randint(-4, 5, tensor.shape, device=device) / (8 if tensor.is_floating_point() else 1))
         elif exact:
             tensor.random_(-4, 5).div_(8)

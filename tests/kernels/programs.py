@@ -17,10 +17,10 @@ def program(function):
 
 
 class Builder:
-    def __init__(self, dtype, batched=lambda extent, position: False, weights=None):
-        """`batched` says whether an input is, given its extent and its position."""
-        self.dtype, self.weights, self.batched, self.inputs = dtype, weights, batched, []
-        self.left = self.input(LEFT)
+    def __init__(self, dtype, batched=lambda extent, position: False, operands=(None, None)):
+        """`batched` says whether an input is, given its extent and its position. `operands` may overrule `dtype`."""
+        self.dtype, self.operands, self.batched, self.inputs = dtype, operands, batched, []
+        self.left = self.input(LEFT, operands[0])
 
     def input(self, extent, dtype=None, period=0):
         position = len(self.inputs)
@@ -28,7 +28,7 @@ class Builder:
         return self.inputs[-1]
 
     def dot(self):
-        return v.dot(self.left, self.input(RIGHT, self.weights))
+        return v.dot(self.left, self.input(RIGHT, self.operands[1]))
 
     def sum_of_products(self, *lefts):
         operands = (operand for left in (self.left, *lefts) for operand in (left, self.input(RIGHT)))
@@ -375,6 +375,14 @@ def entropy(b):
     x = b.linear()
     total = v.reduce("sumexp", x, ROW)
     return [b.op("sub", v.pointwise("log", total), v.pointwise("div", v.reduce("sumxexp", x, ROW), total))]
+
+
+def quantised(b):
+    """Tiles of each 8-bit dtype, one of which is reduced, and is read again once that is known."""
+    x = b.linear()
+    small = v.rounded(b.op("mul", x, 4.0), torch.float8_e4m3fn)
+    scaled = b.op("mul", small, b.reduce("max", b.op("abs", small), ROW))
+    return [v.rounded(x, torch.int8), Output(small, padded=True), v.rounded(scaled, torch.float8_e5m2)]
 
 
 # What N must be a multiple of.

@@ -19,7 +19,7 @@ def launches():
     for case in CASES:
         m, k, n = case.shape
         swapped, batched = bool(case.tiling and case.tiling.swapped), bool(case.samples)
-        kinds = {(case.tiling, case.dtype.itemsize, batched, case.needs_hopper), (case.program, swapped)}
+        kinds = {(case.tiling, case.dtype.itemsize, batched, case.needs_hopper, case.operands), (case.program, swapped)}
         if not kinds <= seen:
             seen |= kinds
             samples = case.samples and min(case.samples, 5)

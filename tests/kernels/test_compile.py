@@ -16,6 +16,7 @@ from tests.kernels.cases import (
     PINGPONG,
     SPLIT_TILINGS,
     batched,
+    eight_bits,
     every_program,
     halved,
     narrow_operands,
@@ -83,6 +84,7 @@ def test_batches_and_halves(case):
         Case("four_terms", BF16, (8192, 2048, 2048), layout="rrr"),
         Case("cross_entropy", BF16, (4096, 1536, 151936), precision="promoted"),
         *[*narrow_operands()][1:3],
+        *[*eight_bits()][3:10:3],
     ],
     ids=str,
 )

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
-def on_hopper():
+def needs_hopper():
     if not gpu_of(0).hopper:
         pytest.skip("only Hopper scales")
 

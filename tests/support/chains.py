@@ -1,10 +1,13 @@
 """Draws random members of the family: a matmul, then a chain of steps, at a random shape, dtype and layout."""
 
+import functools
 import random
 from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
+
+from benchmarks.cases.quantised import scaled_mm
 
 # Each step maps a matrix y, or a batch of them, to another. `side(y, kind)` gives an input shaped like its "row",
 # "column" or "tile".
@@ -72,6 +75,15 @@ BATCHES = {
     "segments_of_rows": ("x", lambda x, w: F.linear(x, w)),
     "segments_of_columns": ("w", lambda x, w: F.linear(x, w.flatten(0, 1)).unflatten(1, w.shape[:2]).transpose(0, 1)),
 }
+E4M3 = torch.float8_e4m3fn
+# Each gives the product of x and the transpose of w, which hold small int8 values, times a scale for each column.
+EIGHT_BITS = {
+    "int8_weights": lambda x, w, s: F.linear(x.to(s.dtype), w.to(s.dtype)) * s,
+    "fp8_weights": lambda x, w, s: F.linear(x.to(s.dtype), w.to(E4M3).to(s.dtype) * s[:, None]),
+    "int8": lambda x, w, s: torch._int_mm(x, w.T) * s,
+    "fp8": lambda x, w, s: _in_fp8(x, w, s, fast=False),
+    "fp8_fast": lambda x, w, s: _in_fp8(x, w, s, fast=True),
+}
 # The turn in a rotary embedding of the product, whose heads have HEAD columns.
 ROTATIONS = {
     "rotated_halves": lambda q: torch.cat((-q[..., HEAD // 2 :], q[..., : HEAD // 2]), -1),
@@ -97,6 +109,7 @@ class Chain:
     escapes: int  # the index of a step whose input is returned too, or -1
     batch: str | None = None  # a key of BATCHES
     samples: int = 1
+    eight_bits: str | None = None  # a key of EIGHT_BITS
 
     def inputs(self):
         m, k, n = self.shape
@@ -108,6 +121,8 @@ class Chain:
             torch.randn(*ws, n, k) / k**0.5,
         )
         x, w, b, v = (tensor.to(self.dtype) for tensor in tensors)
+        if self.eight_bits:
+            x, w, v = (torch.randint(-4, 5, each.shape, dtype=torch.int8) for each in (x, w, v))
         left, right = (LAYOUTS[name] for name in self.layouts)
         sides = []
 
@@ -131,7 +146,11 @@ class Chain:
 
     def _run(self, x, w, b, v, side):
         multiply = BATCHES[self.batch][1] if self.batch else F.linear
-        y = multiply(x, w) if self.product == "no_bias" else multiply(x, w) + b if self.batch else F.linear(x, w, b)
+        if self.eight_bits:
+            scale = b.abs().add(1).div(8 * x.shape[1] ** 0.5)
+            multiply = functools.partial(EIGHT_BITS[self.eight_bits], s=scale)
+        apart = self.batch or self.eight_bits
+        y = multiply(x, w) if self.product == "no_bias" else multiply(x, w) + b if apart else F.linear(x, w, b)
         if self.product == "gated":
             y = F.silu(y) * multiply(x, v)
         elif self.product == "halves":
@@ -147,7 +166,12 @@ class Chain:
         return [*results, y]
 
 
-def draw(seed, train=False, batched=False):
+def _in_fp8(x, w, scale, fast):
+    rows = torch.ones(len(x), 1, device=x.device)
+    return scaled_mm(x.to(E4M3), w.to(E4M3).T, rows, scale[None].float(), scale.dtype, fast)
+
+
+def draw(seed, train=False, batched=False, eight_bits=None):
     """A chain and its inputs. Never one that cancels to zero, such as the mean of a centred row: that is all noise.
 
     With `train`, no gradient cancels to zero either.
@@ -156,8 +180,15 @@ def draw(seed, train=False, batched=False):
     torch.manual_seed(seed)
     while True:
         chain = _batched(rng, _draw(rng)) if batched else _draw(rng)
+        if eight_bits:  # in the sizes and the layouts that PyTorch's own kernels take
+            m, k, n = chain.shape
+            if m <= 16 or n % 16 or chain.product in ROTATIONS:
+                continue
+            shape, layouts = (m, -(-k // 16) * 16, n), ("plain", "plain")
+            chain = replace(chain, shape=shape, dtype=torch.bfloat16, layouts=layouts, eight_bits=eight_bits)
         inputs = chain.inputs()
-        if not _cancels(chain, [x.detach().float().requires_grad_(train) for x in inputs], train):
+        floats = [x.detach().float().requires_grad_(train) if x.is_floating_point() else x for x in inputs]
+        if not _cancels(chain, floats, train):
             return chain, inputs
 
 

@@ -75,12 +75,12 @@ def _matmul(
     source.preamble += [
         "",
         "struct Tiling {",
-        f"  using Operand = {'scaled_f32' if schedule.scaled else matmul.operand};",
+        f"  using Operand = {_operand_type(schedule, a, b)};",
         f"  using Narrow = {ELEMENT_TYPES[matmul.rights[0].dtype] if matmul.widened else 'void'};",
         _constants(SLABS=tiling.slabs, WIDTH=tiling.width, PRODUCTS=tiling.products, MULTICAST=tiling.multicast),
         _constants(SWAPPED=tiling.swapped, PINGPONG=tiling.pingpong, DIVIDED_K=tiling.k_ctas > 1),
-        _constants(ROW_CTAS=max(tiling.row_ctas, 1), STRIP_J=tiling.strip_j),
-        _constants(HELPED=tiling.helped, RELAYED=tiling.relayed, REDOES=schedule.redoes, PROMOTED=matmul.promoted),
+        _constants(ROW_CTAS=max(tiling.row_ctas, 1), STRIP_J=tiling.strip_j, PROMOTE_EVERY=matmul.promote_every),
+        _constants(HELPED=tiling.helped, RELAYED=tiling.relayed, REDOES=schedule.redoes),
         _constants(A_K_MAJOR=a.k_major, B_K_MAJOR=b.k_major),
         _constants(BATCHED=matmul.samples > 1, SIDE_BY_SIDE=schedule.side_by_side),
         _constants(BAYS=budget.bays, STORE_PATCHES=budget.store_patches),
@@ -100,6 +100,12 @@ def _matmul(
     launch = source.launch(name, schedule.clusters * tiling.cluster, threads, budget.bytes, tiling.launched_cluster)
     # Only the driver knows how many such clusters run at once. As they hold whole rows, fewer will do.
     return replace(launch, crew=tiling.cluster if tiling.row_ctas > 2 or tiling.relayed else 0)
+
+
+def _operand_type(schedule: Schedule, *both: Side) -> str:
+    if schedule.matmul.dtype.itemsize == 1:
+        return "Bytes<{}, {}>".format(*(ELEMENT_TYPES[side.layouts[0].dtype] for side in both))
+    return "scaled_f32" if schedule.scaled else schedule.matmul.operand
 
 
 def _problem(schedule: Schedule, streams: list[Layout]) -> Struct:
@@ -136,7 +142,7 @@ def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:
     # Unless rows of 16-bit elements are whole lines, neighbouring tiles share a line, which is then used twice.
     whole_lines = n * 2 % LINE_BYTES == 0
     # An output that L2 could hold much of is kept there for the next kernel.
-    stores = whole_lines and matmul.samples * m * n * matmul.dtype.itemsize > 2 * _CACHE_BYTES
+    stores = whole_lines and matmul.samples * m * n * max(matmul.dtype.itemsize, 2) > 2 * _CACHE_BYTES
     streamed = whole_lines and unshared(streams) and all(layout.shape[1] == n for layout in streams)
     once = (*((right, left) if tiling.swapped else (left, right)), streamed, stores)
     return tuple(_EVICT_FIRST if flag else _EVICT_NORMAL for flag in once)

@@ -116,7 +116,9 @@ def expression(value: Value, args: Sequence[str]) -> str:
 
 def rounding(value: Value, text: str) -> str:
     """`text` as it would be read back after a store in the value's dtype."""
-    return f"round_to<{ELEMENT_TYPES[value.dtype]}>({text})" if value.dtype.itemsize == 2 else text
+    return (
+        f"round_to<{ELEMENT_TYPES[value.dtype]}>({text})" if value.kind == FLOAT and value.dtype.itemsize < 4 else text
+    )
 
 
 def literal(value: Value) -> str:

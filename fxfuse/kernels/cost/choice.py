@@ -11,7 +11,7 @@ from fxfuse.ir import halves
 from fxfuse.ir.extent import TILE, ProgramError
 from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.program import Program
-from fxfuse.ir.value import Value
+from fxfuse.ir.value import QUANTISED, Value
 from fxfuse.kernels.cost.durations import Alignments, Dimensions, gemm_us, sweep_us
 from fxfuse.kernels.cost.rates import Rates, rates_of
 from fxfuse.kernels.plan import ceil_div, output_view, round_up
@@ -155,6 +155,8 @@ def _tiles_read(stages: Stages) -> list[Value]:
 
 @functools.lru_cache(maxsize=1024)  # equal layers ask the same question
 def choose(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> Choice:
+    if gpu.capability < (8, 9) and any(x.dtype in QUANTISED and x.dtype.is_floating_point for x in program.values):
+        raise ProgramError(Why.NO_FLOAT8(gpu=gpu.name))
     choices = ranked(program, layouts, gpu, only)
     if not choices:
         columns = math.lcm(*_groups(program)[0])

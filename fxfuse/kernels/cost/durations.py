@@ -121,10 +121,10 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
 def _packing_us(schedule: Schedule, rates: Rates) -> float:
     """With the launches that follow a scaled product, and find nothing to redo."""
     a, b = sides(schedule)
-    passes = 8 if schedule.matmul.widened else 2  # a thread moves one element at a time, however small
+    passes = 8 if schedule.matmul.rights[0].dtype.itemsize == 1 else 2  # a thread moves one element at a time
     time = rates.pack * sum(a.packed + b.packed) + rates.copy * passes * a.packed_bytes / 1e6
     if not schedule.scaled:
-        return time + rates.copy * (3 if b.split else 2) * b.packed_bytes / 1e6
+        return time + rates.copy * (3 if b.split else passes) * b.packed_bytes / 1e6
     # A CTA scales whole rows, eight at a time unless they are contiguous, so a few long ones leave the GPU idle.
     turned = b.layouts[0].strides[1] != 1
     longest = rates.scale_row * len(b.layouts) * b.layouts[0].shape[1] * (8 if turned else 1) / 1e3
@@ -152,7 +152,8 @@ def _block_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> 
     slabs, (a, b) = tiling.warpgroups * tiling.slabs, sides(schedule)
     multiply = rates.multiply * area * (rates.split if split else 1) + rates.turn * split
     multiply = multiply + rates.read * slabs * (64 + b_rows) * ROW_BYTES / 1e3
-    multiply = multiply * (1 + rates.promote * schedule.matmul.promoted)
+    if schedule.matmul.promote_every:
+        multiply = multiply * (1 + rates.promote / schedule.matmul.promote_every)
     multiply = multiply + rates.widen * tiling.slabs * schedule.matmul.widened
     if schedule.scaled:
         multiply = rates.scaled

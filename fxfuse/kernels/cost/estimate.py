@@ -16,7 +16,7 @@ from fxfuse.ir.value import Value
 from fxfuse.kernels.cost.choice import alignments_of, check_limits, choose
 from fxfuse.kernels.cost.durations import Dimensions, sweep_us
 from fxfuse.kernels.cost.rates import Rates, rates_of, speeds_of
-from fxfuse.kernels.cost.rival import TRITON_LAUNCH, copy_us, cublas_us, triton_us
+from fxfuse.kernels.cost.rival import TRITON_LAUNCH, copy_us, cublas_us, result_dtype, triton_us
 from fxfuse.kernels.schedule.lowering import lower, with_sums
 from fxfuse.kernels.schedule.stages import cut
 from fxfuse.kernels.target import VECTOR_BYTES, Gpu, Layout, is_empty, samples_of
@@ -60,7 +60,8 @@ def estimate(
 
     operands = _operands(program, layouts)
     cublas = sum(cublas_us(*pair, program.precision, gpu, baseline.aligned, baseline.spaced) for pair in operands)
-    triton = triton_us(program, sum(left.dtype.itemsize for left, _ in operands) * math.prod(size) / 1e6, size, rates)
+    products = sum(result_dtype(left.dtype).itemsize for left, _ in operands) * math.prod(size) / 1e6
+    triton = triton_us(program, products, size, rates)
     if baseline.absorbed:  # it saves a launch, a write and a read
         tiles = size.megabytes(value for value in program.results if value.extent == TILE)
         triton = max(0.0, triton - TRITON_LAUNCH - 2 * rates.memory * tiles)

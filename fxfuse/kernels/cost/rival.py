@@ -7,7 +7,7 @@ import torch
 from fxfuse.ir.extent import LEFT, RIGHT, ROW
 from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Output, Program
-from fxfuse.ir.value import Value, dot, rounded, tensor
+from fxfuse.ir.value import QUANTISED, Value, ancestry, dot, rounded, tensor
 from fxfuse.kernels.cost.choice import choose
 from fxfuse.kernels.cost.durations import Dimensions, instructions, slowest
 from fxfuse.kernels.cost.rates import Rates, rates_of, speeds_of
@@ -38,16 +38,16 @@ def cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu, aligned: bo
     if samples == 1:  # where an operand is shared, cuBLAS gets one product
         m, n = m * left.copies, n * right.copies
     rates, speeds, work = rates_of(gpu), speeds_of(gpu), 2 * samples * m * n * k / gpu.multiprocessors
-    memory = rates.memory_us((left.bytes + right.bytes + samples * m * n * dtype.itemsize) / 1e6)
+    memory = rates.memory_us((left.bytes + right.bytes + samples * m * n * result_dtype(dtype).itemsize) / 1e6)
     if dtype == torch.float32 and precision != "tf32":
         arithmetic = work / _FLOAT_RATE / speeds.float32 * (round_up(m, _FLOAT_ROWS) / m if m > 8 else 1)
         return rates.launch + max(arithmetic, memory) + _FLOAT_CLASH * min(arithmetic, memory) * (m <= _FLOAT_ROWS)
-    floor = max(work / (_HALF_RATE if dtype.itemsize == 2 else _TF32_RATE) / speeds.cublas, memory)
+    floor = max(work / (_TF32_RATE if dtype.itemsize == 4 else _HALF_RATE * 2 / dtype.itemsize) / speeds.cublas, memory)
     if not gpu.hopper:
         return rates.launch + floor
     # Our bare product ties cuBLAS where one of our tiles fits the shape, and cuBLAS has more tiles to choose from.
     product = dot(tensor(0, LEFT, dtype, samples > 1), tensor(1, RIGHT, dtype, samples > 1))
-    bare = Program((Output(rounded(product, dtype), padded=True),), precision)
+    bare = Program((Output(rounded(product, result_dtype(dtype)), padded=True),), precision)
     ideal = (_in_lines(samples, m, k, dtype), _in_lines(samples, n, k, dtype).transposed)
     if dtype.itemsize == 2 and left.strides[0] == 1 and right.strides[1] == 1 and min(m, n) >= 64:
         # A weight's gradient, which can be faster as it is.
@@ -56,6 +56,11 @@ def cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu, aligned: bo
     slowest_kernel = min(m, n, k) > _SKINNY and not spaced
     slowdown = (_SKINNY_SLOWDOWN if m <= _SKINNY else 1) if aligned else _UNALIGNED_SLOWDOWN[slowest_kernel]
     return rates.launch + (time - rates.launch) * slowdown
+
+
+def result_dtype(operands: torch.dtype) -> torch.dtype:
+    """One as wide as that in which cuBLAS stores a product."""
+    return operands if operands not in QUANTISED else torch.bfloat16 if operands.is_floating_point else torch.float32
 
 
 def _in_lines(samples: int, rows: int, columns: int, dtype: torch.dtype) -> Layout:
@@ -106,5 +111,13 @@ def _in_cublas(value: Value) -> bool:
     if value.op in ("round", "cast"):
         return value.args[0].dtype == torch.float32 and _in_cublas(value.args[0])
     if value.op in ("add", "mul") and value.dtype == torch.float32:
-        return any(_in_cublas(a) and not b.extent.rows and a.op != "round" for a, b in (value.args, value.args[::-1]))
+        pairs = (value.args, value.args[::-1])
+        return any(a.op != "round" and _in_cublas(a) and _applies(value.op, b, a) for a, b in pairs)
     return value.op == "dot" and len(value.terms) == 1
+
+
+def _applies(op: str, term: Value, product: Value) -> bool:
+    """Only a product of 8-bit floats has scales for its rows, and one of integers has nothing."""
+    dtype = next(value.dtype for value in ancestry([product]) if value.extent == LEFT)
+    scales_rows = op == "mul" and term.extent == ROW and dtype in QUANTISED
+    return dtype.is_floating_point and (scales_rows or not term.extent.rows)

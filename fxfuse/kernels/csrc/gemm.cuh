@@ -93,7 +93,9 @@ DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue, const V
         multiply_split(acc, ring, warpgroup, work.blocks());
       } else if constexpr (G::WIDENED) {
         multiply_widened(acc, ring, warpgroup, work.blocks());
-      } else if constexpr (G::PROMOTED) {
+      } else if constexpr (same<typename G::Operand, Bytes<i8, i8>>) {
+        multiply_integers(acc, ring, warpgroup, work.blocks(), issued);
+      } else if constexpr (G::PROMOTE_EVERY > 0) {
         multiply_promoted(acc, ring, warpgroup, work.blocks());
       } else {
         multiply_shared(acc, ring, warpgroup, work.blocks(), issued);

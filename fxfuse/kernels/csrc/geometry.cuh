@@ -11,11 +11,13 @@ namespace fxfuse {
 struct tf32 { u32 bits; };
 struct split_f32 { u32 bits; };
 struct scaled_f32 { u32 bits; };
+// Two 8-bit operands, whose types may differ.
+template <class A, class B> struct Bytes { char bits; };
 
 // A Tiling is generated, with these members:
-//     Operand                 bf16, f16, tf32, split_f32 or scaled_f32
+//     Operand                 bf16, f16, tf32, split_f32, scaled_f32 or Bytes
 //     Narrow                  i8, e4m3 or e5m2 if that is how A lies in memory, and else void; see widen.cuh
-//     PROMOTED                whether a 16-bit product keeps float32's accuracy; see mainloop.cuh
+//     PROMOTE_EVERY           if not 0, the tensor cores sum only so many blocks at a time; see mainloop.cuh
 //     SLABS, WIDTH            a warpgroup accumulates SLABS slabs of 64 x WIDTH
 //     PRODUCTS                1, or 2 that share the left operand and halve the tile's columns
 //     SWAPPED                 see above

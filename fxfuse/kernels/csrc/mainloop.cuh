@@ -12,9 +12,10 @@
 
 namespace fxfuse {
 
-// Both operands come from shared memory. One bay's products run while the next one's are issued.
-template <class G, class Issued>
-DEVICE void multiply_shared(typename G::Accumulators& acc, Ring<G>& ring, int warpgroup, int blocks, Issued issued) {
+// Both operands come from shared memory. One bay's products run while the next one's are issued. FRESH overwrites
+// the accumulators.
+template <bool FRESH = false, class G, class Sums, class Issued>
+DEVICE void multiply_shared(Sums& acc, Ring<G>& ring, int warpgroup, int blocks, Issued issued) {
   u32 previous = 0;
   int block = 0;
   ROLLED do {
@@ -25,7 +26,7 @@ DEVICE void multiply_shared(typename G::Accumulators& acc, Ring<G>& ring, int wa
     UNROLL for (int step = 0; step < STEPS; ++step) {
       UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
         wgmma<typename G::Operand, G::A_K_MAJOR, G::B_K_MAJOR>(acc[slab], a.at(step, slab * G::SLAB_STRIDE), b.at(step),
-                                                               true);
+                                                               !FRESH || block > 0 || step > 0);
       }
     }
     wgmma_commit();
@@ -38,22 +39,31 @@ DEVICE void multiply_shared(typename G::Accumulators& acc, Ring<G>& ring, int wa
   wgmma_wait<0>();
   ring.release(previous);
   UNROLL for (auto& slab : acc) {
-    UNROLL for (float& x : slab) pin(x);
+    UNROLL for (auto& x : slab) pin(x);
   }
 }
 
-// The tensor cores truncate as they accumulate. For float32's accuracy, every few bays their sum moves to `acc` by a
-// rounding add.
+// Sums of int8 products are exact, and only then become floats.
+template <class G, class Issued>
+DEVICE void multiply_integers(typename G::Accumulators& acc, Ring<G>& ring, int warpgroup, int blocks, Issued issued) {
+  u32 sums[G::SLABS][G::WIDTH / 2] = {};
+  multiply_shared(sums, ring, warpgroup, blocks, issued);
+  UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
+    UNROLL for (int e = 0; e < G::WIDTH / 2; ++e) acc[slab][e] = int(sums[slab][e]);
+  }
+}
+
+// The tensor cores truncate as they accumulate, in fp8 to about 14 bits. So every few bays their sum moves to `acc` by
+// a rounding add.
 template <class G>
 DEVICE void multiply_promoted(typename G::Accumulators& acc, Ring<G>& ring, int warpgroup, int blocks) {
-  constexpr int PROMOTE_EVERY = 4;
+  typename G::Accumulators recent = {};
   ROLLED do {
-    typename G::Accumulators recent = {};
-    multiply_shared(recent, ring, warpgroup, min(blocks, PROMOTE_EVERY), [] {});
+    multiply_shared<true>(recent, ring, warpgroup, G::PROMOTE_EVERY > 1 ? min(blocks, G::PROMOTE_EVERY) : 1, [] {});
     UNROLL for (int slab = 0; slab < G::SLABS; ++slab) {
       UNROLL for (int e = 0; e < G::WIDTH / 2; ++e) acc[slab][e] += recent[slab][e];
     }
-  } while ((blocks -= PROMOTE_EVERY) > 0);
+  } while ((blocks -= G::PROMOTE_EVERY) > 0);
 }
 
 // A is widened in registers. While one warpgroup widens, the other has the tensor cores.

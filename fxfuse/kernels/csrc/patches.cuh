@@ -1,4 +1,4 @@
-// Moves strips of 16-bit elements and of masks through shared memory, so that global memory sees whole sectors.
+// Moves strips of 16-bit and 8-bit elements through shared memory, so that global memory sees whole sectors.
 //
 // A patch is one warp's strip: 16 swizzled rows of 64 or 32 elements. Each warp owns STORE_PATCHES for its outputs,
 // then STREAM_DEPTH for each of its STREAMS of inputs, so no warp waits for another. The tile must not be swapped.
@@ -22,8 +22,8 @@ template <class G> DEVICE u32 matrix_row(u32 patch, int first) {
   return patch + in_patch<G>(lane % 16, first / 4 + lane / 16);
 }
 
-// Where a thread's elements `e` and `e + 1` of a mask lie.
-template <class G> DEVICE u32 mask_pair(u32 patch, int e) {
+// Where a thread's elements `e` and `e + 1` lie, if each is a byte.
+template <class G> DEVICE u32 byte_pair(u32 patch, int e) {
   const int lane = threadIdx.x % 32;
   return patch + in_patch<G, 1>(lane / 4 + e % 4 * 4, e / 8) + e % 8 / 4 * 8 + lane % 4 * 2;
 }
@@ -39,7 +39,7 @@ template <class T, class G> DEVICE auto read_patch(u32 patch) {
   constexpr int SIZE = Tile<G>::STRIP_SIZE;
   if constexpr (same<T, bool>) {
     MaskBytes<SIZE> mask;
-    UNROLL for (int e = 0; e < SIZE; e += 2) mask.pairs[e / 2] = load_shared_pair(mask_pair<G>(patch, e));
+    UNROLL for (int e = 0; e < SIZE; e += 2) mask.pairs[e / 2] = load_shared_pair(byte_pair<G>(patch, e));
     return mask;
   } else {
     Packet<T, SIZE> packed;
@@ -56,16 +56,20 @@ template <class G> DEVICE u32 free_patch(const Tile<G>& tile) {
   return patch;
 }
 
-template <class T, class G, int SIZE> DEVICE u32 fill_patch(const Tile<G>& tile, const float (&values)[SIZE]) {
-  const auto packed = Packet<T, SIZE>::of(values);
-  const u32 patch = free_patch(tile);
-  UNROLL for (int e = 0; e < SIZE; e += 8) store_matrices(matrix_row<G>(patch, e), packed.storage.at + e / 2);
-  return patch;
-}
-template <class T, class G, int SIZE> DEVICE u32 fill_patch(const Tile<G>& tile, const bool (&values)[SIZE]) {
-  const u32 patch = free_patch(tile);
-  UNROLL for (int e = 0; e < SIZE; e += 2) store_shared_pair(mask_pair<G>(patch, e), values[e] | values[e + 1] << 8);
-  return patch;
+template <class T, class G, class Wide, int SIZE> DEVICE u32 fill_patch(const Tile<G>& tile, const Wide (&v)[SIZE]) {
+  if constexpr (sizeof(T) == 2) {
+    const auto packed = Packet<T, SIZE>::of(v);
+    const u32 patch = free_patch(tile);
+    UNROLL for (int e = 0; e < SIZE; e += 8) store_matrices(matrix_row<G>(patch, e), packed.storage.at + e / 2);
+    return patch;
+  } else {
+    const u32 patch = free_patch(tile);
+    UNROLL for (int e = 0; e < SIZE; e += 2) {
+      if constexpr (same<T, bool>) store_shared_pair(byte_pair<G>(patch, e), v[e] | v[e + 1] << 8);
+      else store_shared_pair(byte_pair<G>(patch, e), pack_bytes<T>(v[e], v[e + 1]));
+    }
+    return patch;
+  }
 }
 
 // The warp's strip, as TMA addresses it.
@@ -99,6 +103,7 @@ DEVICE void store_patch(const Tile<G>& tile, Strip strip, const Tensor<T>& tenso
       const u32 bits = load_shared_pair(patch + in_patch<G, sizeof(T)>(row, byte / 16) + byte % 16 / 2 * 2);
       if (column >= columns) continue;
       if constexpr (same<T, bool>) to[column] = bits >> byte % 2 * 8 & 1;
+      else if constexpr (quantised<T>) to[column] = T{char(bits >> byte % 2 * 8)};
       else to[column] = T{u16(bits)};
     }
   }

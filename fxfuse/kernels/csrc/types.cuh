@@ -24,13 +24,13 @@ template <class T> using Pointer = T*;  // so that a kernel's `const` parameter 
 
 struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
-// Weights alone may be of these. See widen.cuh.
 struct i8 { char bits; };
 struct e4m3 { char bits; };
 struct e5m2 { char bits; };
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
+template <class T> constexpr bool quantised = same<T, i8> || same<T, e4m3> || same<T, e5m2>;
 
 // An element in the type that it is computed in.
 DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
@@ -39,7 +39,18 @@ DEVICE float widen(f16 x) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
   return wide;
 }
-template <class T> DEVICE T widen(T x) { return x; }
+// Two adjacent 8-bit floats, as a pair of f16, in which they are exact.
+template <class T> DEVICE u32 as_halves(u16 bytes) {
+  u32 pair;
+  if constexpr (same<T, e4m3>) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+  else asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+  return pair;
+}
+template <class T> DEVICE auto widen(T x) {
+  if constexpr (same<T, i8>) return float(static_cast<signed char>(x.bits));
+  else if constexpr (quantised<T>) return widen(f16{u16(as_halves<T>(x.bits & 0xff))});
+  else return x;
+}
 
 // Two 16-bit floats in a word, the first in the low half. Converting two costs no more than converting one.
 template <class T> DEVICE u32 pack(float low, float high) {
@@ -53,11 +64,27 @@ template <class T> DEVICE float unpack(u32 word, bool high) {
   else return widen(f16{u16(high ? word >> 16 : word)});
 }
 
+// Two 8-bit elements, the first in the low byte. As in PyTorch, i8 truncates and e5m2 overflows to infinity. e4m3
+// saturates; its releases differ there, so a Program spells out what it wants.
+template <class T> DEVICE u16 pack_bytes(float low, float high) {
+  u16 bytes;
+  if constexpr (same<T, i8>) {
+    bytes = __byte_perm(int(low), int(high), 0x40);
+  } else if constexpr (same<T, e4m3>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  } else {  // infinity is the code after the largest number's
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+    bytes += (fabsf(low) >= 61440.f) + 256 * (fabsf(high) >= 61440.f);
+  }
+  return bytes;
+}
+
 // A lone f16 is converted in the high half. In the low one, ptxas takes it to read an accumulator too early, and
 // serialises the main loop.
 template <class T, class Wide> DEVICE T narrow(Wide x) {
   if constexpr (same<T, f16>) return T{u16(pack<T>(0.f, x) >> 16)};
   else if constexpr (same<T, bf16>) return T{u16(pack<T>(x, 0.f))};
+  else if constexpr (quantised<T>) return T{char(pack_bytes<T>(x, 0.f))};
   else return x;
 }
 

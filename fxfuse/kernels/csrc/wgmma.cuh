@@ -40,23 +40,34 @@ template <int PENDING> DEVICE void wgmma_wait() {
 #define REGISTERS_112 REGISTERS_104 ", %104, %105, %106, %107, %108, %109, %110, %111"
 #define REGISTERS_120 REGISTERS_112 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define REGISTERS_128 REGISTERS_120 ", %120, %121, %122, %123, %124, %125, %126, %127"
-#define BIND_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                  "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define BIND_16(i) BIND_8(i), BIND_8(i + 8)
-#define BIND_32(i) BIND_16(i), BIND_16(i + 16)
-#define BIND_64(i) BIND_32(i), BIND_32(i + 32)
-#define BIND_96(i) BIND_64(i), BIND_32(i + 64)
-#define BIND_128(i) BIND_64(i), BIND_64(i + 64)
+#define BIND_8(AS, i) AS(d[i]), AS(d[i + 1]), AS(d[i + 2]), AS(d[i + 3]), \
+                      AS(d[i + 4]), AS(d[i + 5]), AS(d[i + 6]), AS(d[i + 7])
+#define BIND_16(AS, i) BIND_8(AS, i), BIND_8(AS, i + 8)
+#define BIND_32(AS, i) BIND_16(AS, i), BIND_16(AS, i + 16)
+#define BIND_64(AS, i) BIND_32(AS, i), BIND_32(AS, i + 32)
+#define BIND_96(AS, i) BIND_64(AS, i), BIND_32(AS, i + 64)
+#define BIND_128(AS, i) BIND_64(AS, i), BIND_64(AS, i + 64)
 
-#define FXFUSE_ISSUE(WIDTH, COUNT, KIND, KEEP, OPERANDS, TRANSPOSES, ...)                                     \
+#define FXFUSE_ISSUE_AS(AS, WIDTH, COUNT, KIND, KEEP, OPERANDS, LAST, ...)                                    \
   asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " KEEP ", 0; wgmma.mma_async.sync.aligned.m64n" #WIDTH   \
-               KIND " {" REGISTERS_##COUNT "}, " OPERANDS ", keep, 1, 1" TRANSPOSES "; }"                     \
-               : BIND_##COUNT(0) : "r"(int(keep)), "l"(b), __VA_ARGS__)
+               KIND " {" REGISTERS_##COUNT "}, " OPERANDS ", keep" LAST "; }"                                 \
+               : BIND_##COUNT(AS, 0) : "r"(int(keep)), "l"(b), __VA_ARGS__)
+#define FXFUSE_ISSUE(WIDTH, COUNT, KIND, KEEP, OPERANDS, TRANSPOSES, ...) \
+  FXFUSE_ISSUE_AS("+f", WIDTH, COUNT, KIND, KEEP, OPERANDS, ", 1, 1" TRANSPOSES, __VA_ARGS__)
 
 // `keep` is whether to add to D or overwrite it. A comes from shared memory, or from four registers of each thread.
 #define FXFUSE_WGMMA(WIDTH, COUNT, KEEP, B, A0, A1, A2, A3)                                                   \
+  template <class T, bool, bool> DEVICE void wgmma(u32 (&d)[COUNT], u64 a, u64 b, bool keep) {                \
+    FXFUSE_ISSUE_AS("+r", WIDTH, COUNT, "k32.s32.s8.s8", KEEP, A0 ", " B, "", "l"(a));                        \
+  }                                                                                                           \
   template <class T, bool A_K_MAJOR, bool B_K_MAJOR> DEVICE void wgmma(float (&d)[COUNT], u64 a, u64 b, bool keep) { \
     if constexpr (same<T, tf32>) FXFUSE_ISSUE(WIDTH, COUNT, "k8.f32.tf32.tf32", KEEP, A0 ", " B, "", "l"(a)); \
+    else if constexpr (same<T, Bytes<e4m3, e4m3>>)                                                            \
+      FXFUSE_ISSUE(WIDTH, COUNT, "k32.f32.e4m3.e4m3", KEEP, A0 ", " B, "", "l"(a));                           \
+    else if constexpr (same<T, Bytes<e4m3, e5m2>>)                                                            \
+      FXFUSE_ISSUE(WIDTH, COUNT, "k32.f32.e4m3.e5m2", KEEP, A0 ", " B, "", "l"(a));                           \
+    else if constexpr (same<T, Bytes<e5m2, e4m3>>)                                                            \
+      FXFUSE_ISSUE(WIDTH, COUNT, "k32.f32.e5m2.e4m3", KEEP, A0 ", " B, "", "l"(a));                           \
     else if constexpr (same<T, bf16>)                                                                         \
       FXFUSE_ISSUE(WIDTH, COUNT, "k16.f32.bf16.bf16", KEEP, A0 ", " B, ", " A1 ", " A2,                       \
                    "l"(a), "n"(int(!A_K_MAJOR)), "n"(int(!B_K_MAJOR)));                                       \

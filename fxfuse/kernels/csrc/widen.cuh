@@ -7,19 +7,17 @@ namespace fxfuse {
 
 // Two adjacent bytes, as a pair of Wide.
 template <class Narrow, class Wide> DEVICE u32 widened(u32 bytes) {
-  u32 pair;
   if constexpr (same<Narrow, i8>) {
     // A byte is its low seven bits, less 128 if its top one is set. As the last bits of a float whose unit in the last
     // place is 1, each part is that number plus BASE, and the two BASEs cancel.
     constexpr u32 BASE = same<Wide, bf16> ? 0x43004300 : 0x64006400;
-    const u32 apart = __byte_perm(bytes, 0, 0x4140);
-    const u32 low = (apart & 0x007f007f) | BASE, top = (apart & 0x00800080) | BASE;
-    if constexpr (same<Wide, bf16>) asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(low), "r"(top));
-    else asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(low), "r"(top));
+    const u32 apart = __byte_perm(bytes, 0, 0x4140), top = (apart & 0x00800080) | BASE;
+    u32 pair = (apart & 0x007f007f) | BASE;
+    if constexpr (same<Wide, bf16>) asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(top));
+    else asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(top));
     return pair;
   } else {
-    if constexpr (same<Narrow, e4m3>) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bytes)));
-    else asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(pair) : "h"(u16(bytes)));
+    const u32 pair = as_halves<Narrow>(bytes);
     return same<Wide, f16> ? pair : pack<Wide>(unpack<f16>(pair, false), unpack<f16>(pair, true));
   }
 }

@@ -55,7 +55,7 @@ def operands_of(program: Program, inputs: Sequence[T]) -> tuple[tuple[T, ...], t
 def sides(schedule: Schedule) -> tuple[Side, Side]:
     matmul, tiling = schedule.matmul, schedule.tiling
     a, b = (matmul.rights, matmul.lefts) if tiling.swapped else (matmul.lefts, matmul.rights)
-    # TF32 instructions read only K-major operands from shared memory, and so does the loop that widens.
+    # TF32 and 8-bit instructions read only K-major operands from shared memory, and so does the loop that widens.
     half = matmul.dtype.itemsize == 2 and not matmul.widened
     a_side = _side(a, half or matmul.split or tiling.portable, False, tiling.portable)
     return a_side, _side(b, half and tiling.j % 64 == 0, matmul.split, tiling.portable)

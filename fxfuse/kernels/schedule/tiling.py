@@ -62,13 +62,13 @@ class Matmul:
         return self.operand == "split_f32"
 
     @property
-    def promoted(self) -> bool:
-        return self.precision == "promoted" and not self.split
+    def promote_every(self) -> int:
+        return PRECISIONS[self.precision].promote_every
 
     @property
     def widened(self) -> bool:
-        """Whether the right operands have eight bits."""
-        return self.rights[0].dtype.itemsize == 1
+        """Whether only the right operands have eight bits."""
+        return self.rights[0].dtype.itemsize < self.dtype.itemsize
 
     @property
     def a_row_bytes(self) -> int:
@@ -295,7 +295,7 @@ def _with_helped(schedule: Schedule, shortest: int) -> Iterator[Tiling]:
 
 def _plain(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
     products, operands = matmul.products, (*matmul.lefts, *matmul.rights)
-    needs_hopper = matmul.widened or matmul.promoted
+    needs_hopper = matmul.rights[0].dtype.itemsize == 1 or matmul.promote_every
     if needs_hopper and not gpu.hopper:
         raise ProgramError(Why.NEEDS_HOPPER())
     for swapped in (False, True):
@@ -336,7 +336,7 @@ def _shapes(matmul: Matmul, swapped: bool) -> list[tuple[int, int, bool]]:
         return [(slabs, width, False) for width in (128, 64, 32, 16) if slabs * width <= 128]
     if matmul.widened:  # only A can come from registers
         return [(slabs, width, False) for width in (128, 64, 32, 16)] * swapped
-    if matmul.promoted:  # as for a split, but no operand takes registers
+    if matmul.promote_every:  # as for a split, but no operand takes registers
         widths = [128, 64, 32, 16] if swapped else [192, 128, 64]
         return [(slabs, width, False) for width in widths if slabs * width <= 192]
     if swapped:
