@@ -85,9 +85,9 @@ def test_a_founding_model_meets_the_numerics_test(name, dtype):
     wanted = new(x)
     shifted = torch.empty(x.numel() + 1, dtype=dtype, device="cuda")[1:].view_as(x).copy_(x)
     assert torch.equal(new(shifted), wanted) and torch.equal(new(x.T.contiguous().T), wanted)
-    if dtype == torch.float32 and name != "mean_residual" and device.gpu_of(0).hopper:
+    if dtype == torch.float32 and name in ("lse_chain", "gelu_softmax") and device.gpu_of(0).hopper:
         spoiled = x.clone()
-        spoiled[0, 0] = torch.inf  # which fails a scaled product's guard
+        spoiled[0, 0] = torch.inf  # which fails a scaled product's guard, and in these models spoils one row
         assert "fxfuse_redo" in text
         torch.testing.assert_close(new(spoiled)[1:], wanted[1:])
     graph = torch.cuda.CUDAGraph()

@@ -55,7 +55,8 @@ class Choice:
         """Whether the epilogue waits for loads of a wide tile, which a stream would have made ahead of time."""
         assert self.stages.epilogue is not None
         inputs = (value for value in self.stages.epilogue.values if value.op == "input" and value.extent == TILE)
-        return not (self.schedule.tiling.swapped or set(inputs) <= set(self.budget.streams))
+        few_rows = self.schedule.tiling.swapped and not self.schedule.matmul.widened  # which is swapped at any size
+        return not (few_rows or set(inputs) <= set(self.budget.streams))
 
     @property
     def doubt(self) -> float:

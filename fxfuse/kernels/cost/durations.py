@@ -154,7 +154,8 @@ def _block_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> 
     multiply = multiply + rates.read * slabs * (64 + b_rows) * ROW_BYTES / 1e3
     if schedule.matmul.promote_every:
         multiply = multiply * (1 + rates.promote / schedule.matmul.promote_every)
-    multiply = multiply + rates.widen * tiling.slabs * schedule.matmul.widened
+    if schedule.matmul.widened:
+        multiply = slowest(multiply + rates.widen * tiling.slabs, rates.widening * tiling.slabs)
     if schedule.scaled:
         multiply = rates.scaled
     if tiling.portable:

@@ -25,6 +25,7 @@ from fxfuse.kernels.target import VECTOR_BYTES, Gpu, Layout, is_empty, samples_o
 _MARGIN, _UNMEASURED_MARGIN = 0.01, 0.25  # on an H100, and on a GPU that is known only from its data sheet
 _STRADDLING_MARGIN = 0.08  # more, if some rows do not start on lines of L2
 _DIRECT_MARGIN = 0.12  # more, if the epilogue waits for the loads of a tile
+_WIDENED_MARGIN = 0.15  # more for 8-bit weights, whose wide copy costs Inductor little if they are small
 _BATCHED_MARGIN = 0.04  # more for a batched region, since the rates are fitted on single products
 _RAGGED_MARGIN = 0.5  # more again, if tiles overhang each sample: 180 columns in 192 take 1.5 times the estimate
 _TRITON_MARGIN = 0.15  # or this share of the time of Inductor's own kernels, if that is more
@@ -98,6 +99,7 @@ def _our_us(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: 
         return time + rates.launch + _sweeps_us(*with_sums(program, layouts, size), size, rates), 0.0, margin
     choice = choose(*with_sums(program, layouts, size), gpu)
     margin += _STRADDLING_MARGIN * choice.straddles + _DIRECT_MARGIN * choice.loads_directly + choice.doubt
+    margin += _WIDENED_MARGIN * choice.schedule.matmul.widened
     if size.samples > 1:
         rows, columns = choice.schedule.tiling.warpgroup_shape
         margin += _BATCHED_MARGIN + _RAGGED_MARGIN * bool(size.m % rows or size.n % columns)

@@ -47,7 +47,8 @@ class Rates:
     turn: float = 0.103  # more for split float32, whose warpgroups wait for each other
     scaled: float = 0.632  # for a scaled product's 128 x 128 tile
     widen: float = 0.12  # more, for each slab of 8-bit weights
-    promote: float = 0.3  # the share of a block's time that it takes to promote the sums
+    widening: float = 0.34  # for such a slab at least, however narrow the tile
+    promote: float = 0.3  # the share of a block's time that it takes to promote the sums, on the high side
     portable: float = 2.4  # times the tensor cores' time, through mma.sync
     unaligned: float = 0.0741  # for a KB that the portable loop loads element by element
     cache: float = 0.073  # for a MB from L2, all multiprocessors together
