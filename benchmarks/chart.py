@@ -14,6 +14,8 @@ _GROUPS = {
     "transformers": "Transformers, as people run them",
     "batches": "Batched products",
     "blocks": "Blocks and vocabulary heads",
+    "searches": "Searches, and heads for reinforcement learning",
+    "quantised": "Eight bits",
     "founding": "One layer and a chain of ops",
 }
 _COLOURS = {"fusion": "#2a6fbb", "fp32 splitting": "#d9822b"}  # algebra is left out: it would dwarf the rest
@@ -40,7 +42,7 @@ def _panel(axes: Axes, title: str, cases: list[dict[str, str]]) -> None:
     speedups = [float(case["speedup"]) for case in cases]
     for source, colour in _COLOURS.items():
         if rows := [row for row, case in enumerate(cases) if case["source"] == source]:
-            label = "16-bit matmuls" if source == "fusion" else "float32 matmuls, split for the tensor cores"
+            label = "16-bit and 8-bit operands" if source == "fusion" else "float32 operands, on the tensor cores"
             bars = axes.barh(rows, [speedups[row] for row in rows], color=colour, label=label)
             axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)

@@ -70,6 +70,7 @@ class Why(enum.Enum):
     PRODUCT_DTYPE = "a product of {operands} into {result} is not supported", NOT_FLOAT64
     SCALING = "its scales are not float32 numbers for each tensor, row or column", _NO_REMEDY
     INTEGER_PRODUCT = "its int32 result is needed as it is, and a region holds it only as float32", _NO_REMEDY
+    EAGER_REFUSES = "PyTorch's own kernel refuses {what}, and gives the error", _NO_REMEDY
     EMPTY_PRODUCT = "the product is empty", _NO_LOSS
     UNUSED_PRODUCT = "nothing reads its result", _NO_LOSS
     ALPHA_OR_BETA = "its alpha is zero, or its alpha or beta is not a constant", _NO_REMEDY

@@ -41,13 +41,16 @@ def is_widened(right: Operand) -> bool:
 
 
 def narrowed(region: Region, order: Order) -> Region | None:
-    """The same region on the narrow tensors, or None if its operands are not all such casts."""
+    """The same region on the narrow tensors, or None if its operands are not all such casts.
+
+    One that algebra has left with no matmul is better still, and is returned as it is.
+    """
     program, inputs = region.program, list(region.inputs)
+    if not program.products:
+        return region
     wide = program.terms[0][0].dtype
     promoted = wide == torch.float32
-    if any(len(x.terms) > 1 for x in program.products) or any(x.op == "dot_sum" for x in program.values):
-        return None
-    if promoted and program.precision != "split":
+    if any(len(x.terms) > 1 for x in program.products) or (promoted and program.precision != "split"):
         return None
     changed: dict[Value, Value] = {}
     scales: dict[Value, Value] = {}

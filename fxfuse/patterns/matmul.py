@@ -21,7 +21,7 @@ from fxfuse.patterns.order import Order
 from fxfuse.patterns.sizes import Size, product, shape_of, strides_of
 from fxfuse.reasons import Why
 
-_QUANTISER_DEPTH = 20  # ops
+_QUANTISER_NODES = 64  # at most
 _KEEP_ORDER = ("aten.clone", "aten.expand", "aten.reshape", "aten.view", "aten._unsafe_view", "aten.unsqueeze")
 
 
@@ -66,7 +66,7 @@ class Matmul:
     def pairs_with(self, other: Matmul) -> bool:
         """Whether one kernel can compute both, reading the left operand once."""
         same_left = _identity(self.left.node) == _identity(other.left.node) and self.left.steps == other.left.steps
-        same_left |= bool(self.precision) and _are_copies(self.left.node, other.left.node)
+        same_left |= bool(self.precision) and _are_copies(self.left.node, other.left.node, set())
         kinds = {(each.right.shape, each.right.dtype, each.precision) for each in (self, other)}
         return same_left and len(kinds) == 1
 
@@ -108,6 +108,9 @@ def _quantised(node: fx.Node, left: Operand, right: Operand) -> Matmul:
         # Past 2^24 the region's float32 is not exact, so it can stand only where the graph makes a float of it too.
         if not all(nodes.is_pointwise(x) and nodes.dtype_of(x).is_floating_point for x in nodes.readers(node)):
             raise ProgramError(Why.INTEGER_PRODUCT())
+        m, *widths = *left.shape, right.shape[1]
+        if (isinstance(m, int) and m <= 16) or any(isinstance(width, int) and width % 8 for width in widths):
+            raise ProgramError(Why.EAGER_REFUSES(what="these sizes"))
         return Matmul(node, left, right, None, 1, 1, precision="native")
     if dtypes - {torch.float8_e5m2} != {torch.float8_e4m3fn} or KINDS.get(result) != FLOAT:
         raise ProgramError(Why.PRODUCT_DTYPE(operands=left.dtype, result=result))
@@ -116,17 +119,26 @@ def _quantised(node: fx.Node, left: Operand, right: Operand) -> Matmul:
         fits = shape_of(scale) in (vector, (), (1,), (1, 1)) and nodes.dtype_of(scale) == torch.float32
         if not fits or named["scale_result"] is not None:
             raise ProgramError(Why.SCALING())
-    return Matmul(node, left, right, named["bias"], 1, 1, scales, "fp8_fast" if named["use_fast_accum"] else "fp8")
+        if scale.meta["val"].device != node.meta["val"].device:
+            raise ProgramError(Why.EAGER_REFUSES(what="scales on another device"))
+    if (bias := named["bias"]) is not None:
+        along_columns = shape_of(bias) in (right.shape[1:], (1, right.shape[1]))
+        if not along_columns or nodes.dtype_of(bias) != result or result == torch.float32:
+            raise ProgramError(Why.EAGER_REFUSES(what="this bias"))
+    return Matmul(node, left, right, bias, 1, 1, scales, "fp8_fast" if named["use_fast_accum"] else "fp8")
 
 
-def _are_copies(a: Any, b: Any, depth: int = _QUANTISER_DEPTH) -> bool:
+def _are_copies(a: Any, b: Any, met: set[tuple[fx.Node, fx.Node]]) -> bool:
     """Whether the graph computes one thing twice, as each layer does that quantises the same input."""
     if isinstance(a, fx.Node) and isinstance(b, fx.Node) and a is not b:
+        if (a, b) in met:
+            return True
+        met.add((a, b))
         pure = nodes.is_view(a) or nodes.is_pointwise(a) or nodes.name(a) in ("aten.amax", "aten.amin", *nodes.FILLS)
-        alike = pure and depth > 0 and (a.target, a.kwargs) == (b.target, b.kwargs)
-        return alike and _are_copies(a.args, b.args, depth - 1)
+        alike = pure and len(met) <= _QUANTISER_NODES and (a.target, a.kwargs) == (b.target, b.kwargs)
+        return alike and _are_copies(a.args, b.args, met)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(_are_copies(*pair, depth) for pair in zip(a, b, strict=True))
+        return len(a) == len(b) and all(_are_copies(*pair, met) for pair in zip(a, b, strict=True))
     return bool(a == b)
 
 

@@ -240,7 +240,7 @@ def _number(scope: Sizes, number: Any, dtype: torch.dtype, stored: bool = False)
 
 def constant(number: float, dtype: torch.dtype, stored: bool) -> Value:
     """A number in `dtype`'s kind. PyTorch rounds it to `dtype` only if it is stored or compared."""
-    if dtype.is_floating_point:
+    if dtype.is_floating_point and dtype not in QUANTISED:
         narrow = stored and dtype.itemsize == 2
         return ir.constant(dispatch.rounded(number, dtype) if narrow else float(number))
     if dtype not in KINDS:

@@ -108,6 +108,11 @@ def test_a_long_sum_keeps_float32s_accuracy(on_hopper, positive):
     assert relative_error(got, x.double() @ w.double().T) < 2**-19
 
 
+def test_a_sum_of_a_float32_product_still_needs_no_matmul():
+    (region,) = CPU.check(lambda x, w: F.linear(x.float(), w.float()).sum(1), *linear(BF16)[:2]).report.regions
+    assert not region.program.products
+
+
 def test_under_inductor(on_hopper):
     def model(x, w, s, head, labels):
         return upcast_head(F.linear(x, w.to(x.dtype) * s[:, None]).relu(), head, labels)

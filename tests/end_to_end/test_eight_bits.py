@@ -15,7 +15,7 @@ from fxfuse.options import Options
 from fxfuse.passes.judge import Judge
 from tests.support.data import linear, on_grid
 from tests.support.graphs import fuse_traced, trace
-from tests.support.target import assert_fused, leftovers
+from tests.support.target import CPU, assert_fused, leftovers
 
 BF16, F16, F32, INT8 = torch.bfloat16, torch.float16, torch.float32, torch.int8
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -80,6 +80,11 @@ def test_a_sum_of_quantised_values_keeps_its_matmul(target):
     assert torch.equal(got, eager)
 
 
+def test_a_number_is_rounded_to_eight_bits_before_it_is_compared():
+    ones = torch.ones(M, 16), torch.ones(N, 16)
+    assert CPU.run(lambda x, w: (x @ w.T).to(E4M3) == 17, *ones).all()
+
+
 def test_a_scale_that_is_a_power_of_two_is_computed_once(on_hopper):
     def quantised(x):
         scale = (x.abs().amax(1, keepdim=True) / 127).log2().ceil().exp2()
@@ -116,6 +121,8 @@ DECLINED = {
     "a scale for the result": (lambda x, w, one: scaled(x, w, one, scale_result=one), E4M3, H100, "scaling"),
     "an 8-bit result": (lambda x, w, one: scaled(x, w, one, out_dtype=E4M3), E4M3, H100, "product_dtype"),
     "e5m2 twice": (lambda x, w, one: scaled(x, w, one), E5M2, H100, "product_dtype"),
+    "a bias for each row": (lambda x, w, one: scaled(x, w, one, bias=x[:, :1].to(BF16)), E4M3, H100, "eager_refuses"),
+    "few rows of int8": (lambda x, w, one: torch._int_mm(x[:8], w.T) * one, INT8, H100, "eager_refuses"),
     "integers": (lambda x, w, one: torch._int_mm(x, w.T) + 1, INT8, H100, "integer_product"),
     "integers returned": (lambda x, w, one: (y := torch._int_mm(x, w.T), y * one), INT8, H100, "integer_product"),
     "int8 on an A100": (lambda x, w, one: torch._int_mm(x, w.T) * one, INT8, A100, "needs_hopper"),

@@ -5,10 +5,12 @@ import sys
 
 import torch
 from torch import nn
+from torch.utils import cpp_extension
 
 import fxfuse
 
 _LOAD = """
+import glob
 import sys
 import fxfuse
 import torch
@@ -20,7 +22,7 @@ x, wanted = torch.load(sys.argv[1] + "/call.pt")
 for model in (
     torch.export.load(sys.argv[1] + "/plain.pt2").module(),
     torch.export.load(sys.argv[1] + "/verified.pt2").module(),
-    *([torch._inductor.aoti_load_package(sys.argv[1] + "/aoti.pt2")] if not x.is_cuda else []),
+    *map(torch._inductor.aoti_load_package, glob.glob(glob.escape(sys.argv[1]) + "/aoti.pt2")),
 ):
     torch.testing.assert_close(model(x), wanted, atol=1e-4, rtol=1e-4)
 """
@@ -35,7 +37,7 @@ def test_a_saved_program_loads_after_a_plain_import(target, tmp_path, pytestconf
         program = torch.export.export(fused, (x,))
         assert "fxfuse" in program.graph_module.code
         torch.export.save(program, tmp_path / f"{name}.pt2")
-    if not x.is_cuda:  # on a GPU, AOTInductor needs a CUDA toolkit
+    if not x.is_cuda or cpp_extension.CUDA_HOME:  # on a GPU, AOTInductor needs a CUDA toolkit
         quick = {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
         path = str(tmp_path / "aoti.pt2")
         torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=quick)
