@@ -44,7 +44,8 @@ CONFIGURATIONS = {
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_a_gated_mlp(on_hopper, name, monkeypatch):
     (quantise, dtypes), train = CONFIGURATIONS[name], name.startswith("training")
-    if on_hopper is CPU:
+    if on_hopper is CPU:  # so that it emits what it would for a GPU
+        monkeypatch.setattr("torchao.kernel.intmm._cpu_is_vnni_supported", lambda: False)
         monkeypatch.setattr(ao.quant_api, "_check_hardware_support", lambda granularity: None)
     layers = {"gate": nn.Linear(128, 256), "up": nn.Linear(128, 256), "down": nn.Linear(256, 128)}
     model = Model(lambda p, x: p.down(F.silu(p.gate(x)) * p.up(x)), **layers).bfloat16()

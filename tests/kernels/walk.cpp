@@ -9,7 +9,8 @@
 #define __device__
 #define __forceinline__ inline
 #define asm(...)
-float __uint_as_float(unsigned);
+float __uint_as_float(unsigned), fabsf(float);
+unsigned __byte_perm(unsigned, unsigned, unsigned);
 unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 struct { unsigned x; } blockIdx, gridDim;
 
