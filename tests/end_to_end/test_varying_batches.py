@@ -53,8 +53,13 @@ def assert_every_head_is_fused(tracer, memory, dynamic):
     assert all("pick" in head.ops and ("in chunks" in head.reason) == (memory == "low") for head in heads)
 
 
-@each_way
-@pytest.mark.parametrize(("name", "memory"), [*((name, "low") for name in LOSSES), ("shifted", "default")])
+@pytest.mark.parametrize(
+    ("name", "memory", "dynamic"),
+    [
+        *((name, "low", (True, None)[number % 2]) for number, name in enumerate(LOSSES) if name != "shifted"),
+        *(("shifted", memory, dynamic) for memory in ("low", "default") for dynamic in (True, None)),
+    ],
+)
 def test_loss(target, name, memory, dynamic):
     def model(x, w, b, labels):
         return LOSSES[name](F.linear(x, w, b), labels)

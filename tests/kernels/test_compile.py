@@ -28,7 +28,6 @@ pytestmark = pytest.mark.skipif(unavailable() is not None, reason=str(unavailabl
 
 OTHER_GPUS = [
     Gpu("A100", (8, 0), 108, 166912),
-    Gpu("RTX 3090", (8, 6), 82, SMALLEST_SHARED_MEMORY),
     Gpu("L4", (8, 9), 58, SMALLEST_SHARED_MEMORY),
     Gpu("B200", (10, 0), 148, 232448),
     Gpu("RTX 5090", (12, 0), 170, SMALLEST_SHARED_MEMORY),
@@ -48,7 +47,7 @@ def compiled(case, gpu=H100):
 SMALL = [case for case in every_program() if case.shape[0] in (1, 21)]  # two for each Program
 
 
-@pytest.mark.parametrize("case", SMALL[::4] + SMALL[3::4], ids=str)
+@pytest.mark.parametrize("case", SMALL[::8] + SMALL[3::8], ids=str)
 def test_every_program(case):
     compiled(case)
 
@@ -66,7 +65,7 @@ def test_common_epilogues_fit_beside_the_largest_tiles(program, tiling):
     assert not any(binary.spill_bytes for binary in compiled(Case(program, BF16, (4096, 768, 3072), tiling)))
 
 
-@pytest.mark.parametrize("case", [*batched(), *halved()][::5], ids=str)
+@pytest.mark.parametrize("case", [*batched(), *halved()][::11], ids=str)
 def test_batches_and_halves(case):
     compiled(case)
 

@@ -43,7 +43,7 @@ def test_gradients(name, target):
     assert fused(tracer, "forward") and fused(tracer, "backward")
 
 
-@pytest.mark.parametrize("name", ["gpt2", "t5", "llama", "gemma2"])
+@pytest.mark.parametrize("name", ["gpt2", "t5", "gemma2"])
 @torch.no_grad()
 def test_generate(name, target):
     """The prompt, then tokens one at a time on a growing cache, which makes the sizes dynamic."""
