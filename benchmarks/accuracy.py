@@ -5,12 +5,24 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from benchmarks.case import Workload
 from fxfuse.debug.numerics import relative_error, share_differing
+
+
+class WideExperts(torch.overrides.TorchFunctionMode):
+    """Gives `torch._grouped_mm` the float64 that it lacks, for rows that are divided among experts."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch._grouped_mm or args[0].dtype != torch.float64:
+            return function(*args, **kwargs or {})
+        rows, weights, ends = (*args, (kwargs or {}).get("offs"))[:3]
+        *runs, left_over = rows.tensor_split(ends.tolist())
+        return torch.cat([*map(torch.mm, runs, weights), rows.new_zeros(len(left_over), weights.shape[-1])])
 
 
 def exact_results(workload: Workload, train: bool) -> list[Tensor]:
@@ -24,7 +36,8 @@ def exact_results(workload: Workload, train: bool) -> list[Tensor]:
     terms = torch.ones(pieces) if workload.terms is None else workload.terms
     outputs = []
     for index in range(pieces):
-        output = replace(wide, inputs=tuple(x.chunk(pieces)[index] for x in inputs)).output()
+        with WideExperts():
+            output = replace(wide, inputs=tuple(x.chunk(pieces)[index] for x in inputs)).output()
         if pieces > 1 and output.dim() == 0:  # a mean
             output = output * (terms.chunk(pieces)[index].sum().item() / terms.sum().item())
         if train:

@@ -31,6 +31,7 @@ class Why(enum.Enum):
     )
     OLD_GPU = "{gpu} is {architecture}, and the kernels need sm_80 or later", _NO_REMEDY
     NEEDS_HOPPER = "only Hopper's main loop takes 8-bit operands, or 16-bit ones for a float32 product", _NO_REMEDY
+    EXPERTS_NEED_HOPPER = "only Hopper's main loop takes experts", _NO_REMEDY
     NO_FLOAT8 = "{gpu} has no instructions for 8-bit floats", _NO_REMEDY
     NO_NVRTC = "NVRTC could not be loaded ({error}); PyTorch's CUDA wheels bring it", _DOCTOR
     OLD_NVRTC = "NVRTC {nvrtc[0]}.{nvrtc[1]} is too old: the kernels need CUDA 12", _DOCTOR
@@ -43,6 +44,7 @@ class Why(enum.Enum):
         'the option fp32="native" leaves float32 products to cuBLAS',
         'Drop the option fp32="native".',
     )
+    EXPERIMENTAL = "the kernel for experts has not yet run on a GPU, and needs experimental=True", _NO_REMEDY
     FP32_PRECISION = "the setting fp32_precision={mode!r} asks for a product that only cuBLAS has", _SETTING
     FP16_SUMS = "the setting allow_fp16_accumulation asks for sums in float16, which only cuBLAS has", _SETTING
     NO_SPLIT_K = "a setting forbids splitting K in {dtype}, and the kernels' order of sums varies", _SETTING
@@ -69,6 +71,8 @@ class Why(enum.Enum):
     # The product
     PRODUCT_DTYPE = "a product of {operands} into {result} is not supported", NOT_FLOAT64
     SCALING = "its scales are not float32 numbers for each tensor, row or column", _NO_REMEDY
+    NOT_ROUTED = "its offsets do not divide rows, as in the gradient of the experts' weights", _NO_LOSS
+    TOO_MANY_EXPERTS = "a product may have up to {experts} experts", _NO_REMEDY
     INTEGER_PRODUCT = "its int32 result is needed as it is, and a region holds it only as float32", _NO_REMEDY
     EAGER_REFUSES = "PyTorch's own kernel refuses {what}, and gives the error", _NO_REMEDY
     EMPTY_PRODUCT = "the product is empty", _NO_LOSS
@@ -124,6 +128,7 @@ class Why(enum.Enum):
     )
     REDUCES_SOME_ROWS = "it reduces only some of the leading axes", _NO_REMEDY
     REDUCES_SAMPLES = "it reduces across samples", _NO_REMEDY
+    REDUCES_EXPERTS = "it reduces across the rows of several experts", _NO_REMEDY
     NOT_ONE_AXIS = "{op} from {extent} to {to} is not a reduction along one axis", _NO_REMEDY
     DYNAMIC_GROUPS = "the size of its groups changes between calls", _NO_REMEDY
     DYNAMIC_CORRECTION = "its correction is not a constant", _NO_REMEDY
@@ -149,6 +154,7 @@ class Why(enum.Enum):
     FAR_FROM_SLICE = "the product is also used far from its slice", _NO_REMEDY
     SLICE_OF_REDUCED = "it slices a value that depends on a reduction or on groups", _NO_REMEDY
     SLICE_ACROSS_AXES = "it slices across the rows and columns of the product", _NO_REMEDY
+    SLICE_OF_EXPERTS = "it slices the rows that are dealt out to experts", _NO_REMEDY
     SLICE_SURROUNDINGS = "the memory around the slice is read too", _NO_REMEDY
     SLICE_COPIES = "moving the slice onto an operand would copy the operand", _NO_REMEDY
     SLICE_BOUNDS = "the bounds of the slice depend on this region", _NO_REMEDY

@@ -18,7 +18,7 @@ from fxfuse.passes.pipeline import parse_options
 from fxfuse.passes.table import NAMES, PASSES
 from tests.support.target import Target
 
-CPU = Target("cpu", {"executor": "reference", "force": True, "shape_padding": False})
+CPU = Target("cpu", {"executor": "reference", "force": True, "experimental": True, "shape_padding": False})
 LENGTH, WIDTH = 8, 16
 NEEDED_BY = {"ties": {"saving", "fusion"}, "fusion": {"ties", "saving"}}
 
@@ -43,6 +43,7 @@ def everything(x, w, head, other, labels, q):
     losses = losses + F.conv2d(image, image[..., :8], stride=8).sum()
     losses = losses + (F.embedding(torch.tensor([3, 3, 1]), w)[:, None] * q.detach()[0, 0, 0, :1].cos()).sum()
     losses = losses + (q[0, 0] @ w.repeat(64, 1).T).topk(1).values.sum()
+    losses = losses + rows[labels.argsort()].sin().sum()
     more = rows.repeat(4, 1)
     losses = losses + (more @ w.T + (more @ head[:2].T) @ w[:, :2].T * 0.5).sin().mean()
     return losses + (F.silu(gate) * up).sum() + (rows @ other.T).tanh().amax(1).sum() + q.sum()

@@ -6,9 +6,21 @@ import fnmatch
 from collections.abc import Sequence
 
 from benchmarks.case import Case
-from benchmarks.cases import batches, blocks, family, floor, founding, models, quantised, searches, small, transformers
+from benchmarks.cases import (
+    batches,
+    blocks,
+    experts,
+    family,
+    floor,
+    founding,
+    models,
+    quantised,
+    searches,
+    small,
+    transformers,
+)
 
-_GROUPS = (founding, blocks, models, transformers, batches, searches, quantised, family, floor, small)
+_GROUPS = (founding, blocks, models, transformers, experts, batches, searches, quantised, family, floor, small)
 CASES = {case.name: case for group in _GROUPS for case in group.cases()}
 
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from benchmarks.case import Caller, Case, Must, Size, Workload, upcast
 from benchmarks.cases import models
 
-_TRUNK_VOCABULARY = 1024
+TRUNK_VOCABULARY = 1024
 _IGNORED = -100  # the label of padding
 
 
@@ -29,7 +29,7 @@ def llama_sft(size: Size) -> Workload:
     model = LlamaForCausalLM(_llama_1b(size, layers=16, vocabulary=128256))
     ids, mask = _padded(model, 4, size(1024))
     labels = ids.masked_fill(mask == 0, _IGNORED)
-    caller = _passing("input_ids", "attention_mask", "labels", result="loss")
+    caller = passing("input_ids", "attention_mask", "labels", result="loss")
     # No token predicts a sequence's first.
     return Workload(model.train(), (ids, mask, labels), pieces=4, terms=mask.sum(1) - 1, caller=caller)
 
@@ -38,7 +38,7 @@ def lora_train(size: Size) -> Workload:
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModel
 
-    trunk = AutoModel.from_config(_llama_1b(size, layers=3, vocabulary=_TRUNK_VOCABULARY), dtype=torch.bfloat16)
+    trunk = AutoModel.from_config(_llama_1b(size, layers=3, vocabulary=TRUNK_VOCABULARY), dtype=torch.bfloat16)
     # By default each B starts as zeros, which would make the adapters' outputs and half their gradients zero.
     model = get_peft_model(trunk, LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False))
     return _trunk(model, 8, size(1024), trained_in=torch.bfloat16)
@@ -86,7 +86,7 @@ def bert_train(size: Size) -> Workload:
     )
     model = BertForSequenceClassification(config)
     inputs = (*_padded(model, size(64), size(256)), torch.randint(config.num_labels, (size(64),)))
-    caller = _passing("input_ids", "attention_mask", "labels", result="loss", autocast=True)
+    caller = passing("input_ids", "attention_mask", "labels", result="loss", autocast=True)
     return Workload(model.train(), inputs, caller=caller)
 
 
@@ -131,7 +131,7 @@ def _llama_1b(size: Size, layers: int, vocabulary: int) -> Any:
 def _qwen(size: Size) -> nn.Module:
     from transformers import Qwen3Config, Qwen3Model
 
-    sizes = _decoder(size, 1024, 3072, heads=16, head_width=128, layers=4, vocabulary=_TRUNK_VOCABULARY)
+    sizes = _decoder(size, 1024, 3072, heads=16, head_width=128, layers=4, vocabulary=TRUNK_VOCABULARY)
     return Qwen3Model(Qwen3Config(**sizes))
 
 
@@ -139,7 +139,7 @@ def _trunk(model: Any, batch: int, length: int, trained_in: torch.dtype | None =
     """A trunk on a padded batch. To train it under autocast, give the dtype of its output as `trained_in`."""
     train = trained_in is not None
     upstream = torch.randn(batch, length, model.config.hidden_size, dtype=trained_in) if train else None
-    caller = _passing("input_ids", "attention_mask", result="last_hidden_state", autocast=train)
+    caller = passing("input_ids", "attention_mask", result="last_hidden_state", autocast=train)
     return Workload(model.train(train), _padded(model, batch, length), upstream, pieces=4, caller=caller)
 
 
@@ -149,7 +149,7 @@ def _padded(model: Any, batch: int, length: int) -> tuple[Tensor, Tensor]:
     return torch.randint(model.config.vocab_size, (batch, length)), (torch.arange(length) < lengths[:, None]).long()
 
 
-def _passing(*names: str, result: str, autocast: bool = False) -> Caller:
+def passing(*names: str, result: str, autocast: bool = False) -> Caller:
     """Passes the inputs under these names, and takes one field of what the model returns."""
     return Caller(
         lambda *inputs: dict(zip(names, inputs, strict=True)), lambda output, *_: getattr(output, result), autocast

@@ -109,6 +109,7 @@ class _Bounder(Interpreter[Range]):
     ) -> None:
         super().__init__(inputs, sizes, (rows.stop - rows.start, sizes[1], *samples))
         self.precision, self.rows = program.precision, rows
+        self.ends = inputs[-1].long() - rows.start if program.routed else None
 
     def leaf(self, value: Value, tensor: Tensor) -> Range:
         exact = (tensor[..., self.rows, :] if value.extent.rows else tensor).to(value.dtype).double()
@@ -120,7 +121,7 @@ class _Bounder(Interpreter[Range]):
             depth = sum(left.shape[-1] for left in operands[::2])
             error = PRECISIONS[self.precision].error + PRECISIONS[self.precision].error_for_each_term * depth
             # Below 1e-34 a split product keeps fewer bits.
-            return _around(dot(operands), dot([operand.abs() + 1e-32 for operand in operands]), error)
+            return _around(dot(operands, self.ends), dot([x.abs() + 1e-32 for x in operands], self.ends), error)
         left, right = args[0].low, args[1].low
         weights, terms = args[2], left.shape[-1] + self.sizes[1 if value.extent == ROW else 0]
         doubt = (weights.high - weights.low) / 2 + weights.magnitude * _sum_error(terms)

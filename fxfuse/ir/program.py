@@ -15,6 +15,10 @@ samples. Its sizes start with M, N and B. A value that differs between samples i
 an input is a 3-D tensor, as is every output. An input that all samples share stays 2-D.
 
 An input that is spelt [M,N%128] has 128 columns, which repeat along the product's.
+
+In a Program that is marked `routed`, each run of rows has a matrix of its own, as in `torch._grouped_mm`. A [K,N] input
+is then a 3-D tensor of E such, one for each expert. One more input comes last: the int32 [1,E] rows at which the runs
+end. Each end is taken as at least the one before and at most M, and past the last one the products are zero.
 """
 
 from __future__ import annotations
@@ -71,6 +75,7 @@ class Program:
     outputs: tuple[Output, ...]
     precision: str = "native"
     optional: bool = False  # whether a call may leave the products to cuBLAS, at sizes where that is faster
+    routed: bool = False
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -87,6 +92,9 @@ class Program:
             raise ProgramError(Why.SHARED_RESULT())
         if self.batched and any(value.op == "dot_sum" for value in self.values):
             raise ProgramError("a batched Program holds no dot_sum")
+        across_rows = (x.op == "dot_sum" or (x.op in REDUCTIONS and not x.extent.rows) for x in self.values)
+        if self.routed and (self.batched or not self.products or self.precision != "native" or any(across_rows)):
+            raise ProgramError("a routed Program has a native product, no samples, and no reduction across rows")
 
     def check_inputs(self, inputs: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
         if self.batched and len(sizes) < 3:
@@ -94,9 +102,12 @@ class Program:
         if sizes[1] % self.period:
             raise ValueError(f"N is {sizes[1]}, and must be a multiple of {self.period}")
         shapes = [(x, x.shape(*sizes[:2])) for x in self.values if x.op == "input" and x.extent.span != DEPTH]
+        experts = inputs[-1].shape[1:] if self.routed else ()
+        if self.routed and (inputs[-1].shape[:-1], inputs[-1].dtype) != ((1,), torch.int32):
+            raise ValueError("the last input of a routed Program must be torch.int32 of shape [1,E]")
         for left, right in self.terms:
             depth = inputs[left.position].shape[-1]
-            shapes += [(left, (sizes[0], depth)), (right, (depth, sizes[1]))]
+            shapes += [(left, (sizes[0], depth)), (right, (*experts, depth, sizes[1]))]
         for value, matrix in shapes:
             wanted, got = (sizes[2], *matrix) if value.batched else matrix, inputs[value.position]
             if (got.shape, got.dtype) != (wanted, value.dtype):
@@ -165,7 +176,7 @@ class Program:
         return "; ".join(map(str.strip, str(self).splitlines()))
 
     def __str__(self) -> str:
-        lines = [f"program {self.precision}" + " optional" * self.optional]
+        lines = [f"program {self.precision}" + " routed" * self.routed + " optional" * self.optional]
         for value, name in self.names.items():
             operands = " ".join(self.names[arg] for arg in value.args) or repr(value.literal)
             dtype = str(value.dtype).removeprefix("torch.")
@@ -194,7 +205,8 @@ def parse(text: str) -> Program:
                 raise ValueError(line)
         returned = (item.split() for item in tail.removeprefix("return").split(","))
         outputs = tuple(_output(values[name], " ".join(words)) for name, *words in returned)
-        return Program(outputs, head.removeprefix("program ").removesuffix(" optional"), head.endswith(" optional"))
+        kind = head.removeprefix("program ").removesuffix(" optional")
+        return Program(outputs, kind.removesuffix(" routed"), head.endswith(" optional"), kind.endswith(" routed"))
     except (ValueError, KeyError, AttributeError) as error:
         raise ProgramError(f"not a Program: {error}") from error
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Generic, TypeVar
@@ -40,8 +41,15 @@ def evaluate(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int], e
     return [known[value] for value in program.results]
 
 
-def dot(operands: Sequence[Tensor]) -> Tensor:
-    return functools.reduce(torch.add, map(torch.matmul, operands[::2], operands[1::2]))
+def dot(operands: Sequence[Tensor], ends: Tensor | None = None) -> Tensor:
+    """`ends` is the last input of a routed Program."""
+    if ends is None:
+        return functools.reduce(torch.add, map(torch.matmul, operands[::2], operands[1::2]))
+    product = operands[0].new_zeros(len(operands[0]), operands[1].shape[-1])
+    borders = [0, *ends[0].clamp(0, len(product)).cummax(0).values.tolist()]
+    for expert, (first, end) in enumerate(itertools.pairwise(borders)):
+        product[first:end] = dot([x[expert] if x.dim() == 3 else x[first:end] for x in operands])
+    return product
 
 
 def dot_sum(left: Tensor, right: Tensor, weights: Tensor, to: Extent) -> Tensor:
@@ -136,6 +144,7 @@ class _Evaluator(Interpreter[Tensor]):
     def __init__(self, program: Program, inputs: Sequence[Tensor], sizes: Sequence[int], exact: bool) -> None:
         super().__init__(inputs, sizes, sizes)
         self.results, self.exact = program.results, exact
+        self.ends = inputs[-1] if program.routed else None
 
     def _computed(self, value: Value, tensor: Tensor) -> Tensor:
         return tensor.to(value.dtype if value.kind != FLOAT else torch.float64 if self.exact else torch.float32)
@@ -144,7 +153,7 @@ class _Evaluator(Interpreter[Tensor]):
         return self._computed(value, tensor)
 
     def product(self, value: Value, *args: Tensor) -> Tensor:
-        return dot(args) if value.op == "dot" else dot_sum(args[0], args[1], args[2], value.extent)
+        return dot(args, self.ends) if value.op == "dot" else dot_sum(args[0], args[1], args[2], value.extent)
 
     def pointwise(self, value: Value, args: list[Tensor]) -> Tensor:
         return POINTWISE[value.op].reference(*args) if value.op in POINTWISE else self._computed(value, args[0])

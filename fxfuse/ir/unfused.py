@@ -34,7 +34,7 @@ def unfuse(program: Program, inputs: int) -> Unfused | None:
     found = [_as_cublas(program, dot) for dot in program.products]
     products = [product for product in found if product]
     down = any(v.op in REDUCTIONS and not v.extent.rows and v.args[0].extent.span > 0 for v in program.values)
-    if not products or len(products) < len(found) or down or program.batched:
+    if not products or len(products) < len(found) or down or program.batched or program.routed:
         return None
     stored = {
         each.output.value: ir.tensor(inputs + i, TILE, each.output.value.dtype) for i, each in enumerate(products)

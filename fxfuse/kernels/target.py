@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fxfuse.ir.program import Program
 from fxfuse.reasons import Why
 
 VECTOR_BYTES = 16  # the alignment that TMA and vector loads need
@@ -106,9 +107,9 @@ class Layout:
         return self.copies * self.shape[0] * self.shape[1] * self.dtype.itemsize
 
 
-def samples_of(layouts: Iterable[Layout]) -> int:
-    """B, for a call with these inputs."""
-    return next((layout.samples for layout in layouts if layout.samples != 1), 1)
+def samples_of(program: Program, layouts: Iterable[Layout]) -> int:
+    """B, for a call with these inputs. A routed Program has no samples: its 3-D layouts count experts."""
+    return 1 if program.routed else next((layout.samples for layout in layouts if layout.samples != 1), 1)
 
 
 def is_empty(layouts: Sequence[Layout], sizes: Sequence[int]) -> bool:

@@ -17,6 +17,7 @@ from fxfuse.passes import (
     key_heads,
     one_hot,
     padded,
+    permutations,
     saving,
     scales,
     sizes,
@@ -44,6 +45,7 @@ class Pass:
     needs: tuple[str, ...] = ()  # it is skipped if any of these is disabled, or has failed
     reorders_sums: bool = False  # it is skipped if a setting of Inductor's asks for particular bits
     explains: bool = False  # with no GPU it runs on a copy of the graph, to tell the user why it does nothing
+    experimental: bool = False  # it has not run on a GPU, so it needs the option of that name
 
 
 # Fusing without `ties` could give wrong gradients, and only `fusion` takes out the marks that `saving` puts in.
@@ -59,6 +61,7 @@ PASSES = (
     Pass("low_memory", "joint", low_memory.run, "calls that work in chunks", explains=True),
     Pass("top_k", "joint", top_k.run, "searches narrowed to the best groups", reorders_sums=True),
     Pass("embedding", "joint", embedding.run, "gradients added to only their rows", reorders_sums=True),
+    Pass("permutations", "joint", permutations.run, "scatters made gathers", reorders_sums=True, experimental=True),
     Pass("angles", "late joint", angles.run, "tables of sines or cosines saved"),
     Pass("ties", "late joint", ties.run, "values kept from being computed twice", needs=("fusion",)),
     Pass("saving", "late joint", saving.run, "parts saved in place of their product", needs=("ties", "fusion")),

@@ -20,6 +20,7 @@ from fxfuse.ir.ops import FLOAT
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import KINDS, QUANTISED, Value
 from fxfuse.patterns import nodes
+from fxfuse.patterns.matmul import Matmul
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.order import Order
 from fxfuse.patterns.region import Region
@@ -36,8 +37,8 @@ class _Source(NamedTuple):
     scale: Operand | None = None
 
 
-def is_widened(right: Operand) -> bool:
-    return _before_cast(right.node, _narrower_than(right.dtype)) is not None
+def is_widened(matmul: Matmul) -> bool:
+    return not matmul.ends and _before_cast(matmul.right.node, _narrower_than(matmul.right.dtype)) is not None
 
 
 def narrowed(region: Region, order: Order) -> Region | None:

@@ -72,7 +72,7 @@ def _cat(growth: Growth, node: fx.Node) -> Cat | None:
 
 def _summed(growth: Growth, cat: Cat) -> Cat | None:
     """The sum of its rows, as a cat of the halves' sums. With dynamic sizes that would cost the region its fallback."""
-    if growth.scope.batched or not all(isinstance(size, int) for size in growth.scope.sizes):
+    if growth.scope.batched or growth.scope.ends or not all(isinstance(size, int) for size in growth.scope.sizes):
         return None
     for total in (reader for reader in nodes.readers(cat.node) if nodes.name(reader) == "aten.sum"):
         members, source, shape = [total], nodes.source(total), shape_of(nodes.source(total))

@@ -53,7 +53,8 @@ class Growth:
         first = matmuls[0]
         self.context, self.matmuls, self.veto, self.halves, self.cut = context, matmuls, veto, halves, cut
         sizes = [first.m, first.n] if first.b == 1 else [first.m, first.n, first.b]
-        self.scope = Scope(context.order, context.symbols, context.tied, first.node, sizes, first.b != 1, joins)
+        shared, ends = (context.order, context.symbols, context.tied), first.terms[0].ends
+        self.scope = Scope(*shared, first.node, sizes, first.b != 1, joins, ends)
         self._first_cut = cut if samples.begin(self.scope, cut) else None
         self._unsliced = (self.scope.m, self.scope.n, self.scope.b)
         self.members: dict[fx.Node, None] = {}

@@ -58,7 +58,9 @@ def match(graph: fx.Graph, judge: Judge) -> tuple[list[Match], Context]:
     matches: dict[fx.Node, Match] = {}
     for node in found:
         try:
-            context.matmuls[node] = recognise(node, context.order)
+            recognised = recognise(node, context.order)
+            judge.precision(node)  # so that no other region leaves a consumer to one that cannot be taken
+            context.matmuls[node] = recognised
         except ProgramError as error:
             matches[node] = Match(node, None, error.reason)
     for matmul in _in_turn(context):
@@ -89,8 +91,7 @@ def _in_turn(context: Context) -> Iterator[Sum]:
 def _choose(context: Context, matmul: Sum, judge: Judge) -> Match:
     node, largest, first_refusal, offered = matmul.terms[0].node, None, None, set()
     try:
-        usual = judge.precision(node)
-        precision = matmul.terms[0].precision or usual
+        precision = matmul.terms[0].precision or judge.precision(node)
         for region in _offers(context, matmul, lambda growth: _closed(growth, precision, judge.may_pad)):
             if region is None or region.program in offered:
                 continue
@@ -120,7 +121,7 @@ def _closed(growth: Growth, precision: str, may_pad: bool) -> Region | None:
 
 def _offers(context: Context, matmul: Sum, closed: _Close) -> Iterator[Region | None]:
     """Sparing the wide copy of a weight gains more than a longer epilogue does, so all such regions come first."""
-    if casts.is_widened(matmul.terms[0].right):
+    if casts.is_widened(matmul.terms[0]):
         yield from (casts.narrowed(region, context.order) for region in _candidates(context, matmul, closed) if region)
     yield from _candidates(context, matmul, closed)
 

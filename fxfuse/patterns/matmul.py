@@ -27,7 +27,7 @@ _KEEP_ORDER = ("aten.clone", "aten.expand", "aten.reshape", "aten.view", "aten._
 
 @dataclass(frozen=True)
 class Matmul:
-    """alpha * scales * left @ right + beta * bias. An operand is 3-D if each sample has its own, and 2-D otherwise."""
+    """alpha * scales * left @ right + beta * bias. An operand is 3-D if each sample, or expert, has its own."""
 
     node: fx.Node
     left: Operand
@@ -37,6 +37,7 @@ class Matmul:
     beta: float
     scales: tuple[fx.Node, ...] = ()
     precision: str | None = None  # of an 8-bit product, whose operator settles it
+    ends: fx.Node | None = None  # of the experts' runs of rows, if the product is routed
 
     @property
     def m(self) -> Size:
@@ -48,7 +49,7 @@ class Matmul:
 
     @property
     def b(self) -> Size:
-        return next((operand.shape[0] for operand in (self.left, self.right) if len(operand.shape) == 3), 1)
+        return 1 if self.ends else next((x.shape[0] for x in (self.left, self.right) if len(x.shape) == 3), 1)
 
     def lift(self, left: ir.Value, right: ir.Value, read: Callable[[fx.Node], ir.Value]) -> ir.Value:
         """The Value of the node, from those of its operands. `read` gives those of its bias and its scales."""
@@ -67,7 +68,7 @@ class Matmul:
         """Whether one kernel can compute both, reading the left operand once."""
         same_left = _identity(self.left.node) == _identity(other.left.node) and self.left.steps == other.left.steps
         same_left |= bool(self.precision) and _are_copies(self.left.node, other.left.node, set())
-        kinds = {(each.right.shape, each.right.dtype, each.precision) for each in (self, other)}
+        kinds = {(each.right.shape, each.right.dtype, each.precision, each.ends) for each in (self, other)}
         return same_left and len(kinds) == 1
 
 
@@ -82,6 +83,8 @@ def recognise(node: fx.Node, order: Order | None = None) -> Matmul:
     left, right = Operand.of(first), Operand.of(second)
     if 0 in (*left.shape, *right.shape):
         raise ProgramError(Why.EMPTY_PRODUCT())
+    if nodes.name(node) == nodes.GROUPED_MM:
+        return _routed(node, left, right)
     if nodes.name(node) not in nodes.MATMULS:
         return _quantised(node, left, right)
     if KINDS.get(left.dtype) != FLOAT or nodes.dtype_of(node) != left.dtype:
@@ -100,6 +103,17 @@ def recognise(node: fx.Node, order: Order | None = None) -> Matmul:
         last = len(left.shape) - 1
         left, right = left.slice(last, 0, depth), right.slice(last - 1, 0, depth)
     return Matmul(node, left, right, bias, float(alpha), float(beta))
+
+
+def _routed(node: fx.Node, left: Operand, right: Operand) -> Matmul:
+    named, result = nodes.arguments(node), nodes.dtype_of(node)
+    if (len(left.shape), len(right.shape)) != (2, 3):
+        raise ProgramError(Why.NOT_ROUTED())
+    if {left.dtype, right.dtype, result} not in ({torch.bfloat16}, {torch.float16}):
+        raise ProgramError(Why.PRODUCT_DTYPE(operands=left.dtype, result=result))
+    if named["bias"] is not None or named["offs"].meta["val"].device != node.meta["val"].device:
+        raise ProgramError(Why.EAGER_REFUSES(what="a bias, or offsets on another device"))
+    return Matmul(node, left, right, None, 1, 1, ends=named["offs"])
 
 
 def _quantised(node: fx.Node, left: Operand, right: Operand) -> Matmul:

@@ -16,7 +16,8 @@ from fxfuse.patterns.sizes import is_contiguous, product, shape_of
 
 CAST = "prims.convert_element_type"
 MATMULS = ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm")
-SEEDS = (*MATMULS, "aten._scaled_mm", "aten._int_mm")  # all that a region can start from
+GROUPED_MM = "aten._grouped_mm"
+SEEDS = (*MATMULS, "aten._scaled_mm", "aten._int_mm", GROUPED_MM)  # all that a region can start from
 SLICES = ("aten.slice", "aten.select", "aten.split", "aten.split_with_sizes", "aten.unbind")
 FILLS = {"aten.full": "fill_value", "aten.scalar_tensor": "s"}  # with the name of the argument that fills
 TABLE = {target: op for op in POINTWISE.values() for target in op.targets.split()}
@@ -146,7 +147,7 @@ def is_stepped(node: fx.Node) -> bool:
 
 def is_product(node: fx.Node) -> bool:
     """Whether it is a matmul, a convolution or attention, forward or backward, or one of our own ops."""
-    others = "aten._grouped_mm", "aten.convolution", "aten._scaled_dot_product", "fxfuse."
+    others = "aten.convolution", "aten._scaled_dot_product", "fxfuse."
     return name(node).startswith((*SEEDS, *others))
 
 

@@ -25,7 +25,7 @@ from fxfuse.patterns.growth import Growth
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.outputs import choose_outputs, outside_readers
 from fxfuse.patterns.scope import Across
-from fxfuse.patterns.sizes import Size, Symbols
+from fxfuse.patterns.sizes import Size, Symbols, shape_of
 from fxfuse.reasons import Why
 
 _ALIGNMENT = 16  # the bytes that a row should be a multiple of
@@ -89,12 +89,13 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         results.append(Result(cat.node, len(outputs), cat.frame))
         outputs += cat.outputs
     values = [output.value for output in outputs]
-    values = algebra.without_matmul(scope.unrolled(values)) or values
+    values = values if scope.ends else algebra.without_matmul(scope.unrolled(values)) or values
 
     operands = scope.operands()
     values, used = ir.renumber_inputs(values)  # so that equal layers get equal Programs
     inputs = [_cheapest(growth, operands[value], may_pad and value.extent.span == DEPTH) for value in used]
-    program = Program(tuple(replace(x, value=value) for x, value in zip(outputs, values, strict=True)), precision)
+    outputs = [replace(output, value=value) for output, value in zip(outputs, values, strict=True)]
+    program = Program(tuple(outputs), precision, routed=bool(scope.ends))
 
     left_out = (node for node in growth.members if node not in members and not nodes.is_view(node))
     stops = {node: reason for node, reason in (growth.stops | stops_after(cats)).items() if node not in taken}
@@ -109,6 +110,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         updates=tuple(result.output for result in results if _only_updates(result.node)),
         padding=tuple(spared_passes(operands[value], operand) for value, operand in zip(used, inputs, strict=True)),
     )
+    inputs += [Operand.of(scope.ends).reshape((1, *shape_of(scope.ends)))] if scope.ends else []
     return Region(
         program=program,
         matmuls=tuple(matmul for matmul in matmuls if matmul in members),
@@ -163,7 +165,9 @@ def _is_demanded(growth: Growth, value: Value, operand: Operand) -> bool:
     if value.extent != TILE:
         return operand.is_scaled
     source = nodes.under_views(operand.node)
-    computed = nodes.is_pointwise(source) and source not in growth.context.order.claimed
+    computed = (
+        nodes.is_pointwise(source) or nodes.name(source) == "aten.index"
+    ) and source not in growth.context.order.claimed
     return computed and not outside_readers(growth, source)
 
 

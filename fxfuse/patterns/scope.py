@@ -40,6 +40,7 @@ class Scope:
     sizes: list[Size]  # M, N, B if `batched`, and any other integers that the Program reads
     batched: bool = False
     rotary: bool = False  # whether it follows halves (see rotary.py), and so reads tables
+    ends: fx.Node | None = None  # as in a Matmul
     inputs: dict[tuple[Operand, Extent, int], Value] = field(default_factory=dict)
     loaded: set[Value] = field(default_factory=set)  # the inputs that are read besides the operands of the products
     placed: dict[fx.Node, Placed] = field(default_factory=dict)
@@ -71,7 +72,8 @@ class Scope:
         if operand.node.meta["val"].device != self.device:  # a 0-d tensor on the CPU, as Dynamo makes of a Python float
             operand = replace(operand, moves_to=self.device)
         if (key := (operand, extent, period)) not in self.inputs:
-            self.inputs[key] = ir.tensor(len(self.inputs), extent, operand.dtype, len(operand.shape) == 3, period)
+            batched = len(operand.shape) == 3 and not self.ends
+            self.inputs[key] = ir.tensor(len(self.inputs), extent, operand.dtype, batched, period)
         return self.inputs[key]
 
     def operands(self) -> dict[Value, Operand]:
@@ -93,7 +95,7 @@ class Scope:
     def suggest_cuts(self, factors: Iterable[Factor]) -> None:
         """Notes a cut at each end of these factors, unless that is an end of the product too."""
         for factor in factors:
-            for length in () if self.batched or factor.along == REPEAT else (factor.reach, factor.step):
+            for length in () if self.batched or self.ends or factor.along == REPEAT else (factor.reach, factor.step):
                 if length != 1 and (count := quotient(self.total(factor.along), length)) not in (None, 1):
                     self.cuts[Cut(factor.along, count, length)] = None
 
@@ -110,4 +112,6 @@ class Scope:
             raise ProgramError(Why.DIFFERENT_PLACES())
         if value.batched != self.batched:
             raise ProgramError(Why.SHARED_VALUE())
+        if self.ends and not value.extent.rows:
+            raise ProgramError(Why.REDUCES_EXPERTS())
         return Placed(value, frame)

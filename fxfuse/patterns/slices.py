@@ -52,6 +52,8 @@ def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Pl
     if len(frame.axes[axis]) != 1 or frame.axes[axis][0].along == REPEAT:
         raise ProgramError(Why.SLICE_ACROSS_AXES())
     (cut,) = frame.axes[axis]
+    if scope.ends and cut.along == ROWS:
+        raise ProgramError(Why.SLICE_OF_EXPERTS())
     products = sum(v.op == "dot" for v in values) * len(windows)
     if len(windows) > 1 and (not halves or cut.along != COLUMNS or products > 2):
         raise ProgramError(Why.PARTS_USED_APART())
@@ -65,7 +67,7 @@ def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Pl
     def narrowed(old: Value, window: Window) -> Value:
         if old.op != "input" or not (old.batched if cut.along == SAMPLES else varies(old.extent, cut.along)):
             return old
-        dim = 0 if cut.along == SAMPLES else old.batched + side
+        dim = 0 if cut.along == SAMPLES else len(operands[old].shape) - 2 + side
         operand = _narrow(operands[old], dim, (outer, cut.size, cut.step), window)
         if old.extent in (RIGHT, TILE) and operand.example(scope.symbols)[1]:
             raise ProgramError(Why.SLICE_COPIES())

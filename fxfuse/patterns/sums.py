@@ -102,7 +102,7 @@ def _extended(node: fx.Node, parts: list[Sum], symbols: Symbols) -> Sum | None:
     if len(alike) != 2 or nodes.arguments(node)["alpha"] != 1:
         return None
     terms = tuple(term for part in parts for term in part.terms)
-    if len(terms) > MAX_TERMS or len({(term.b, term.m, term.n, term.left.dtype) for term in terms}) > 1:
+    if len(terms) > MAX_TERMS or len({(term.b, term.m, term.n, term.left.dtype, term.ends) for term in terms}) > 1:
         return None
     if any(symbols.example(term.left.shape[-1]) > _MAX_DEPTH * symbols.example(term.n) for term in terms):
         return None

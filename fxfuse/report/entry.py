@@ -97,6 +97,7 @@ class RegionReport:
     code: str = "other"  # of `reason`: that of the refusal, or else of the first stop
     baseline: Baseline = field(default=Baseline(), repr=False)  # what Inductor would do around the region
     example: tuple[int, ...] = field(default=(), repr=False)  # `batch` and `shape` in the call that was traced
+    experts: int | str = 0  # among which a grouped matmul divides one of its axes
 
     @property
     def site(self) -> str:
@@ -176,7 +177,8 @@ class RegionReport:
     @property
     def dimensions(self) -> str:
         batch = f"a batch of {self.batch}, each " * (self.batch != 1)
-        return f"{batch}{' x '.join(map(str, self.shape))}, {self.dtype}"
+        experts = f" among {self.experts} experts" * bool(self.experts)
+        return f"{batch}{' x '.join(map(str, self.shape))}{experts}, {self.dtype}"
 
     def details(self) -> list[str]:
         """The lines under the title."""
@@ -222,6 +224,8 @@ def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBr
     node, region, fused = match.matmul, match.region, match.refusal is None
     left, right = map(shape_of, nodes.operands(node))
     batch, m = (1, product(left[:-1])) if len(left) == 2 or (region and region.batch == 1) else left[:2]
+    ends = nodes.arguments(node).get("offs")
+    experts = shape_of(ends)[0] if ends else 0
     found = region.stops.items() if region else ()
     # A report holds plain strings, so that any serialiser takes them.
     stops = tuple(
@@ -258,6 +262,7 @@ def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBr
         spared_bytes=_spared_bytes(region) if region and not paired else 0,
         baseline=region.baseline if region else Baseline(),
         example=tuple(map(region.symbols.example, (batch, m, left[-1], right[-1]))) if region else (),
+        experts=experts if isinstance(experts, int) else str(experts),
     )
 
 

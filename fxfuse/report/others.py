@@ -14,7 +14,7 @@ from fxfuse.report.entry import module_of, source_of
 _SITES = {
     "attention": ("_attention",),
     "convolution": ("aten.convolution", "aten._convolution"),
-    "grouped matmul": ("_grouped_mm",),
+    "grouped matmul": ("grouped_mm",),
     "quantised matmul": ("._scaled_mm", "pack_mm"),
     "recurrent layer": ("_rnn",),
     "other matmul": ("aten.addbmm", "aten._addmm_activation", "aten._trilinear", "_sparse_mm", "_sparse_addmm"),

@@ -53,6 +53,16 @@ def test_random_chain_in_eight_bits(on_hopper, seed):
     assert {term[1].dtype.itemsize for region in report.regions for term in region.program.terms} == {1}, report
 
 
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT // 3))
+def test_random_chain_of_experts(on_hopper, seed):
+    chain, inputs = draw(seed, routed=True)
+    print(chain)
+    tracer = on_hopper.check(chain.function(), *inputs, whole=False, experimental=True)
+    assert_fused(tracer.report)
+    stops = {stop.code for region in tracer.report.regions for stop in region.stops}
+    assert not leftovers(tracer) or "reduces_experts" in stops, tracer.report
+
+
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + max(1, COUNT // 10)))
 def test_a_norm_after_a_very_short_product(target, seed):
     def model(x, w, b, choice, residual, gain):

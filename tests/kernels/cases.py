@@ -266,5 +266,24 @@ def halved():
     yield _case("normed_rotary", BF16, (200, 72, 400), pingpong, samples=37, batch="b-h")
 
 
+def routed():
+    """Experts with no rows, one row and many; rows left over; and ends that fall, or lie outside the rows."""
+    uneven = (0, 1, 1, 17, 145, 145, 900, 1028, 1300, 2200)
+    left_over, wild = (5, 5, 300, 555), (-7, 300, 40, 2**31 - 1, 100, -(2**31))
+    pingpong, narrow = Tiling(2, 128, pingpong=True), replace(COOPERATIVE, max_strip=32)
+    yield _case("swiglu", BF16, (2200, 200, 5008), pingpong, ends=uneven)
+    yield _case("saved_swiglu", BF16, (2200, 200, 5008), PINGPONG, ends=left_over, layout="rrr")
+    yield _case("swiglu_backward", BF16, (2200, 200, 5008), narrow, ends=uneven, layout="rrr")
+    yield _case("side_inputs", F16, (2200, 72, 5008), Tiling(1, 256), ends=left_over)
+    yield _case("four_terms", BF16, (2200, 72, 5008), Tiling(1, 128, pingpong=True), ends=left_over)
+    yield _case("saved_relu", BF16, (700, 200, 777), Tiling(1, 64, pingpong=True), ends=wild, layout="cor")
+    yield _case("logsumexp", BF16, (2200, 72, 20008), Tiling(1, 64, pingpong=True), ends=left_over)
+    yield _case("add_norm", BF16, (2200, 72, 1000), COOPERATIVE, ends=uneven, batch="-e-")
+    yield _case("pools", BF16, (700, 72, 1000), PINGPONG, ends=wild)
+    yield _case("gelu", BF16, (700, 200, 520), PINGPONG, ends=(0,) * 255 + (700,))
+    yield _case("gelu", BF16, (700, 200, 520), pingpong, ends=(0,))
+    yield _case("swiglu", BF16, (600, 72, 200), ends=tuple(range(1, 1025)))
+
+
 CASES = [*every_program(), *every_schedule(), *whole_rows(), *every_layout(), *portable(), *batched()]
-CASES += [*sums(), *halved(), *relayed_rows(), *helped(), *scaled(), *narrow_operands(), *eight_bits()]
+CASES += [*sums(), *halved(), *relayed_rows(), *helped(), *scaled(), *narrow_operands(), *eight_bits(), *routed()]

@@ -62,6 +62,8 @@ class Case:
     With `samples`, `batch` has a letter for the same three: - if the samples share a 2-D tensor, b if they follow one
     another, p if their rows are interleaved, u if they lie an odd distance apart, and e if one tensor is expanded to
     all. With h, only the inputs at even positions are batched.
+
+    With `ends`, the Program is routed, and those are the ends of the experts' rows.
     """
 
     program: object
@@ -73,11 +75,13 @@ class Case:
     samples: int | None = None
     batch: str = "bbb"
     operands: tuple = (None, None)  # the dtypes of the left and the right ones, if they have eight bits
+    ends: tuple[int, ...] = ()
 
     def __str__(self):
         name = getattr(self.program, "__name__", self.program)
         parts = (name, self.precision or str(self.dtype)[6:], "x".join(map(str, self.shape)), self.layout, self.tiling)
         parts += (self.samples and f"batch {self.samples} {self.batch}", *self.operands)
+        parts += (self.ends and f"{len(self.ends)} experts to {self.ends[-1]}",)
         return "-".join(str(part).replace(" ", "_") for part in parts if part)
 
     @property
@@ -86,7 +90,7 @@ class Case:
 
     @property
     def needs_hopper(self):
-        return any(self.operands) or self.precision == "promoted"
+        return any(self.operands) or self.precision == "promoted" or bool(self.ends)
 
     def build(self, device, exact=True):
         """With `exact`, floats are multiples of 1/8: every product is exact, so even an argmax has one right answer."""
@@ -94,7 +98,9 @@ class Case:
             self.program, self.dtype, self.precision, batched=self._is_batched, operands=self.operands
         )
         torch.manual_seed(0)
-        return program, [self._input(value, self._depth(program, value), device, exact) for value in values]
+        inputs = [self._input(value, self._depth(program, value), device, exact) for value in values]
+        ends = [torch.tensor([self.ends], dtype=torch.int32, device=device)] if self.ends else []
+        return replace(program, routed=bool(ends)), inputs + ends
 
     def plan(self, program, inputs, gpu=H100):
         tiling = self.tiling if gpu.hopper else None  # another GPU takes the planner's choice of portable tiling
@@ -137,9 +143,10 @@ class Case:
         m, _, n = self.shape
         shape = {LEFT: (m, k), RIGHT: (k, n)}.get(value.extent) or value.shape(m, n)
         role = _ROLES.get(value.extent, 2)
-        order, spacing = self.layout[role], self.batch[role] if value.batched else "-"
+        count = self.samples if value.batched else len(self.ends) * (value.extent == RIGHT)
+        order, spacing = self.layout[role], self.batch[role] if count else "-"
         rows, columns = shape[::-1] if order == "c" else shape
-        copies, pitch = 1 if spacing in "-e" else self.samples, columns + (order == "o")
+        copies, pitch = 1 if spacing in "-e" else count, columns + (order == "o")
         strides = (pitch, copies * pitch, 1) if spacing == "p" else (rows * pitch + (spacing == "u"), pitch, 1)
         tensor = torch.empty_strided((copies, rows, pitch), strides, dtype=value.dtype, device=device)[..., -columns:]
         tensor = tensor.mT if order == "c" else tensor
@@ -153,4 +160,4 @@ class Case:
             tensor.random_(-4, 5).div_(8)
         else:
             tensor.normal_(std=k**-0.5 if value.extent == RIGHT else 1)
-        return tensor.expand(self.samples, -1, -1) if value.batched else tensor[0]
+        return tensor.expand(count, -1, -1) if count else tensor[0]

@@ -14,11 +14,11 @@ from tests.kernels.programs import COLUMN_MULTIPLE
 
 
 def launches():
-    """One case for each tiling and dtype, batched and not, and each Program in both orientations."""
+    """One case for each tiling and dtype, batched, routed and neither, and each Program in both orientations."""
     seen = set()
     for case in CASES:
         m, k, n = case.shape
-        swapped, batched = bool(case.tiling and case.tiling.swapped), bool(case.samples)
+        swapped, batched = bool(case.tiling and case.tiling.swapped), (bool(case.samples), case.ends)
         kinds = {(case.tiling, case.dtype.itemsize, batched, case.needs_hopper, case.operands), (case.program, swapped)}
         if not kinds <= seen:
             seen |= kinds

@@ -20,6 +20,7 @@ from tests.kernels.cases import (
     every_program,
     halved,
     narrow_operands,
+    routed,
 )
 from tests.kernels.harness import Case
 from tests.kernels.programs import applying
@@ -84,6 +85,7 @@ def test_batches_and_halves(case):
         Case("cross_entropy", BF16, (4096, 1536, 151936), precision="promoted"),
         *[*narrow_operands()][1:3],
         *[*eight_bits()][3:10:3],
+        *[*routed()][:3],
     ],
     ids=str,
 )

@@ -1,5 +1,6 @@
 """The order of tiles: the real headers, compiled for the host by walk.cpp, on the arguments that the planner makes."""
 
+import collections
 import itertools
 import random
 import re
@@ -11,8 +12,10 @@ from pathlib import Path
 import pytest
 
 import fxfuse.kernels
+from fxfuse.kernels.cost.choice import matmul_of
 from fxfuse.kernels.plan import Launch, divisor
 from fxfuse.kernels.planner import tilings
+from fxfuse.kernels.schedule.tiling import Schedule
 from fxfuse.kernels.target import H100, Layout
 from tests.kernels.cases import BF16, CASES, F32
 from tests.kernels.harness import Case
@@ -24,6 +27,7 @@ HEADERS = Path(fxfuse.kernels.__file__).with_name("csrc")
 class Matmul:
     case: Case
     launch: Launch
+    routing: bytes = b""  # what follows the Problem on walk.cpp's input
 
     @property
     def tiling(self):
@@ -56,12 +60,37 @@ def drawn():
 @pytest.fixture(scope="module")
 def matmuls():
     found = []
-    for case, gpu in [*((case, H100) for case in CASES if case.tiling), *drawn()]:
+    for case, gpu in [*((case, H100) for case in CASES if case.tiling and not case.ends), *drawn()]:
         for launch in case.plan(*case.build("meta"), gpu).launches:
             if launch.kernel.name.startswith("fxfuse_linear"):
                 found.append(Matmul(case, launch))
                 if 0 < launch.crew < launch.ctas:  # the runtime may launch fewer clusters
                     found.append(Matmul(case, replace(launch, ctas=launch.ctas - launch.crew)))
+    return found
+
+
+def drawn_routings():
+    """Even and skewed ones, some of which leave rows over, and ends that are any integers at all."""
+    draw = random.Random(0)
+    for _ in range(60):
+        m, experts = draw.randint(1, draw.choice([40, 9000])), draw.choice([1, 8, 256])
+        ends = sorted(int(m * draw.random() ** draw.choice([1, 9])) for _ in range(experts))
+        ends = draw.choice([ends, [*ends[1:], m], [draw.randint(-m, 2 * m) for _ in ends]])
+        case = Case("swiglu", BF16, (m, draw.choice([64, 520]), 8 * draw.randint(1, 300)), ends=tuple(ends))
+        gpu, (program, inputs) = replace(H100, multiprocessors=draw.choice([132, 16])), case.build("meta")
+        yield replace(case, tiling=draw.choice(tilings(program, [*map(Layout.of, inputs)], case.sizes, gpu))), gpu
+
+
+@pytest.fixture(scope="module")
+def routed():
+    found = []
+    for case, gpu in [*((case, H100) for case in CASES if case.tiling and case.ends), *drawn_routings()]:
+        program, inputs = case.build("meta")
+        plan = case.plan(program, inputs, gpu)
+        schedule = Schedule(case.tiling, matmul_of(program, [*map(Layout.of, inputs)]), gpu)
+        listing, launch = (x for x in plan.launches if x.kernel.name.startswith(("fxfuse_routes", "fxfuse_linear")))
+        numbers = (*listing.arguments[-1].fields, *case.ends, min(schedule.most_routes, listing.ctas * listing.threads))
+        found.append(Matmul(case, launch, struct.pack(f"{len(numbers)}i", *numbers)))
     return found
 
 
@@ -80,7 +109,7 @@ class Host:
 
     def walk(self, matmul, *words):
         (problem,), launch = matmul.arguments("Problem"), matmul.launch
-        data = struct.pack(problem.format, *problem.fields)
+        data = struct.pack(problem.format, *problem.fields) + matmul.routing
         return self.run(data, self.tilings.index(matmul.tiling), launch.ctas, launch.cluster, *words)
 
     def parts(self, matmul):
@@ -90,8 +119,8 @@ class Host:
 
 
 @pytest.fixture(scope="module")
-def host(tmp_path_factory, matmuls):
-    return Host(tmp_path_factory.mktemp("walk"), matmuls)
+def host(tmp_path_factory, matmuls, routed):
+    return Host(tmp_path_factory.mktemp("walk"), matmuls + routed)
 
 
 def test_every_tile_is_visited_exactly_once(host, matmuls):
@@ -131,6 +160,37 @@ def test_tiles_that_share_a_slot_belong_to_one_warpgroup_and_come_in_rising_orde
                 assert done.get((sample, row, column - slots * width)) == warpgroup, str(matmul.case)
             done[sample, row, column] = warpgroup
     assert shared
+
+
+def test_each_row_is_stored_once_and_by_its_own_expert(host, routed):
+    for matmul in routed:
+        (m, n), (rows, columns) = matmul.case.sizes, matmul.case.tiling.warpgroup_shape
+        borders = [*itertools.accumulate((min(end, m) for end in matmul.case.ends), max, initial=0), m]
+        wanted = [
+            (expert, row, column, end)
+            for expert, (first, end) in enumerate(itertools.pairwise(borders))
+            for row, column in itertools.product(range(first, end, rows), range(0, n, columns))
+        ]
+        assert sorted(part[1:5] for part in host.walk(matmul) if part[2] < part[4]) == wanted, str(matmul.case)
+
+
+def test_a_warpgroup_finds_its_blocks_where_the_producer_put_them_and_rows_left_over_load_nothing(host, routed):
+    left_over = 0
+    for matmul in routed:
+        case, loaded, counts = matmul.case, {}, collections.Counter()
+        for expert, row, column, first, end, cta, _ in host.walk(matmul, "k"):
+            loaded[cta, counts[cta]] = (expert, row, column, end - first)
+            counts[cta] += end - first
+        parts = host.walk(matmul)
+        assert len(parts) == len(loaded) * case.tiling.warpgroups, str(case)
+        for warpgroup, expert, row, column, _, blocks, before in parts:
+            row -= warpgroup % case.tiling.warpgroups * case.tiling.i
+            spare = expert == len(case.ends)
+            left_over += spare
+            wanted = (expert, case.shape[0] if spare else row, column, blocks)
+            assert loaded[warpgroup // 2, before] == wanted, str(case)
+            assert blocks == (1 if spare else matmul.arguments("Problem")[0].fields[6]), str(case)
+    assert left_over
 
 
 def test_a_divisor_divides(host):

@@ -11,5 +11,5 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_results_match_the_reference(case):
     if case.needs_hopper and not gpu_of(0).hopper:
-        pytest.skip("only Hopper reads narrow operands")
+        pytest.skip("only Hopper reads narrow operands, or takes experts")
     case.check()

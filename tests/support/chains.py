@@ -110,10 +110,12 @@ class Chain:
     batch: str | None = None  # a key of BATCHES
     samples: int = 1
     eight_bits: str | None = None  # a key of EIGHT_BITS
+    ends: tuple[int, ...] = ()  # of the experts' rows
 
     def inputs(self):
         m, k, n = self.shape
         xs, ws = ([self.samples] * bool(self.batch and name in BATCHES[self.batch][0]) for name in "xw")
+        ws += [len(self.ends)] * bool(self.ends)
         tensors = (
             torch.randn(*xs, m, k),
             torch.randn(*ws, n, k) / k**0.5,
@@ -149,7 +151,10 @@ class Chain:
         if self.eight_bits:
             scale = b.abs().add(1).div(8 * x.shape[1] ** 0.5)
             multiply = functools.partial(EIGHT_BITS[self.eight_bits], s=scale)
-        apart = self.batch or self.eight_bits
+        if self.ends:
+            ends = torch.tensor(self.ends, dtype=torch.int32, device=x.device)
+            multiply = lambda x, w: torch._grouped_mm(x, w.mT, ends)  # noqa: E731
+        apart = self.batch or self.eight_bits or self.ends
         y = multiply(x, w) if self.product == "no_bias" else multiply(x, w) + b if apart else F.linear(x, w, b)
         if self.product == "gated":
             y = F.silu(y) * multiply(x, v)
@@ -171,7 +176,7 @@ def _in_fp8(x, w, scale, fast):
     return scaled_mm(x.to(E4M3), w.to(E4M3).T, rows, scale[None].float(), scale.dtype, fast)
 
 
-def draw(seed, train=False, batched=False, eight_bits=None):
+def draw(seed, train=False, batched=False, eight_bits=None, routed=False):
     """A chain and its inputs. Never one that cancels to zero, such as the mean of a centred row: that is all noise.
 
     With `train`, no gradient cancels to zero either.
@@ -186,6 +191,8 @@ def draw(seed, train=False, batched=False, eight_bits=None):
                 continue
             shape, layouts = (m, -(-k // 16) * 16, n), ("plain", "plain")
             chain = replace(chain, shape=shape, dtype=torch.bfloat16, layouts=layouts, eight_bits=eight_bits)
+        if routed and not (chain := _routed(rng, chain)):
+            continue
         inputs = chain.inputs()
         floats = [x.detach().float().requires_grad_(train) if x.is_floating_point() else x for x in inputs]
         if not _cancels(chain, floats, train):
@@ -209,6 +216,15 @@ def _batched(rng, chain):
     if rng.random() < 0.25:
         steps += ((rng.choice(list(ACROSS_SAMPLES)), rng.choice([-2, -1])),)
     return replace(chain, shape=shape, steps=steps, batch=batch, samples=rng.choice([2, 3, 5]))
+
+
+def _routed(rng, chain):
+    """None unless PyTorch's own kernel takes its sizes."""
+    m, k, n = chain.shape
+    ends = (*sorted(rng.choices(range(m + 1), k=rng.choice([0, 2, 7, 40]))), m)
+    layouts = tuple(rng.choices(["plain", "padded"], k=2))
+    routed = replace(chain, shape=(m, -(-k // 8) * 8, n), dtype=torch.bfloat16, layouts=layouts, ends=ends)
+    return routed if n % 16 == 0 else None
 
 
 def _draw(rng):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.accuracy import WideExperts
 from fxfuse.backend import backend
 from fxfuse.debug.numerics import check_numerics, relative_error
 from fxfuse.explainer import Tracer
@@ -111,7 +112,7 @@ def _in_float64(function, inputs, train, noise, seed=0):
         )
 
     model, *inputs = (_converted(thing, widen) for thing in (function, *inputs))
-    with _StayInFloat64():
+    with _StayInFloat64(), WideExperts():
         return _results(model, model, inputs, train)
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from fxfuse.ir.ops import STATES
 from fxfuse.kernels.codegen.epilogue import EpilogueWriter
 from fxfuse.kernels.codegen.ledger import Ledger
-from fxfuse.kernels.codegen.pack import clear, prepare, scale
+from fxfuse.kernels.codegen.pack import clear, list_routes, prepare, scale
 from fxfuse.kernels.codegen.source import ELEMENT_TYPES, Source, kernel_name, size_check
 from fxfuse.kernels.plan import Launch, Struct, TensorMap, View, divisor
 from fxfuse.kernels.schedule.budget import Budget
@@ -21,6 +21,7 @@ from fxfuse.kernels.target import LINE_BYTES, Layout
 
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what PTX's `createpolicy` would return
 _CACHE_BYTES = 50 << 20  # of an H100's L2
+_EXTRAS = ("Verdict", "Relief", "Routes")  # the types of the optional arguments of `gemm`, in their order
 
 
 def gemm_launches(ledger: Ledger, schedule: Schedule, budget: Budget) -> list[Launch]:
@@ -31,16 +32,19 @@ def gemm_launches(ledger: Ledger, schedule: Schedule, budget: Budget) -> list[La
     failed = workspace.reserve(4) if schedule.scaled else None
     a_packs, a_matrices = prepare(a, a_views, workspace, gpu)
     b_packs, b_matrices = prepare(b, b_views, workspace, gpu, failed)
-    relief = _relief(ledger, schedule) if schedule.tiling.helped else None
+    extras = {"Relief": _relief(ledger, schedule)} if schedule.tiling.helped else {}
+    if schedule.matmul.experts:
+        listing, extras["Routes"] = list_routes(ledger.inputs[-1], schedule, workspace)
+        b_packs.append(listing)
     if not (failed and budget.redo):
-        before, matmuls = b_packs, [_matmul(ledger, schedule, budget, a_matrices, b_matrices, relief)]
+        before, matmuls = b_packs, [_matmul(ledger, schedule, budget, a_matrices, b_matrices, extras)]
     else:
         # The scaled copy is dead by the time that the split one is made, which is never smaller.
         pairs = zip(b_views, b_matrices, strict=True)
         copies = [scale(view, split.address, workspace, failed) for view, split in pairs]
-        verdict = Struct("QQqQq", (failed, *copies[0][2].fields, *copies[-1][2].fields))
-        first = _matmul(ledger, schedule, budget, a_matrices, [matrix for _, matrix, _ in copies], relief, verdict)
-        redo = _matmul(ledger, replace(schedule, redoes=True), budget.redo, a_matrices, b_matrices, relief, verdict)
+        extras["Verdict"] = Struct("QQqQq", (failed, *copies[0][2].fields, *copies[-1][2].fields))
+        first = _matmul(ledger, schedule, budget, a_matrices, [matrix for _, matrix, _ in copies], extras)
+        redo = _matmul(ledger, replace(schedule, redoes=True), budget.redo, a_matrices, b_matrices, extras)
         before, matmuls = [launch for launch, _, _ in copies], [first, *b_packs, redo]
     clearing = [clear(*ledger.mailboxes, gpu)] if ledger.mailboxes else []
     return [*a_packs, *before, *clearing, *matmuls]
@@ -52,8 +56,7 @@ def _matmul(
     budget: Budget,
     a_matrices: list[View],
     b_matrices: list[View],
-    relief: Struct | None,
-    verdict: Struct | None = None,
+    extras: dict[str, Struct],
 ) -> Launch:
     tiling, matmul, (a, b) = schedule.tiling, schedule.matmul, sides(schedule)
     source = Source("portable.cuh" if tiling.portable else "gemm.cuh", ledger.precise, "tile.sample")
@@ -66,10 +69,9 @@ def _matmul(
             source.line(f"term({', '.join(arguments)});")
     epilogue = EpilogueWriter(ledger, source, schedule, budget)
     head = "gemm<G, Scratch>(problem, terms, [&](Tile<G>& tile, Scratch& scratch, auto multiply) INLINE"
-    extras = [source.parameter("verdict", "Verdict", verdict)] if verdict else []
-    if relief:
-        extras = [*(extras or ["{}"]), source.parameter("relief", "Relief", relief)]
-    with source.braces(head, ", ".join(["}", *extras]) + ");"):
+    passed = _EXTRAS[: max((_EXTRAS.index(kind) + 1 for kind in extras), default=0)]
+    last = [source.parameter(kind.lower(), kind, extras[kind]) if kind in extras else "{}" for kind in passed]
+    with source.braces(head, ", ".join(["}", *last]) + ");"):
         epilogue.write()
     states = dict.fromkeys(each.state for each in epilogue.epilogue.accumulators)
     source.preamble += [
@@ -82,7 +84,7 @@ def _matmul(
         _constants(ROW_CTAS=max(tiling.row_ctas, 1), STRIP_J=tiling.strip_j, PROMOTE_EVERY=matmul.promote_every),
         _constants(HELPED=tiling.helped, RELAYED=tiling.relayed, REDOES=schedule.redoes),
         _constants(A_K_MAJOR=a.k_major, B_K_MAJOR=b.k_major),
-        _constants(BATCHED=matmul.samples > 1, SIDE_BY_SIDE=schedule.side_by_side),
+        _constants(BATCHED=matmul.samples > 1, SIDE_BY_SIDE=schedule.side_by_side, ROUTED=matmul.experts > 0),
         _constants(BAYS=budget.bays, STORE_PATCHES=budget.store_patches),
         _constants(STREAMS=len(budget.streams), STREAM_DEPTH=budget.stream_depth),
         "};",

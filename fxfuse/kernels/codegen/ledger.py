@@ -44,7 +44,7 @@ class Ledger:
 
     @property
     def samples(self) -> int:
-        return samples_of(view.layout for view in self.inputs)
+        return samples_of(self.program, (view.layout for view in self.inputs))
 
     def name(self, value: Value) -> str:
         return self.program.names[value]

@@ -1,19 +1,21 @@
-"""Writes the kernels before a matmul: those that copy an operand for its main loop, and that clear its mailboxes."""
+"""Writes the kernels before a matmul: those that copy an operand, clear its mailboxes, or list its routes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fxfuse.kernels.codegen.source import Source
+from fxfuse.kernels.codegen.source import Source, size_check
 from fxfuse.kernels.plan import Address, Launch, Struct, View, Workspace, ceil_div, round_up
 from fxfuse.kernels.schedule.sides import Side
+from fxfuse.kernels.schedule.tiling import MAX_EXPERTS, Schedule
 from fxfuse.kernels.target import Gpu, Layout
 
 _SQUARE, _THREADS, _MAX_THREADS = 64, 256, 1024
 _SPLIT_BLOCK, _STRETCH = 32, 64  # elements of K; see `pack.cuh` and `scaled.cuh`
 _HELD = 32  # elements, by each thread that scales a row
 _SECTOR_ROWS = 8  # that must be read together if they are not contiguous
+_ROUTE_BYTES, _COUNTS_BYTES = 16, 8  # see `routes.cuh`
 
 
 def prepare(
@@ -71,6 +73,21 @@ def scale(view: View, place: Address, workspace: Workspace, failed: Address) -> 
     )
     source.line(f"scale_row(team, {', '.join(arguments)});")
     return source.launch("fxfuse_scale", ceil_div(copies * length, threads // size), threads), scaled, scales
+
+
+def list_routes(ends: View, schedule: Schedule, workspace: Workspace) -> tuple[Launch, Struct]:
+    """The launch that lists the tiles of a routed product, and those Routes."""
+    routes = Struct("QQ", (workspace.reserve(_COUNTS_BYTES), workspace.reserve(_ROUTE_BYTES * schedule.most_routes)))
+    source, (rows, columns) = Source("pack.cuh"), schedule.tiling.cluster_shape
+    source.preamble += [size_check("Route", _ROUTE_BYTES), size_check("Routes::Counts", _COUNTS_BYTES)]
+    sizes = (schedule.matmul.experts, schedule.matmul.shape[0], rows, columns, schedule.grid[1], schedule.band)
+    arguments = (
+        source.parameter("routes", "Routes", routes),
+        source.parameter("ends", "Tensor<int>", Struct("Qqq", (ends.address, *ends.layout.strides))),
+        source.parameter("routing", "Routing", Struct("6i", sizes)),
+    )
+    source.line(f"list_routes<{MAX_EXPERTS}>({', '.join(arguments)});")
+    return source.launch("fxfuse_routes", ceil_div(schedule.most_routes, _THREADS), _THREADS), routes
 
 
 def clear(address: Address, count: int, gpu: Gpu) -> Launch:

@@ -19,7 +19,7 @@ from fxfuse.kernels.schedule.budget import Budget, budget, is_element
 from fxfuse.kernels.schedule.lowering import layout_of
 from fxfuse.kernels.schedule.sides import operands_of, sides
 from fxfuse.kernels.schedule.stages import Stages, cut, cut_whole_rows
-from fxfuse.kernels.schedule.tiling import MAX_CLUSTER, Matmul, Schedule, Tiling, candidates
+from fxfuse.kernels.schedule.tiling import MAX_CLUSTER, MAX_EXPERTS, Matmul, Schedule, Tiling, candidates
 from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout, samples_of
 from fxfuse.reasons import Why
 
@@ -69,17 +69,20 @@ class Choice:
 
 
 def check_limits(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> None:
-    shapes = [(samples_of(layouts), sizes[0], sizes[1]), *((layout.copies, *layout.shape) for layout in layouts)]
+    shapes = [(samples_of(program, layouts), *sizes[:2]), *((layout.copies, *layout.shape) for layout in layouts)]
     for samples, rows, columns in shapes:
         elements = samples * round_up(rows, _PADDING) * round_up(columns, _PADDING)
         if max(rows, columns) > MAX_DIMENSION or elements > MAX_ELEMENTS:
             raise ProgramError(Why.TOO_LARGE(limit=MAX_DIMENSION))
     if len(program.values) > MAX_VALUES or len(layouts) + len(program.outputs) > MAX_TENSORS:
         raise ProgramError(Why.TOO_MANY_VALUES(values=MAX_VALUES, tensors=MAX_TENSORS))
+    if program.routed and layouts[-1].shape[1] > MAX_EXPERTS:
+        raise ProgramError(Why.TOO_MANY_EXPERTS(experts=MAX_EXPERTS))
 
 
 def matmul_of(program: Program, layouts: Sequence[Layout]) -> Matmul:
-    return Matmul(*operands_of(program, layouts), program.precision, samples_of(layouts))
+    experts = layouts[-1].shape[1] if program.routed else 0
+    return Matmul(*operands_of(program, layouts), program.precision, samples_of(program, layouts), experts)
 
 
 def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> list[Choice]:
@@ -96,7 +99,7 @@ def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling
 def alignments_of(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> Alignments:
     """Of the inputs and the outputs. One whose rows are not contiguous counts as unaligned."""
     placed = {value: layout_of(value, layouts[value.position]) for value in program.values if value.op == "input"}
-    sizes = (*sizes[:2], samples_of(layouts))
+    sizes = (*sizes[:2], samples_of(program, layouts))
     placed |= {output.value: output_view(output, 0, sizes).layout for output in program.outputs}
     return {
         value: each.row_alignment if each.vectorizable else 1 for value, each in placed.items() if is_element(value)
@@ -139,7 +142,7 @@ def _variants(program: Program, matmul: Matmul, gpu: Gpu, tilings: Iterable[Tili
     for tiling in tilings:
         yield tiling
         row_ctas = ceil_div(matmul.shape[1], tiling.j)
-        if tiling.k_ctas == 1 and not (tiling.swapped or tiling.portable or tiling.helped):
+        if tiling.k_ctas == 1 and not (tiling.swapped or tiling.portable or tiling.helped or matmul.experts):
             if row_ctas <= MAX_CLUSTER and tiling.multicast == 1:
                 yield replace(tiling, row_ctas=row_ctas)
             # Wider tiles leave too few registers to read letters. `rows.cuh` says why a third.

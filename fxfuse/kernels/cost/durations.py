@@ -109,7 +109,7 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
     last = (schedule.tiles - (waves - 1) * schedule.resident_clusters) / schedule.tiles
     apart = slowest(busy * (1 - 1 / waves), memory * (1 - last)) + slowest(busy / waves, memory * last)
     running = rates.tail * apart + (1 - rates.tail) * slowest(busy, memory) + rates.clash * _least(busy, memory)
-    packing = _packing_us(schedule, rates) + rates.clear * (tiling.relayed or tiling.helped)
+    packing = _packing_us(schedule, rates) + rates.clear * (tiling.relayed or tiling.helped or matmul.experts > 0)
     gathering = rates.gather * (tiling.k_ctas > 1) + rates.partial * tiling.gathered_bytes / 1e3
     # The sweep's threads merge a column's partial states a few at a time, and there is one for each row of tiles.
     gathering = gathering + sum(

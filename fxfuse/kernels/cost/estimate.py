@@ -16,7 +16,7 @@ from fxfuse.ir.value import Value
 from fxfuse.kernels.cost.choice import alignments_of, check_limits, choose
 from fxfuse.kernels.cost.durations import Dimensions, sweep_us
 from fxfuse.kernels.cost.rates import Rates, rates_of, speeds_of
-from fxfuse.kernels.cost.rival import TRITON_LAUNCH, copy_us, cublas_us, result_dtype, triton_us
+from fxfuse.kernels.cost.rival import TRITON_LAUNCH, copy_us, cublas_us, grouped_us, result_dtype, triton_us
 from fxfuse.kernels.schedule.lowering import lower, with_sums
 from fxfuse.kernels.schedule.stages import cut
 from fxfuse.kernels.target import VECTOR_BYTES, Gpu, Layout, is_empty, samples_of
@@ -26,7 +26,7 @@ _MARGIN, _UNMEASURED_MARGIN = 0.01, 0.25  # on an H100, and on a GPU that is kno
 _STRADDLING_MARGIN = 0.08  # more, if some rows do not start on lines of L2
 _DIRECT_MARGIN = 0.12  # more, if the epilogue waits for the loads of a tile
 _WIDENED_MARGIN = 0.15  # more for 8-bit weights, whose wide copy costs Inductor little if they are small
-_BATCHED_MARGIN = 0.04  # more for a batched region, since the rates are fitted on single products
+_BATCHED_MARGIN = 0.04  # more for a batched or routed region, since the rates are fitted on single products
 _RAGGED_MARGIN = 0.5  # more again, if tiles overhang each sample: 180 columns in 192 take 1.5 times the estimate
 _TRITON_MARGIN = 0.15  # or this share of the time of Inductor's own kernels, if that is more
 _NOISE, _NOISE_US = 0.03, 1.5  # a loss within either of these cannot be told from none
@@ -52,7 +52,7 @@ def estimate(
     check_limits(program, layouts, sizes)
     if is_empty(layouts, sizes):
         return Estimate(0, 0, pays=False)
-    size, rates = Dimensions(sizes[0], sizes[1], samples_of(layouts)), rates_of(gpu)
+    size, rates = Dimensions(sizes[0], sizes[1], samples_of(program, layouts)), rates_of(gpu)
     demanded = sum(copy_us(layouts[position], 2, rates) for position in baseline.demanded)
     updates = (Layout.strided(*program.outputs[number].layout(size)) for number in baseline.updates)
     demanded += sum(copy_us(layout, 2, rates) for layout in updates)
@@ -60,7 +60,10 @@ def estimate(
     ours = demanded + kernels
 
     operands = _operands(program, layouts)
-    cublas = sum(cublas_us(*pair, program.precision, gpu, baseline.aligned, baseline.spaced) for pair in operands)
+    if program.routed:
+        cublas = sum(grouped_us(*pair, layouts[-1], gpu) for pair in operands)
+    else:
+        cublas = sum(cublas_us(*pair, program.precision, gpu, baseline.aligned, baseline.spaced) for pair in operands)
     products = sum(result_dtype(left.dtype).itemsize for left, _ in operands) * math.prod(size) / 1e6
     triton = triton_us(program, products, size, rates)
     if baseline.absorbed:  # it saves a launch, a write and a read
@@ -99,7 +102,7 @@ def _our_us(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: 
         return time + rates.launch + _sweeps_us(*with_sums(program, layouts, size), size, rates), 0.0, margin
     choice = choose(*with_sums(program, layouts, size), gpu)
     margin += _STRADDLING_MARGIN * choice.straddles + _DIRECT_MARGIN * choice.loads_directly + choice.doubt
-    margin += _WIDENED_MARGIN * choice.schedule.matmul.widened
+    margin += _WIDENED_MARGIN * choice.schedule.matmul.widened + _BATCHED_MARGIN * program.routed
     if size.samples > 1:
         rows, columns = choice.schedule.tiling.warpgroup_shape
         margin += _BATCHED_MARGIN + _RAGGED_MARGIN * bool(size.m % rows or size.n % columns)

@@ -24,7 +24,7 @@ class Rates:
     turned: float = 0.753  # the share by which that costs more if its rows are not contiguous
     scale_row: float = 0.34  # for a thousand elements that one CTA scales
     idle: float = 1.9  # of a kernel that finds nothing to redo
-    clear: float = 1.46  # of one that clears mailboxes
+    clear: float = 1.46  # of one that clears mailboxes, or lists routes
 
     # Device memory
     memory: float = 0.323  # for a MB

@@ -58,6 +58,14 @@ def cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu, aligned: bo
     return rates.launch + (time - rates.launch) * slowdown
 
 
+def grouped_us(left: Layout, right: Layout, ends: Layout, gpu: Gpu) -> float:
+    """`torch._grouped_mm` is taken to tie with our bare product. That has not been measured."""
+    product = rounded(dot(tensor(0, LEFT, left.dtype), tensor(1, RIGHT, left.dtype)), left.dtype)
+    (m, k), n = left.shape, right.shape[1]
+    ideal = _in_lines(1, m, k, left.dtype), _in_lines(right.copies, n, k, left.dtype).transposed, ends
+    return choose(Program((Output(product, padded=True),), routed=True), ideal, gpu).microseconds()
+
+
 def result_dtype(operands: torch.dtype) -> torch.dtype:
     """One as wide as that in which cuBLAS stores a product."""
     return operands if operands not in QUANTISED else torch.bfloat16 if operands.is_floating_point else torch.float32

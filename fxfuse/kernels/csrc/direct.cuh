@@ -30,7 +30,7 @@ DEVICE void store_direct(const Tile<G>& tile, Strip strip, const Tensor<T, ALIGN
   using Across = Direction<G, COLUMNS>;
   if (Across::lane_offset() % SPAN) return;
   const int row = tile.template position<ROWS>(strip, 0), column = tile.template position<COLUMNS>(strip, 0);
-  const int rows = tile.problem.m - row, columns = tile.problem.n - column;
+  const int rows = tile.template limit<ROWS>() - row, columns = tile.problem.n - column;
   T* const first = tensor.data + row * tensor.row_stride + u32(column) / SPAN;
   UNROLL for (int e = 0; e < SIZE; e += COUNT) {
     const int down = Down::offset(Down::place_in_line(e)), across = Across::offset(Across::place_in_line(e));

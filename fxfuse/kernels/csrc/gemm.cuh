@@ -47,13 +47,13 @@ DEVICE bool gather_sums(typename G::Accumulators& acc, const char* bays, u32 bar
 // The Sides of the terms are of tensor maps.
 template <class G, class Scratch, class Terms, class Epilogue>
 DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue, const Verdict& verdict = {},
-                 const Relief& relief = {}) {
+                 const Relief& relief = {}, const Routes& routes = {}) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<SharedMemory<G, Scratch>*>(memory);
   Ring<G> ring{shared_address(shared.bays), shared_address(shared.barriers)};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;  // the shuffle shows that it is uniform
 
-  const Scheduler<G> scheduler(problem, G::DIVIDED_K ? cluster_size() : 1, G::DIVIDED_K ? cluster_rank() : 0);
+  const Scheduler<G> scheduler(problem, G::DIVIDED_K ? cluster_size() : 1, G::DIVIDED_K ? cluster_rank() : 0, routes);
 
   const u32 barriers = ring.barriers + Ring<G>::BARRIER_BYTES;
   if (threadIdx.x < EPILOGUE_BARRIERS<G>) mbarrier_init(barriers + 8 * threadIdx.x, 1), publish_mbarriers();
@@ -111,7 +111,7 @@ DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue, const V
       };
       epilogue(tile, shared.scratch[warpgroup], [&] {
         if constexpr (G::PINGPONG) {
-          ring.seek(turn * work.blocks());
+          ring.seek(scheduler.blocks_before(turn, work));
           if (turn > 0) barrier_sync<2 * WARPGROUP_THREADS>(TURN_BARRIER + warpgroup);
         }
         multiply(tile.acc, work, pass_turn);

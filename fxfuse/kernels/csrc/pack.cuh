@@ -1,6 +1,7 @@
 // Copies an operand of any strides to aligned K-major rows, and splits it if the main loop needs that.
 #pragma once
 #include "ptx.cuh"
+#include "routes.cuh"
 #include "split.cuh"
 
 namespace fxfuse {
@@ -55,6 +56,16 @@ template <class Body> DEVICE void each_square(u32 count, const int* failed, Body
 DEVICE void clear(uint4* words, int count) {
   follow_previous_kernel();
   for (int at = blockIdx.x * PACK_THREADS + threadIdx.x; at < count; at += gridDim.x * PACK_THREADS) words[at] = {};
+}
+
+// Each thread lists one tile. All of them walk all the ends, so those are first brought to shared memory.
+template <int MAX_EXPERTS>
+DEVICE void list_routes(const Routes& routes, const Tensor<int>& ends, const Routing& routing) {
+  __shared__ int near[MAX_EXPERTS];
+  follow_previous_kernel();
+  for (int expert = threadIdx.x; expert < routing.experts; expert += PACK_THREADS) near[expert] = ends.at(0, expert);
+  __syncthreads();
+  list_route(routes, near, routing, blockIdx.x * PACK_THREADS + threadIdx.x);
 }
 
 }  // namespace fxfuse

@@ -78,18 +78,16 @@ template <class G> DEVICE Box box_of(const Tile<G>& tile, Strip strip) {
           tile.sample};
 }
 
-template <class T, class G, int RANK, class Wide, int SIZE>
-DEVICE void store_patch(const Tile<G>& tile, Strip strip, const TensorMap<RANK>& map, const Wide (&values)[SIZE]) {
-  const u32 patch = fill_patch<T>(tile, values);
+template <class G, int RANK>
+DEVICE void empty_patch(const Tile<G>& tile, Strip strip, u32 patch, const TensorMap<RANK>& map) {
   fence_before_tma();
   __syncwarp();
   if (threadIdx.x % 32 == 0) tma_store(map, patch, box_of(tile, strip), tile.problem.policies.stores);
 }
 
 // For rows that TMA refuses because they are not aligned.
-template <class T, class G, class Wide, int SIZE>
-DEVICE void store_patch(const Tile<G>& tile, Strip strip, const Tensor<T>& tensor, const Wide (&values)[SIZE]) {
-  const u32 patch = fill_patch<T>(tile, values);
+template <class G, class T>
+DEVICE void empty_patch(const Tile<G>& tile, Strip strip, u32 patch, const Tensor<T>& tensor) {
   const int lane = threadIdx.x % 32, rows = min(16, tile.template room<ROWS>(strip));
   const int columns = tile.template room<COLUMNS>(strip);
   T* to = &tensor.at(tile.corner.i + tile.template start<ROWS>(strip), 0) + tile.corner.j +
@@ -107,6 +105,20 @@ DEVICE void store_patch(const Tile<G>& tile, Strip strip, const Tensor<T>& tenso
       else to[column] = T{u16(bits)};
     }
   }
+}
+
+template <class T, class G, class To, class Wide, int SIZE>
+DEVICE void store_patch(const Tile<G>& tile, Strip strip, const To& to, const Wide (&values)[SIZE]) {
+  empty_patch(tile, strip, fill_patch<T>(tile, values), to);
+}
+
+// TMA clips a box only at the tensor's edge, so it cannot store the strip in which an expert's rows end.
+template <class T, class G, class Wide, int SIZE>
+DEVICE void store_patch(const Tile<G>& tile, Strip strip, const TensorMap<2>& map, const Tensor<T>& tensor,
+                        const Wide (&values)[SIZE]) {
+  const u32 patch = fill_patch<T>(tile, values);
+  if (tile.template room<ROWS>(strip) >= 16) empty_patch(tile, strip, patch, map);
+  else empty_patch(tile, strip, patch, tensor);
 }
 
 // An input that is read ahead: its first strips arrive during the main loop, and each `next` asks for another. It goes

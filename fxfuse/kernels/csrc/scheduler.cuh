@@ -19,9 +19,12 @@
 //      cluster 2  [ tile 2              ]
 //      cluster 3  [ job 0 | job 1 | job 2 ]
 //
+// The tiles of a ROUTED product depend on its data, so they are read from a list; see routes.cuh.
+//
 // Nothing here touches the hardware, so the tests run it on the host.
 #pragma once
 #include "geometry.cuh"
+#include "routes.cuh"
 
 namespace fxfuse {
 
@@ -43,23 +46,25 @@ struct Corner { int i, j; };
 
 // A CTA's or a warpgroup's part of a tile.
 struct Work {
-  int sample;
+  int sample;  // or expert
   Corner corner;
   int first_block, end_block;  // of K
   int job = -1;                // the one that this is, or, for a tile that is helped, its first
+  int end_row = 0;             // if ROUTED, where the expert's rows end
 
   DEVICE int blocks() const { return end_block - first_block; }
 };
 
 template <class G> struct Scheduler {
   const Problem& problem;
+  const Routes routes;
   int rank;  // among the CTAs that multicast to each other
   int first_block, end_block;
   u32 first_tile, stride;
 
   // With DIVIDED_K the grid has a cluster for every tile, and no more CTAs in a cluster than blocks of K.
-  DEVICE explicit Scheduler(const Problem& problem, int k_ctas = 1, int k_rank = 0)
-      : problem(problem), rank(blockIdx.x % G::MULTICAST) {
+  DEVICE explicit Scheduler(const Problem& problem, int k_ctas = 1, int k_rank = 0, const Routes& routes = {})
+      : problem(problem), routes(routes), rank(blockIdx.x % G::MULTICAST) {
     constexpr int UNIT = G::BLOCKS_AT_ONCE;
     const auto border = [&](int part) { return problem.blocks / UNIT * part / k_ctas * UNIT; };
     first_block = border(k_rank), end_block = border(k_rank + 1);
@@ -69,10 +74,15 @@ template <class G> struct Scheduler {
 
   DEVICE static u32 place_in_row() { return blockIdx.x / G::MULTICAST % G::ROW_CTAS; }
 
-  DEVICE bool exists(u32 tile) const { return tile < problem.tiles; }
+  DEVICE bool exists(u32 tile) const { return tile < (G::ROUTED ? routes.counts->tiles : problem.tiles); }
 
   // This CTA's part of a tile.
   DEVICE Work work(u32 tile) const {
+    if constexpr (G::ROUTED) {
+      const Route route = routes.list[tile];
+      const Corner corner{route.row + rank * G::CTA_I, route.column};
+      return {route.expert, corner, 0, is_left_over(tile) ? 1 : end_block, -1, route.end_row};
+    }
     const u32 band = tile / problem.band_tiles, rest = tile % problem.band_tiles;
     const bool last = (band + 1) * problem.band_tiles.value > problem.tiles;
     u32 across = last ? rest / problem.last_height : rest / problem.band_height;
@@ -104,9 +114,13 @@ template <class G> struct Scheduler {
     }
   }
 
-  // Calls `body(work)` for each of the CTA's tiles.
+  // Calls `body(work)` with what is to be loaded for each of the CTA's tiles.
   template <class Body> DEVICE void each_tile(Body body) const {
-    for (u32 tile = first_tile; exists(tile); tile += stride) body(work(tile));
+    for (u32 tile = first_tile; exists(tile); tile += stride) {
+      Work loaded = work(tile);
+      if (is_left_over(tile)) loaded.corner.i = problem.m;
+      body(loaded);
+    }
   }
 
   // Calls `body(work, turn)` for each part that this warpgroup computes. `turn` counts the CTA's tiles: in ping-pong a
@@ -120,7 +134,17 @@ template <class G> struct Scheduler {
   }
   DEVICE bool has_turn_after(u32 turn) const { return exists(tile_at(turn) + stride); }
 
+  // The blocks in all the CTA's earlier turns. This one has `work`.
+  DEVICE u32 blocks_before(u32 turn, const Work& work) const {
+    if (!is_left_over(tile_at(turn))) return turn * work.blocks();
+    const u32 full_turns = (routes.counts->first_left_over + stride - 1 - first_tile) / stride;
+    return full_turns * problem.blocks + turn - full_turns;
+  }
+
  private:
+  // Rows that no expert has take one block from beyond both operands' edges, where TMA gives zeros. A main loop cannot
+  // be skipped, and under expert parallelism most rows may be such.
+  DEVICE bool is_left_over(u32 tile) const { return G::ROUTED && tile >= routes.counts->first_left_over; }
   DEVICE u32 tile_at(u32 turn) const { return first_tile + turn * stride; }
 };
 

@@ -54,7 +54,7 @@ template <class Geo> struct Tile {
   static constexpr int SLABS = G::I / 64, STRIP_SIZE = STRIP_J / 2;
 
   const Problem& problem;
-  const int sample;
+  const int sample, end_row;
   const Corner corner;
   const int warp;  // 0 to 7, the same in all lanes
   Own& own;
@@ -62,10 +62,12 @@ template <class Geo> struct Tile {
   typename G::Accumulators acc = {};
 
   DEVICE Tile(const Problem& problem, const Work& work, int warp, Own& own)
-      : problem(problem), sample(work.sample), corner(work.corner), warp(warp), own(own) {}
+      : problem(problem), sample(work.sample), end_row(work.end_row), corner(work.corner), warp(warp), own(own) {}
 
   template <Axis AXIS> DEVICE int origin() const { return Direction<G, AXIS>::IS_J ? corner.j : corner.i; }
-  template <Axis AXIS> DEVICE int limit() const { return AXIS == ROWS ? problem.m : problem.n; }
+  template <Axis AXIS> DEVICE int limit() const {
+    return AXIS == COLUMNS ? problem.n : G::ROUTED ? end_row : problem.m;
+  }
 
   // Where the warp's strip starts within the tile, and where a thread's element of it lies.
   template <Axis AXIS> DEVICE int start(Strip strip) const {

@@ -57,7 +57,8 @@ def sides(schedule: Schedule) -> tuple[Side, Side]:
     a, b = (matmul.rights, matmul.lefts) if tiling.swapped else (matmul.lefts, matmul.rights)
     # TF32 and 8-bit instructions read only K-major operands from shared memory, and so does the loop that widens.
     half = matmul.dtype.itemsize == 2 and not matmul.widened
-    a_side = _side(a, half or matmul.split or tiling.portable, False, tiling.portable)
+    # An expert's rows start anywhere, but a box must start on 16 bytes.
+    a_side = _side(a, (half or matmul.split or tiling.portable) and not matmul.experts, False, tiling.portable)
     return a_side, _side(b, half and tiling.j % 64 == 0, matmul.split, tiling.portable)
 
 

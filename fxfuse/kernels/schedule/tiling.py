@@ -24,6 +24,7 @@ _MIN_SCALED_BLOCKS = 16  # in a shorter sum, the guard's few partial sums may al
 _MAX_JOBS = 3  # for a tile, whose owner adds them one by one
 _HANDOVER_BLOCKS = 5  # that take as long as handing over a job's sums
 MAX_CLUSTER = 8  # the largest that every Hopper GPU can launch
+MAX_EXPERTS = 1024  # as in PyTorch's own kernel
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Matmul:
     rights: tuple[Layout, ...]  # term by term, one for each product
     precision: str
     samples: int = 1  # of the call: they may share either operand, or both
+    experts: int = 0  # if it is routed
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -209,7 +211,14 @@ class Schedule:
     def grid(self) -> tuple[int, int]:
         """Clusters' tiles in one sample, down and across."""
         (m, n), (rows, columns) = self.matmul.shape, self.tiling.cluster_shape
-        return ceil_div(m, rows), ceil_div(n, columns)
+        # Only the device knows where each expert's rows end. On average that is in the middle of a tile.
+        experts = min(self.matmul.experts, m)
+        return max(ceil_div(m, rows) + experts // 2, experts), ceil_div(n, columns)
+
+    @property
+    def most_routes(self) -> int:
+        """The tiles of a routed product, at worst: each expert ends in one of its own, and so do the rows left over."""
+        return (self.matmul.shape[0] // self.tiling.cluster_shape[0] + self.matmul.experts + 1) * self.grid[1]
 
     @property
     def side_by_side(self) -> bool:
@@ -267,6 +276,8 @@ class Schedule:
         (m, n), (rows, columns) = self.matmul.shape, self.tiling.warpgroup_shape
         if axis == "ROWS":
             return ceil_div(m, rows)
+        if self.matmul.experts:
+            return ceil_div(n, columns)
         # Along a row, tile numbers rise by the band's height, and a warpgroup takes every `workers`th number.
         workers = self.clusters * (2 if self.tiling.pingpong else 1)
         period = workers // math.gcd(workers, self.band, self.whole_grid[0] % self.band)
@@ -275,6 +286,11 @@ class Schedule:
 
 def candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
     """Every tiling that is worth costing for this product."""
+    if matmul.experts:
+        if not gpu.hopper:
+            raise ProgramError(Why.EXPERTS_NEED_HOPPER())
+        yield from (each for each in _plain(matmul, gpu) if each.has_patches and each.k_ctas == 1)
+        return
     for tiling in _plain(matmul, gpu):
         yield from _with_helped(Schedule(tiling, matmul, gpu), shortest=1)
         may_scale = matmul.split and len(matmul.lefts) == 1  # the terms of a sum would each scale B's rows differently
