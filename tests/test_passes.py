@@ -44,6 +44,7 @@ def everything(x, w, head, other, labels, q):
     losses = losses + (F.embedding(torch.tensor([3, 3, 1]), w)[:, None] * q.detach()[0, 0, 0, :1].cos()).sum()
     losses = losses + (q[0, 0] @ w.repeat(64, 1).T).topk(1).values.sum()
     losses = losses + rows[labels.argsort()].sin().sum()
+    losses = losses + (torch.cat((rows, rows.sin()), 1).masked_fill(labels[:, None] > 5, 0) @ w).sum()
     more = rows.repeat(4, 1)
     losses = losses + (more @ w.T + (more @ head[:2].T) @ w[:, :2].T * 0.5).sin().mean()
     return losses + (F.silu(gate) * up).sum() + (rows @ other.T).tanh().amax(1).sum() + q.sum()

@@ -11,6 +11,7 @@ from torch import fx
 from fxfuse.passes import (
     angles,
     attention,
+    cats,
     causal,
     embedding,
     fusion,
@@ -62,6 +63,7 @@ PASSES = (
     Pass("top_k", "joint", top_k.run, "searches narrowed to the best groups", reorders_sums=True),
     Pass("embedding", "joint", embedding.run, "gradients added to only their rows", reorders_sums=True),
     Pass("permutations", "joint", permutations.run, "scatters made gathers", reorders_sums=True, experimental=True),
+    Pass("cats", "joint", cats.run, "masks moved onto the parts of a cat", experimental=True),
     Pass("angles", "late joint", angles.run, "tables of sines or cosines saved"),
     Pass("ties", "late joint", ties.run, "values kept from being computed twice", needs=("fusion",)),
     Pass("saving", "late joint", saving.run, "parts saved in place of their product", needs=("ties", "fusion")),

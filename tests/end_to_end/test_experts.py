@@ -133,6 +133,30 @@ def test_training(experimental, checkpointed):
     assert any(region.site.startswith("sum of products") for region in regions)
 
 
+def test_a_mask_of_rows_does_not_part_a_gate_from_its_backward(experimental):
+    def masked(x, w, v, ends):
+        gate, up = grouped(x, w, ends).masked_fill(x[:, :1] > 0, 0).chunk(2, -1)
+        return grouped(F.silu(gate) * up, v[..., :WIDTH].mT, ends)
+
+    regions = routed(experimental.check(masked, *tensors(), train=True, whole=False))
+    (backward,) = (x.program for x in regions if x.fused and x.graph == "backward" and "sigmoid" in x.ops)
+    assert [(output.half, output.value.op) for output in backward.outputs] == [("first", "where"), ("second", "where")]
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda x: torch.cat((x, x.sin()), 1).masked_fill(x.repeat(1, 2) > 0, 0),
+        lambda x: torch.cat((x, x.sin())).masked_fill(x.repeat(2, 1)[:, :1] > 0, 0),
+        lambda x: torch.cat((x, x.sin()), 1).masked_fill(x[:, :1] > 0, 0).sin(),
+        lambda x: torch.where(x[:, :1] > 0, 0, torch.cat((x[:1], x[:1].sin()), 1)),
+    ],
+)
+def test_other_masks_stay_after_their_cat(masked):
+    tracer = CPU.check(lambda x: (y := masked(x)) @ y.T, torch.randn(40, 16), whole=False, experimental=True)
+    assert "cats" not in {each.name for each in tracer.report.passes}
+
+
 def test_training_under_inductor(experimental):
     (model,), (x,) = experimental.place(layer()), experimental.place(tensors()[0])
     compare(model, experimental.compile_with_inductor(model), [x], train=True)
