@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -38,7 +39,9 @@ class Judge:
         self.takes_experts = options.experimental or not self.uses_kernels
         # A backward is compiled later, but is cached under its forward's key. So it is judged by the same settings.
         self.settings = Settings.now()
-        self._losses: dict[object, str | None] = {}  # equal layers ask the same question, which takes about 0.1 s
+        # Equal layers ask the same questions. That of other sizes takes about 0.1 s.
+        self._estimate = functools.cache(estimate)
+        self._losses: dict[object, str | None] = {}
 
     @property
     def operator(self) -> Callable[..., Any]:
@@ -64,7 +67,7 @@ class Judge:
         try:
             if (gpu := self.gpu_for(program, region.device)) is None:
                 return None
-            cost = estimate(program, layouts(region), region.example_sizes, gpu, region.baseline)
+            cost = self._estimate(program, layouts(region), region.example_sizes, gpu, region.baseline)
         except ProgramError as error:
             return error.reason
         if self.options.force:

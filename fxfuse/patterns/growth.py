@@ -68,6 +68,7 @@ class Growth:
         self._downstream: set[fx.Node] = set()  # outside nodes that depend on the region
         self._follows: dict[fx.Node, Matmul] = {}  # outside nodes that are a pointwise function of a later product
         self._scan()
+        self.computing = {member for member in self.members if not nodes.is_view(member)}
 
     @property
     def is_joined(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
@@ -24,14 +25,18 @@ TABLE = {target: op for op in POINTWISE.values() for target in op.targets.split(
 
 _RESHAPES = ("aten.reshape", "aten.view", "aten._unsafe_view", "aten.squeeze", "aten.unsqueeze")
 _COPIES = ("aten.clone", "aten.alias", "aten.detach")
+_MAYBE_VIEWS = {*_RESHAPES, *_COPIES, "aten.permute", "aten.expand", "aten.slice", "aten.select", "aten.as_strided"}
 
 
 def name(node: fx.Node) -> str:
     """The operator without its overload, such as "aten.add". For anything else, a word that describes the node."""
-    if node.op != "call_function":
-        return node.op
-    packet = getattr(node.target, "overloadpacket", None)
-    return str(packet) if packet is not None else getattr(node.target, "__name__", str(node.target))
+    return _name_of(node.target) if node.op == "call_function" else node.op
+
+
+@functools.lru_cache(maxsize=4096)  # matching asks this hundreds of times for each layer
+def _name_of(target: Any) -> str:
+    packet = getattr(target, "overloadpacket", None)
+    return str(packet) if packet is not None else getattr(target, "__name__", str(target))
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
@@ -85,7 +90,7 @@ def fill_of(node: object) -> float | None:
 
 def is_view(node: fx.Node) -> bool:
     """Whether the node holds all the elements of its first argument, and no others. A copy counts."""
-    if not is_tensor(node) or not node.args or not is_tensor(node.args[0]):
+    if name(node) not in _MAYBE_VIEWS or not is_tensor(node) or not node.args or not is_tensor(node.args[0]):
         return False
     if name(node) == "aten.slice":
         return shape_of(node) == shape_of(source(node))
@@ -93,8 +98,7 @@ def is_view(node: fx.Node) -> bool:
         return bool(shape_of(source(node))[arguments(node)["dim"]] == 1)
     if name(node) == "aten.as_strided":
         return _only_reshapes(node)
-    same_dtype = dtype_of(node) == dtype_of(source(node))  # aten.view also reinterprets bits
-    return same_dtype and name(node) in (*_RESHAPES, *_COPIES, "aten.permute", "aten.expand")
+    return dtype_of(node) == dtype_of(source(node))  # aten.view also reinterprets bits
 
 
 def _only_reshapes(as_strided: fx.Node) -> bool:

@@ -32,8 +32,7 @@ def choose_outputs(growth: Growth, given: Iterable[fx.Node] = ()) -> list[fx.Nod
 
 
 def outside_readers(growth: Growth, node: fx.Node) -> list[fx.Node]:
-    inside = {member for member in growth.members if not nodes.is_view(member)}
-    return [reader for reader in nodes.readers(node, among=inside) if reader not in inside]
+    return [reader for reader in nodes.readers(node, among=growth.computing) if reader not in growth.computing]
 
 
 def _may_recompute(reader: fx.Node) -> bool:

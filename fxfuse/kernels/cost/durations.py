@@ -15,7 +15,7 @@ from fxfuse.ir.value import Value
 from fxfuse.kernels.cost.rates import CACHE_MEGABYTES, Rates
 from fxfuse.kernels.plan import ceil_div
 from fxfuse.kernels.schedule.budget import Budget, is_element, uses_patches
-from fxfuse.kernels.schedule.sides import sides
+from fxfuse.kernels.schedule.sides import Side, sides
 from fxfuse.kernels.schedule.stages import Epilogue, Sweep
 from fxfuse.kernels.schedule.tiling import ROW_BYTES, Matmul, Schedule
 from fxfuse.kernels.target import LINE_BYTES, VECTOR_BYTES
@@ -67,7 +67,8 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
     tiling, matmul = schedule.tiling, schedule.matmul
     sizes = Dimensions.of(matmul)
     area = tiling.warpgroups * tiling.slabs * 64 * tiling.width / _FULL_TILE
-    loop = ceil_div(schedule.blocks, tiling.k_ctas) * _block_us(schedule, budget, area, rates)
+    both = sides(schedule)
+    loop = ceil_div(schedule.blocks, tiling.k_ctas) * _block_us(schedule, *both, budget, area, rates)
     loop = loop * (1 + rates.divided * (tiling.k_ctas > 1 and not tiling.swapped and not matmul.split))
     finish = _finish_us(schedule, epilogue, budget, alignments, area, rates)
 
@@ -109,7 +110,9 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
     last = (schedule.tiles - (waves - 1) * schedule.resident_clusters) / schedule.tiles
     apart = slowest(busy * (1 - 1 / waves), memory * (1 - last)) + slowest(busy / waves, memory * last)
     running = rates.tail * apart + (1 - rates.tail) * slowest(busy, memory) + rates.clash * _least(busy, memory)
-    packing = _packing_us(schedule, rates) + rates.clear * (tiling.relayed or tiling.helped or matmul.experts > 0)
+    packing = _packing_us(schedule, *both, rates) + rates.clear * (
+        tiling.relayed or tiling.helped or matmul.experts > 0
+    )
     gathering = rates.gather * (tiling.k_ctas > 1) + rates.partial * tiling.gathered_bytes / 1e3
     # The sweep's threads merge a column's partial states a few at a time, and there is one for each row of tiles.
     gathering = gathering + sum(
@@ -118,9 +121,8 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
     return rates.launch + running + packing + gathering
 
 
-def _packing_us(schedule: Schedule, rates: Rates) -> float:
+def _packing_us(schedule: Schedule, a: Side, b: Side, rates: Rates) -> float:
     """With the launches that follow a scaled product, and find nothing to redo."""
-    a, b = sides(schedule)
     passes = 8 if schedule.matmul.rights[0].dtype.itemsize == 1 else 2  # a thread moves one element at a time
     time = rates.pack * sum(a.packed + b.packed) + rates.copy * passes * a.packed_bytes / 1e6
     if not schedule.scaled:
@@ -146,10 +148,10 @@ def _memory_us(schedule: Schedule, epilogue_megabytes: float, rates: Rates) -> f
     return time * (rates.reread if schedule.tiling.k_ctas > 1 else 1) + rates.sharing * min(weights, CACHE_MEGABYTES)
 
 
-def _block_us(schedule: Schedule, budget: Budget, area: float, rates: Rates) -> float:
+def _block_us(schedule: Schedule, a: Side, b: Side, budget: Budget, area: float, rates: Rates) -> float:
     """One block of K: the slowest of the tensor cores, L2, the CTA's own loads, and their latency."""
     tiling, split, b_rows = schedule.tiling, schedule.split, schedule.b_rows
-    slabs, (a, b) = tiling.warpgroups * tiling.slabs, sides(schedule)
+    slabs = tiling.warpgroups * tiling.slabs
     multiply = rates.multiply * area * (rates.split if split else 1) + rates.turn * split
     multiply = multiply + rates.read * slabs * (64 + b_rows) * ROW_BYTES / 1e3
     if schedule.matmul.promote_every:

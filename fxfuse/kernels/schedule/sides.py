@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -28,7 +29,7 @@ class Side:
         """Whether it can be read 16 bytes at a time."""
         return all(layout.vectorizable for layout in self._in_place(0))
 
-    @property
+    @functools.cached_property
     def row_alignment(self) -> int:
         """In bytes, of the rows that the main loop mostly reads. Those of a packed copy start on lines of L2."""
         deep = self._in_place(max(layout.shape[1] for layout in self.layouts) // 8)
@@ -62,6 +63,7 @@ def sides(schedule: Schedule) -> tuple[Side, Side]:
     return a_side, _side(b, half and tiling.j % 64 == 0, matmul.split, tiling.portable)
 
 
+@functools.lru_cache(maxsize=256)  # most tilings of one product read it alike
 def _side(layouts: tuple[Layout, ...], may_transpose: bool, split: bool, portable: bool) -> Side:
     if portable and not split:  # it reads any strides, though quickly only along the shorter one
         k_major = not (may_transpose and all(0 < each.strides[0] < each.strides[1] for each in layouts))

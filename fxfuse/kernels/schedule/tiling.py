@@ -207,7 +207,7 @@ class Schedule:
     def bay_bytes(self) -> int:
         return self.tiling.warpgroups * self.tiling.slabs * 64 * self.matmul.a_row_bytes + self.b_rows * ROW_BYTES
 
-    @property
+    @functools.cached_property
     def grid(self) -> tuple[int, int]:
         """Clusters' tiles in one sample, down and across."""
         (m, n), (rows, columns) = self.matmul.shape, self.tiling.cluster_shape
@@ -231,7 +231,7 @@ class Schedule:
         (down, across), samples = self.grid, self.matmul.samples
         return (down, across * samples) if self.side_by_side else (down * samples, across)
 
-    @property
+    @functools.cached_property
     def tiles(self) -> int:
         return math.prod(self.whole_grid)
 
