@@ -20,7 +20,7 @@ class WideExperts(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not torch._grouped_mm or args[0].dtype != torch.float64:
             return function(*args, **kwargs or {})
-        rows, weights, ends = (*args, (kwargs or {}).get("offs"))[:3]
+        rows, weights, ends = args[0], args[1], args[2] if len(args) > 2 else kwargs["offs"]
         *runs, left_over = rows.tensor_split(ends.tolist())
         return torch.cat([*map(torch.mm, runs, weights), rows.new_zeros(len(left_over), weights.shape[-1])])
 

@@ -74,6 +74,7 @@ class Why(enum.Enum):
     NOT_ROUTED = "its offsets do not divide rows, as in the gradient of the experts' weights", _NO_LOSS
     TOO_MANY_EXPERTS = "a product may have up to {experts} experts", _NO_REMEDY
     INTEGER_PRODUCT = "its int32 result is needed as it is, and a region holds it only as float32", _NO_REMEDY
+    NEEDS_GAPS = "a grouped matmul reads its result, whose rows would no longer be aligned", _NO_REMEDY
     EAGER_REFUSES = "PyTorch's own kernel refuses {what}, and gives the error", _NO_REMEDY
     EMPTY_PRODUCT = "the product is empty", _NO_LOSS
     UNUSED_PRODUCT = "nothing reads its result", _NO_LOSS

@@ -101,7 +101,8 @@ class Program:
             raise ValueError("the sizes of a batched Program must start with M, N and B")
         if sizes[1] % self.period:
             raise ValueError(f"N is {sizes[1]}, and must be a multiple of {self.period}")
-        shapes = [(x, x.shape(*sizes[:2])) for x in self.values if x.op == "input" and x.extent.span != DEPTH]
+        sides = (x for x in self.values if x.op == "input" and x.extent.span != DEPTH)
+        shapes: list[tuple[Value, tuple[int, ...]]] = [(x, x.shape(*sizes[:2])) for x in sides]
         experts = inputs[-1].shape[1:] if self.routed else ()
         if self.routed and (inputs[-1].shape[:-1], inputs[-1].dtype) != ((1,), torch.int32):
             raise ValueError("the last input of a routed Program must be torch.int32 of shape [1,E]")

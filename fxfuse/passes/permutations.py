@@ -24,10 +24,10 @@ _PUTS = ("aten.index_put", "aten._unsafe_index_put")
 
 
 class _Scatter(NamedTuple):
-    """base[index] = rows, or += if it `adds`. The index has one axis."""
+    """base[places] = rows, or += if it `adds`."""
 
     base: fx.Node
-    index: fx.Node
+    places: fx.Node
     rows: fx.Node
     adds: bool
 
@@ -38,7 +38,7 @@ def run(joint: fx.Graph, job: Job) -> int:
     for node in list(joint.nodes):
         if (scatter := _scatter(node)) is None:
             continue
-        order, k = _quotient(scatter.index)
+        order, k = _quotient(scatter.places)
         if not (order in inverses or _is_order(order)) or shape_of(order) != (product((shape_of(node)[0], k)),):
             continue
         if k == 1 and not scatter.adds and _counts(scatter.rows):  # the model inverts the order itself
@@ -55,16 +55,18 @@ def run(joint: fx.Graph, job: Job) -> int:
 def _scatter(node: fx.Node) -> _Scatter | None:
     """If the node writes whole rows."""
     name = nodes.name(node)
-    if name not in (*_PUTS, "aten.scatter", "aten.scatter_add") or not node.users:
+    if name not in (*_PUTS, "aten.index_add", "aten.scatter", "aten.scatter_add") or not node.users:
         return None
     named = nodes.arguments(node)
     if name in _PUTS and len(named["indices"]) == 1:
         found = _Scatter(named["self"], named["indices"][0], named["values"], named["accumulate"])
+    elif name == "aten.index_add" and (named["dim"], named["alpha"]) == (0, 1):  # Inductor keeps it in bfloat16
+        found = _Scatter(named["self"], named["index"], named["source"], True)
     elif "src" in named and "reduce" not in named and named["dim"] == 0 and (index := _column(named)):
         found = _Scatter(named["self"], index, named["src"], name == "aten.scatter_add")
     else:
         return None
-    whole = shape_of(found.rows) == (*shape_of(found.index), *shape_of(node)[1:])
+    whole = shape_of(found.rows) == (*shape_of(found.places), *shape_of(node)[1:])
     beside = len({each.meta["val"].device for each in found[:3]}) == 1
     return found if whole and beside and nodes.dtype_of(found.rows) == nodes.dtype_of(node) else None
 
@@ -88,7 +90,7 @@ def _quotient(index: fx.Node) -> tuple[fx.Node, int]:
 
 
 def _is_order(node: fx.Node) -> bool:
-    return nodes.is_item(node) and node.args[1] == 1 and nodes.name(nodes.source(node)) == "aten.sort"
+    return nodes.is_item(node) and node.args[1:] == (1,) and nodes.name(nodes.source(node)) == "aten.sort"
 
 
 def _counts(node: fx.Node) -> bool:

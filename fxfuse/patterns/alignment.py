@@ -89,6 +89,14 @@ def strides_are_free(node: fx.Node) -> bool:
     return True
 
 
+def needs_its_gaps(node: fx.Node) -> bool:
+    """Whether `_grouped_mm` reads a product or a slice, whose rows are aligned only by the gaps between them."""
+    read = any(nodes.name(reader) == nodes.GROUPED_MM for reader in nodes.readers(node))
+    if not read or nodes.is_pointwise(node) or is_contiguous(node):
+        return False
+    return not _is_aligned(shape_of(node)[-1], nodes.dtype_of(node))
+
+
 def before_padding(node: fx.Node) -> fx.Node | None:
     """The tensor that this node extends with zeros at the ends of its axes."""
     if nodes.name(node) != "aten.constant_pad_nd":

@@ -16,6 +16,7 @@ from fxfuse.ir.extent import TILE, WHOLE, ProgramError
 from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.value import Value
 from fxfuse.patterns import casts, nodes, reductions, rotary
+from fxfuse.patterns.alignment import needs_its_gaps
 from fxfuse.patterns.frame import COLUMNS, Uncuttable
 from fxfuse.patterns.growth import Context, Growth
 from fxfuse.patterns.matmul import recognise
@@ -111,6 +112,8 @@ def _closed(growth: Growth, precision: str, may_pad: bool) -> Region | None:
     region = close(growth, precision, may_pad)
     if any(nodes.dtype_of(result.node) == torch.int32 for result in region.results):
         raise ProgramError(Why.INTEGER_PRODUCT())
+    if any(needs_its_gaps(result.node) for result in region.results):
+        raise ProgramError(Why.NEEDS_GAPS())
     if growth.scope.rotary and not rotary.has_join(region.program.results):
         return None
     # Samples that were cut along N are stored one after the other, so a tile would be copied to get the graph's layout.

@@ -165,9 +165,8 @@ def _is_demanded(growth: Growth, value: Value, operand: Operand) -> bool:
     if value.extent != TILE:
         return operand.is_scaled
     source = nodes.under_views(operand.node)
-    computed = (
-        nodes.is_pointwise(source) or nodes.name(source) == "aten.index"
-    ) and source not in growth.context.order.claimed
+    looked_up = bool(growth.scope.ends) and nodes.name(source) == "aten.index"  # such as each row's expert's bias
+    computed = (nodes.is_pointwise(source) or looked_up) and source not in growth.context.order.claimed
     return computed and not outside_readers(growth, source)
 
 

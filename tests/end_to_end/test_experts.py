@@ -89,6 +89,16 @@ def test_a_dense_product_shares_no_accumulator_with_a_routed_one(experimental):
     assert [(region.fused, region.program.routed) for region in tracer.report.regions] == [(True, True), (True, False)]
 
 
+@pytest.mark.parametrize("dense", [False, True])
+def test_rows_that_a_grouped_matmul_reads_stay_aligned(experimental, dense):
+    def function(x, w, v, ends):
+        first, second = (x @ w[0] if dense else grouped(x, w, ends)).chunk(2, -1)
+        return first * second, grouped(first, v[:, :20], ends)
+
+    regions = experimental.check(function, *tensors(width=20), whole=False).report.regions
+    assert regions[0].code == "needs_gaps"
+
+
 def test_one_compile_serves_every_routing_and_any_number_of_rows(experimental):
     def masked(x, w, v, ends):  # PyTorch leaves the rows past the last end unwritten
         return swiglu(x, w, v, ends).masked_fill(torch.arange(len(x), device=x.device)[:, None] >= ends[-1], 1)

@@ -31,7 +31,7 @@ def changes(tracer):
 
 def scatters(tracer):
     found = (node for gm in tracer.graphs for node in gm.graph.nodes if nodes.is_tensor(node))
-    writing = ("aten.index_put", "aten.scatter", "aten.scatter_add")
+    writing = ("aten.index_put", "aten.index_add", "aten.scatter", "aten.scatter_add")
     return [node for node in found if nodes.name(node) in writing and nodes.dtype_of(node).is_floating_point]
 
 
@@ -44,6 +44,7 @@ TAKEN = {
     "of a gather": lambda order, x, y: x.gather(0, across(order // K)).sin(),
     "through the model's own inverse": lambda order, x, y: y[inverse(order)].sin(),
     "added to a shared expert": lambda order, x, y: x.sin().scatter_add(0, across(order // K), y),
+    "index_add in bfloat16": lambda order, x, y: x.bfloat16().index_add(0, order // K, y.bfloat16()),
     "index_add": lambda order, x, y: x.sin().index_add(0, order // K, y.T.contiguous().T),
 }
 LEFT = {
@@ -54,6 +55,7 @@ LEFT = {
     "a taller base": lambda order, x, y: put(y.repeat(2, 1), order, y),
     "one row for all": lambda order, x, y: put(x, order // K, y[0], True),
     "no inverse": lambda order, x, y: put(y, inverse(order, start=-1), y.sin(), True),
+    "scaled": lambda order, x, y: x.bfloat16().index_add(0, order // K, y.bfloat16(), alpha=2),
     "of columns": lambda order, x, y: y[:WIDTH].index_add(1, x[0].argsort(), x[:WIDTH]),
     "some of each row": lambda order, x, y: y.scatter(0, order[:, None], y[:, :1].sin()),
     "an order for each column": lambda order, x, y: y.scatter(0, y.argsort(0), y.sin()),

@@ -13,7 +13,7 @@ import pytest
 
 import fxfuse.kernels
 from fxfuse.kernels.cost.choice import matmul_of
-from fxfuse.kernels.plan import Launch, divisor
+from fxfuse.kernels.plan import Launch, divisor, round_up
 from fxfuse.kernels.planner import tilings
 from fxfuse.kernels.schedule.tiling import Schedule
 from fxfuse.kernels.target import H100, Layout
@@ -187,7 +187,8 @@ def test_a_warpgroup_finds_its_blocks_where_the_producer_put_them_and_rows_left_
             row -= warpgroup % case.tiling.warpgroups * case.tiling.i
             spare = expert == len(case.ends)
             left_over += spare
-            wanted = (expert, case.shape[0] if spare else row, column, blocks)
+            beyond = (0, case.shape[0], round_up(case.shape[2], 64))
+            wanted = (*(beyond if spare else (expert, row, column)), blocks)
             assert loaded[warpgroup // 2, before] == wanted, str(case)
             assert blocks == (1 if spare else matmul.arguments("Problem")[0].fields[6]), str(case)
     assert left_over

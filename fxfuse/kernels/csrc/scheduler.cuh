@@ -117,9 +117,8 @@ template <class G> struct Scheduler {
   // Calls `body(work)` with what is to be loaded for each of the CTA's tiles.
   template <class Body> DEVICE void each_tile(Body body) const {
     for (u32 tile = first_tile; exists(tile); tile += stride) {
-      Work loaded = work(tile);
-      if (is_left_over(tile)) loaded.corner.i = problem.m;
-      body(loaded);
+      if constexpr (!G::ROUTED) body(work(tile));
+      else body(is_left_over(tile) ? Work{0, {problem.m, (problem.n + 63) / 64 * 64}, 0, 1} : work(tile));
     }
   }
 
@@ -136,7 +135,7 @@ template <class G> struct Scheduler {
 
   // The blocks in all the CTA's earlier turns. This one has `work`.
   DEVICE u32 blocks_before(u32 turn, const Work& work) const {
-    if (!is_left_over(tile_at(turn))) return turn * work.blocks();
+    if (!G::ROUTED || !is_left_over(tile_at(turn))) return turn * work.blocks();
     const u32 full_turns = (routes.counts->first_left_over + stride - 1 - first_tile) / stride;
     return full_turns * problem.blocks + turn - full_turns;
   }
@@ -144,7 +143,7 @@ template <class G> struct Scheduler {
  private:
   // Rows that no expert has take one block from beyond both operands' edges, where TMA gives zeros. A main loop cannot
   // be skipped, and under expert parallelism most rows may be such.
-  DEVICE bool is_left_over(u32 tile) const { return G::ROUTED && tile >= routes.counts->first_left_over; }
+  DEVICE bool is_left_over(u32 tile) const { return tile >= routes.counts->first_left_over; }
   DEVICE u32 tile_at(u32 turn) const { return first_tile + turn * stride; }
 };
 
