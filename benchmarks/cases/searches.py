@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.case import Case, Model, Must, Workload, footprint, shape_text, upcast
-from benchmarks.cases.blocks import Block, at_shape
+from benchmarks.cases.blocks import Block, at_shape, head
 
 
 def logprob_entropy(m: int, k: int, n: int) -> Workload:
@@ -31,6 +32,27 @@ def head_upcast(m: int, k: int, n: int) -> Workload:
     return Workload(model, (torch.randn(m, k), torch.randint(n, (m,))), pieces=4)
 
 
+def head_masked(m: int, k: int, n: int) -> Workload:
+    """Eight sequences, of which the first halves are prompts and have no labels."""
+    workload = head(m, k, n)
+    labels = workload.inputs[1]
+    labels.view(8, 2, -1)[:, 0] = -100
+    return replace(workload, terms=labels >= 0)
+
+
+def distill(m: int, k: int, n: int) -> Workload:
+    """The teacher is twice as wide, and frozen."""
+
+    def forward(p: Model, x: Tensor, teachers: Tensor) -> Tensor:
+        ours, theirs = (upcast(logits).div(2).log_softmax(-1) for logits in (p.student(x), p.teacher(teachers)))
+        return F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+
+    student, teacher = nn.Linear(k, n, bias=False), nn.Linear(2 * k, n, bias=False).requires_grad_(False)
+    return Workload(
+        Model(forward, student=student, teacher=teacher), (torch.randn(m, k), torch.randn(m, 2 * k)), pieces=8
+    )
+
+
 def knn(m: int, k: int, n: int) -> Workload:
     model = Model(lambda p, queries: (queries @ p.data.T).topk(10).indices, data=nn.Parameter(torch.randn(n, k)))
     return Workload(model, (torch.randn(m, k),), pieces=4)
@@ -46,10 +68,14 @@ _BLOCKS: list[tuple[str, Block, tuple[int, int, int], Must]] = [
     ("head-upcast", head_upcast, (4096, 1536, 151936), Must(10, peak_mib=64)),
     ("knn", knn, (4096, 384, 262144), Must(4, peak_mib=128)),
     ("sae-topk", sae_topk, (8192, 768, 65536), Must(3)),
+    ("head-masked-train", head_masked, (8192, 2048, 128256), Must(1.8)),
+    ("head-low-train", head, (8192, 2048, 128256), Must(0.85, peak_mib=700 - 533)),  # peaks leave out the gradients
+    ("distill-train", distill, (4096, 1024, 128256), Must(1.22)),
 ]
 
 
 def cases() -> Iterator[Case]:
     for label, block, shape, must in _BLOCKS:
-        make = functools.partial(at_shape, block, shape)
-        yield Case("searches", label, "bf16", shape_text(shape), make, footprint(shape, "fp32"), must)
+        train, low = label.endswith("-train"), "-low-" in label
+        make, gib = functools.partial(at_shape, block, shape, train=train), footprint(shape, "fp32")
+        yield Case("searches", label, "bf16", shape_text(shape), make, gib, must, train, low_memory=low)

@@ -66,7 +66,7 @@ def test_cases_are_chosen_by_whole_parts_of_their_names():
         return [case.name for case in select(patterns)]
 
     assert names("swiglu") == ["blocks/swiglu/bf16"]
-    assert names("head-*-train", "lse-chain/tf32") == [
+    assert names("blocks/head-*-train", "lse-chain/tf32") == [
         "founding/lse-chain/tf32",
         "blocks/head-small-train/bf16",
         "blocks/head-large-train/bf16",
