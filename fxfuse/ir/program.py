@@ -92,9 +92,11 @@ class Program:
             raise ProgramError(Why.SHARED_RESULT())
         if self.batched and any(value.op == "dot_sum" for value in self.values):
             raise ProgramError("a batched Program holds no dot_sum")
-        across_rows = (x.op == "dot_sum" or (x.op in REDUCTIONS and not x.extent.rows) for x in self.values)
-        if self.routed and (self.batched or not self.products or self.precision != "native" or any(across_rows)):
-            raise ProgramError("a routed Program has a native product, no samples, and no reduction across rows")
+        if self.routed:
+            operands = {(self.precision, x.dtype.itemsize) for product in self.products for x in product.args}
+            across_rows = any(x.op == "dot_sum" or (x.op in REDUCTIONS and not x.extent.rows) for x in self.values)
+            if operands != {("native", 2)} or self.batched or across_rows:
+                raise ProgramError("a routed Program has 16-bit operands, no samples, and no reduction across rows")
 
     def check_inputs(self, inputs: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
         if self.batched and len(sizes) < 3:

@@ -1,6 +1,7 @@
 """Regions that start from `torch._grouped_mm`."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -248,5 +249,6 @@ def test_the_operator_checks_its_inputs_and_its_program():
     for bad, message in ((ends.long(), "must be torch.int32"), (ends[0], "of shape"), (ends[:, 1:], "input 1 is")):
         with pytest.raises(ValueError, match=message):
             torch.ops.fxfuse.reference([*inputs, bad], case.sizes, program.line)
-    with pytest.raises(ProgramError, match="no reduction across rows"):
-        Case("batch_norm", BF16, case.shape, ends=ENDS).build("meta")
+    for change in ({"program": "batch_norm"}, {"samples": 2}, {"operands": (None, torch.int8)}):
+        with pytest.raises(ProgramError, match="a routed Program has"):
+            replace(case, **change).build("meta")
