@@ -48,13 +48,17 @@ struct Own {
   u32 stores = 0, tiles = 0;
 };
 
-template <class Geo> struct Tile {
+// Only a routed tile has this member: even unused, it would change how the other kernels' registers are allotted.
+template <bool ROUTED> struct RowsEnd { DEVICE RowsEnd(int) {} };
+template <> struct RowsEnd<true> { int end_row; };
+
+template <class Geo> struct Tile : RowsEnd<Geo::ROUTED> {
   using G = Geo;
   static constexpr int STRIP_J = G::STRIP_J, STRIPS_ALONG_J = G::J / STRIP_J;
   static constexpr int SLABS = G::I / 64, STRIP_SIZE = STRIP_J / 2;
 
   const Problem& problem;
-  const int sample, end_row;
+  const int sample;
   const Corner corner;
   const int warp;  // 0 to 7, the same in all lanes
   Own& own;
@@ -62,11 +66,13 @@ template <class Geo> struct Tile {
   typename G::Accumulators acc = {};
 
   DEVICE Tile(const Problem& problem, const Work& work, int warp, Own& own)
-      : problem(problem), sample(work.sample), end_row(work.end_row), corner(work.corner), warp(warp), own(own) {}
+      : RowsEnd<G::ROUTED>{work.end_row}, problem(problem), sample(work.sample), corner(work.corner), warp(warp),
+        own(own) {}
 
   template <Axis AXIS> DEVICE int origin() const { return Direction<G, AXIS>::IS_J ? corner.j : corner.i; }
   template <Axis AXIS> DEVICE int limit() const {
-    return AXIS == COLUMNS ? problem.n : G::ROUTED ? end_row : problem.m;
+    if constexpr (G::ROUTED && AXIS == ROWS) return this->end_row;
+    else return AXIS == ROWS ? problem.m : problem.n;
   }
 
   // Where the warp's strip starts within the tile, and where a thread's element of it lies.
