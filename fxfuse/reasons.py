@@ -71,7 +71,7 @@ class Why(enum.Enum):
     # The product
     PRODUCT_DTYPE = "a product of {operands} into {result} is not supported", NOT_FLOAT64
     SCALING = "its scales are not float32 numbers for each tensor, row or column", _NO_REMEDY
-    NOT_ROUTED = "its offsets do not divide rows, as in the gradient of the experts' weights", _NO_LOSS
+    NOT_ROUTED = "it does not divide its rows among experts; the gradient of their weights divides K", _NO_LOSS
     TOO_MANY_EXPERTS = "a product may have up to {experts} experts", _NO_REMEDY
     INTEGER_PRODUCT = "its int32 result is needed as it is, and a region holds it only as float32", _NO_REMEDY
     NEEDS_GAPS = "a grouped matmul reads its result, whose rows would no longer be aligned", _NO_REMEDY

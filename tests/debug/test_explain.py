@@ -156,7 +156,7 @@ def test_products_that_start_no_region_are_listed():
 
     dtypes = {torch.bfloat16: (2, 32, 32), torch.int8: (32, 32)}
     gm = trace(model, *(torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in dtypes.items()))
-    assert [op.site for op in others_in(gm.graph, "inference")] == ["quantised matmul", "grouped matmul"]
+    assert [op.site for op in others_in(gm.graph, "inference")] == ["quantised matmul"]  # the others get entries
 
 
 @pytest.mark.parametrize(

@@ -195,6 +195,18 @@ def test_hugging_face_layers(experimental, name):
     assert "permutations" in {each.name for each in tracer.report.passes}
 
 
+def test_hugging_faces_own_grouped_matmul_is_listed():
+    config = hf.AutoConfig.for_model("mixtral", **_SIZES, **CONFIGS["mixtral"])
+    block = hf.AutoModel.from_config(config).layers[0].mlp.requires_grad_(False)
+    report = fxfuse.explain(block, options=CPU.options)(torch.randn(2, 40, 64))
+    assert [op.site for op in report.others] == ["grouped matmul"] * 2
+
+
+def test_a_grouped_matmul_with_no_offsets_has_an_entry():
+    (entry,) = fxfuse.explain(lambda x: grouped(x, x.mT), options=CPU.options)(torch.randn(2, 32, 32).to(BF16)).regions
+    assert (entry.code, entry.batch, entry.experts) == ("not_routed", 2, 0)
+
+
 def large(rows=65536, experts=128):
     x, w = (torch.empty(shape, dtype=BF16, device="meta") for shape in ((rows, 2048), (experts, 1536, 2048)))
     return x, w.mT, x, torch.empty(experts, dtype=torch.int32, device="meta")
