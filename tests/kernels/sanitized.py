@@ -18,8 +18,8 @@ def launches():
     seen = set()
     for case in CASES:
         m, k, n = case.shape
-        swapped, batched = bool(case.tiling and case.tiling.swapped), (bool(case.samples), case.ends)
-        kinds = {(case.tiling, case.dtype.itemsize, batched, case.needs_hopper, case.operands), (case.program, swapped)}
+        swapped, divided = bool(case.tiling and case.tiling.swapped), (bool(case.samples), case.ends)
+        kinds = {(case.tiling, case.dtype.itemsize, divided, case.needs_hopper, case.operands), (case.program, swapped)}
         if not kinds <= seen:
             seen |= kinds
             samples = case.samples and min(case.samples, 5)

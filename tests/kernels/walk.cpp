@@ -70,7 +70,8 @@ int main(int count, char** words) {
   Routes::Counts counts;
   std::vector<Route> list;
   if (!fread(&problem, sizeof problem, 1, stdin)) return 1;
-  if (fread(&routing, sizeof routing, 1, stdin)) {
+  if (const size_t bytes = fread(&routing, 1, sizeof routing, stdin)) {
+    if (bytes != sizeof routing) return 1;
     std::vector<int> ends(routing.experts + 1);  // and then the room that the planner leaves for Routes
     if (fread(ends.data(), sizeof(int), ends.size(), stdin) != ends.size()) return 1;
     list.resize(ends.back());
