@@ -22,7 +22,7 @@ from fxfuse.patterns.sizes import Symbols, product, shape_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_PUTS = ("aten.index_put", "aten._unsafe_index_put", "aten._unsafe_masked_index_put_accumulate")
+_PUTS = (*nodes.PUTS, "aten._unsafe_masked_index_put_accumulate")
 _RATIO = 8  # words for each token, at least
 _MIN_BYTES = 1 << 26  # a pass over a smaller table takes no longer than the launches that are added
 
@@ -86,8 +86,7 @@ def _added(total: fx.Node, dense: fx.Node, table: fx.Node) -> fx.Node:
         index = call(aten.clamp_max.default, call(aten.clamp_min.default, index, -words), words - 1)
         values = call(aten.where.self, named["mask"], values, call(aten.full.default, [], 0, **floats))
     index, values = call(aten.reshape.default, index, [-1]), call(aten.reshape.default, values, [-1, width])
-    (count,) = shape_of(index)
-    count = count if isinstance(count, int) else call(aten.sym_size.int, index, 0)
+    count = nodes.emit_length(total, index)
     tokens = call(prims.iota.default, count, start=0, step=1, requires_grad=False, **integers)
     # Each word keeps the number of one of its tokens, and it does not matter which.
     chosen = call(aten.index_put.default, call(aten.full.default, [words], 0, **integers), [index], tokens)

@@ -20,8 +20,6 @@ from fxfuse.patterns.sizes import is_contiguous, product, shape_of, strides_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_PUTS = ("aten.index_put", "aten._unsafe_index_put")
-
 
 class _Scatter(NamedTuple):
     """base[places] = rows, or += if it `adds`."""
@@ -55,10 +53,10 @@ def run(joint: fx.Graph, job: Job) -> int:
 def _scatter(node: fx.Node) -> _Scatter | None:
     """If the node writes whole rows."""
     name = nodes.name(node)
-    if name not in (*_PUTS, "aten.index_add", "aten.scatter", "aten.scatter_add") or not node.users:
+    if name not in (*nodes.PUTS, "aten.index_add", "aten.scatter", "aten.scatter_add") or not node.users:
         return None
     named = nodes.arguments(node)
-    if name in _PUTS and len(named["indices"]) == 1:
+    if name in nodes.PUTS and len(named["indices"]) == 1:
         found = _Scatter(named["self"], named["indices"][0], named["values"], named["accumulate"])
     elif name == "aten.index_add" and (named["dim"], named["alpha"]) == (0, 1):  # Inductor keeps it in bfloat16
         found = _Scatter(named["self"], named["index"], named["source"], True)
@@ -101,8 +99,7 @@ def _counts(node: fx.Node) -> bool:
 def _inverse(order: fx.Node) -> fx.Node:
     call, kind = functools.partial(nodes.emit_beside, order), {"dtype": torch.int64, "device": order.meta["val"].device}
     with order.graph.inserting_before(order.next):
-        (count,) = shape_of(order)
-        count = count if isinstance(count, int) else call(aten.sym_size.int, order, 0)
+        count = nodes.emit_length(order, order)
         places = call(prims.iota.default, count, start=0, step=1, requires_grad=False, **kind)
         return call(aten.index_put.default, call(aten.full.default, [count], 0, **kind), [order], places)
 

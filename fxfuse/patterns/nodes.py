@@ -20,6 +20,7 @@ MATMULS = ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm")
 GROUPED_MM = "aten._grouped_mm"
 SEEDS = (*MATMULS, "aten._scaled_mm", "aten._int_mm", GROUPED_MM)  # all that a region can start from
 SLICES = ("aten.slice", "aten.select", "aten.split", "aten.split_with_sizes", "aten.unbind")
+PUTS = ("aten.index_put", "aten._unsafe_index_put")
 FILLS = {"aten.full": "fill_value", "aten.scalar_tensor": "s"}  # with the name of the argument that fills
 TABLE = {target: op for op in POINTWISE.values() for target in op.targets.split()}
 
@@ -71,6 +72,12 @@ def emit(origin: fx.Node, inherit: Container[str], target: Callable[..., Any], *
 def emit_beside(origin: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
     """As `emit`, with all of the origin's tags. The partitioner tells the halves of a joint graph apart by them."""
     return emit(origin, origin.meta.keys() - {"tensor_meta"}, target, *args, **kwargs)
+
+
+def emit_length(origin: fx.Node, vector: fx.Node) -> int | fx.Node:
+    """A vector's length, as an argument for `emit_beside`."""
+    (length,) = shape_of(vector)
+    return length if isinstance(length, int) else emit_beside(origin, torch.ops.aten.sym_size.int, vector, 0)
 
 
 def is_tensor(node: object) -> bool:
