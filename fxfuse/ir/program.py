@@ -146,6 +146,11 @@ class Program:
         return tuple(ancestry(self.results))
 
     @functools.cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        """Those that it reads, in the order of a call's tensors."""
+        return tuple(sorted((value for value in self.values if value.op == "input"), key=lambda value: value.position))
+
+    @functools.cached_property
     def products(self) -> tuple[Value, ...]:
         return tuple(value for value in self.values if value.op == "dot")
 

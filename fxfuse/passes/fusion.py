@@ -19,6 +19,7 @@ from fxfuse.passes.job import Job
 from fxfuse.passes.judge import Judge
 from fxfuse.passes.low_memory.chunks import chunked
 from fxfuse.passes.saving import remove_marks
+from fxfuse.patterns import nodes
 from fxfuse.patterns.matcher import Match, match
 from fxfuse.patterns.region import Region
 from fxfuse.patterns.rewrite import detach_sizes, rewrite
@@ -126,7 +127,9 @@ def _forbid_splitting(graph: fx.Graph) -> None:
     """Makes each TF32 product fall back on cuBLAS, and not on the split, at a call that no longer allows TF32."""
     for operator in (op.fused, op.tuned, op.interpreted, verify.verified, chunked):
         for node in graph.find_nodes(op="call_function", target=operator):
-            node.update_arg(2, dataclasses.replace(parse(node.args[2]), precision="native").line)
+            for place, name in enumerate(nodes.arguments(node)):
+                if name in ("program", "before") and node.args[place]:
+                    node.update_arg(place, dataclasses.replace(parse(node.args[place]), precision="native").line)
 
 
 def _announce(report: Report, kind: str) -> None:

@@ -3,74 +3,120 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 
 import torch
 from torch import fx
 
 from fxfuse.debug import verify
 from fxfuse.host import provenance
+from fxfuse.ir import idioms
 from fxfuse.ir import value as ir
-from fxfuse.ir.extent import LEFT, RIGHT, TILE, ProgramError
+from fxfuse.ir.extent import COLUMN, LEFT, RIGHT, ROW, TILE, ProgramError
+from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.program import Output, Program
+from fxfuse.ir.value import Value
 from fxfuse.kernels.cost.estimate import estimate
 from fxfuse.kernels.target import Layout
 from fxfuse.passes.judge import Judge
 from fxfuse.passes.low_memory import chunks
+from fxfuse.passes.low_memory.chunks import Chunking
 from fxfuse.passes.low_memory.head import Exit, Head, Way
 from fxfuse.passes.low_memory.lifting import Lifter
 from fxfuse.passes.low_memory.rows import select
+from fxfuse.passes.low_memory.schemes import Call
 from fxfuse.passes.low_memory.seed import Seed
 from fxfuse.patterns import nodes
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.rewrite import Emitter
 from fxfuse.patterns.scope import Scope
-from fxfuse.patterns.sizes import Size, shape_of
+from fxfuse.patterns.sizes import Shape, shape_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
-def add_call(head: Head, exits: Sequence[Exit], emitter: Emitter, judge: Judge, seed: Seed | None) -> list[fx.Node]:
+def add_call(head: Head, call: Call, emitter: Emitter, judge: Judge, seed: Seed | None) -> list[fx.Node]:
     """Returns the call's result for each exit, for `finish`. The call may stand ahead of some of its inputs.
 
     Raises ProgramError if one Program cannot give all these exits.
     """
+    exits, chunking = call
     own = nodes.descendants((out.node for out in exits), stop=[seed.node] if seed else [])
     if any(out.factor in own or out.factor in head.wide for out in exits):
         raise ProgramError("they are multiplied by a matrix that depends on them")
     lifter = Lifter(head, own, emitter, seed)
-    results = {out: lifter.result(out) for out in exits}
-    outputs, scope = list(dict.fromkeys(results.values())), lifter.scope
-    values, used = ir.renumber_inputs(outputs)
-    program = Program(tuple(Output(x, padded=x.extent == TILE) for x in values), judge.precision(head.matmul.node))
-    _check_kernels(program, used, scope, head.matmul.left.shape[1], judge)
+    results, scope = {out: lifter.result(out) for out in exits}, lifter.scope
+    # By tokens, a sweep writes the tile over the logits. To sum it too, the Program would keep both.
+    totals = [out for out in exits if out.way is Way.PER_CLASS]
+    if chunking.by_class:
+        results |= {out: idioms.reduce("sum", results[out], COLUMN) for out in totals}
+        totals = []
+    outputs = list(dict.fromkeys(results.values()))
+    values = _for_some_classes(outputs, scope) if chunking.by_class else outputs
+    programs, used = _programs(values, lifter.products, judge.precision(head.matmul.node))
+    operands, sizes = [scope.operands()[value] for value in used], (head.matmul.m, *scope.sizes[1:])
+    _check_kernels(programs, operands, sizes, chunking, scope, judge)
 
     products = {out: lifter.operand(out.factor) for out in exits if out.factor is not None}
-    call = emitter.call(
+    node = emitter.call(
         chunks.chunked,
-        [emitter.operand(scope.operands()[value]) for value in used],
-        [emitter.size(size) for size in (head.matmul.m, *scope.sizes[1:])],
-        program.line,
+        [*map(emitter.operand, operands)],
+        [*map(emitter.size, sizes)],
+        programs[-1].line,
         [emitter.operand(x.permute((1, 0)) if _is_transposed(out) else x) for out, x in products.items()],
-        [outputs.index(results[out]) for out in products],
+        [outputs.index(results[out]) for out in (*products, *totals)],
         [int(out.way is Way.SUMMED_PRODUCT) for out in products],
         judge.uses_kernels,
         verify.encoded(judge.options.dump_dir) if judge.options.verify else None,
+        *chunking,
+        programs[0].line if len(programs) > 1 else None,
     )
-    call.meta.update({key: head.matmul.node.meta.get(key) for key in provenance.SOURCE})
-    returned = [*(value for value in outputs if value.extent != TILE), *products]
-    items = {each: emitter.call(operator.getitem, call, i) for i, each in enumerate(returned)}
-    return [items[out if out in products else results[out]] for out in exits]
+    node.meta.update({key: head.matmul.node.meta.get(key) for key in provenance.SOURCE})
+    returned = [*(value for value in outputs if value.extent != TILE), *products, *totals]
+    items = {each: emitter.call(operator.getitem, node, i) for i, each in enumerate(returned)}
+    return [items[out if out in items else results[out]] for out in exits]
 
 
-def _check_kernels(program: Program, inputs: Sequence[ir.Value], scope: Scope, depth: Size, judge: Judge) -> None:
-    """Raises ProgramError if the kernels cannot run the Program on a chunk. Its speed is not asked."""
-    if gpu := judge.gpu_for(program, scope.device):
-        m, n, *_ = sizes = [*map(scope.symbols.example, scope.sizes)]
-        k = scope.symbols.example(depth)
-        shapes = [{LEFT: (m, k), RIGHT: (k, n)}.get(value.extent) or value.extent.shape(m, n) for value in inputs]
-        layouts = [Layout(shape, (shape[1], 1), value.dtype) for shape, value in zip(shapes, inputs, strict=True)]
-        estimate(program, layouts, sizes, gpu)
+def _for_some_classes(outputs: list[Value], scope: Scope) -> list[Value]:
+    """The same outputs where the Program's N is a chunk's. Of a row, chunks can give only a sum that nothing reads."""
+    values = ir.ancestry(outputs)
+    along_rows = {x for x in values if x.extent == ROW and (x.op in REDUCTIONS or x in outputs)}
+    if any(x.op != "sum" for x in along_rows) or any(along_rows.intersection(x.args) for x in values):
+        raise ProgramError("its backward needs whole rows")
+    scope.sizes.append(scope.n)
+    return ir.transform(outputs, lambda x: ir.size(len(scope.sizes) - 1) if x is ir.size(1) else x)
+
+
+def _programs(outputs: list[Value], products: list[Value], precision: str) -> tuple[list[Program], list[Value]]:
+    """Those of the call in their order, and the inputs that it passes them. Of two products, each gets a Program."""
+    parts, given = [outputs], []
+    if len(products) > 1:
+        given = [ir.tensor(-1, TILE, products[1].dtype)]
+        parts = [[products[1]], [*given, *ir.transform(outputs, lambda x: given[0] if x is products[1] else x)]]
+    programs, inputs = [], []
+    for part in parts:
+        values, used = ir.renumber_inputs(part)
+        kept = (new for new, old in zip(values, part, strict=True) if old not in given)
+        programs.append(Program(tuple(Output(x, padded=x.extent == TILE) for x in kept), precision))
+        inputs += [value for value in used if value not in given]
+    return programs, inputs
+
+
+def _check_kernels(
+    programs: list[Program], operands: list[Operand], sizes: Shape, chunking: Chunking, scope: Scope, judge: Judge
+) -> None:
+    """Raises ProgramError if the kernels cannot run the Programs on a chunk. Their speed is not asked."""
+    m, n, *rest = map(scope.symbols.example, sizes)
+    m, n = chunking.shape(m, n)
+    depths = iter(operands)
+    for number, program in enumerate(programs):
+        layouts = []
+        for value in program.inputs:
+            given = number and not value.position
+            rows, columns = (m, n) if given else map(scope.symbols.example, next(depths).shape)
+            shape = {LEFT: (m, columns), RIGHT: (rows, n)}.get(value.extent) or value.extent.shape(m, n)
+            layouts.append(Layout(shape, (shape[1], 1), value.dtype))
+        if gpu := judge.gpu_for(program, scope.device):
+            estimate(program, layouts, (m, n, *rest), gpu)
 
 
 def _is_transposed(out: Exit) -> bool:

@@ -42,9 +42,14 @@ class Exit:
 @dataclass
 class Head:
     matmul: Matmul
+    second: Matmul | None = None  # one of the same size whose result meets the logits: a teacher's, or an adapter's
     wide: dict[fx.Node, Rows] = field(default_factory=dict)  # the tensors of shape [..., N] that need the product
     exits: list[Exit] = field(default_factory=list)
     refusal: str | None = None  # the first use of the logits that needs them all at once
+
+    @property
+    def matmuls(self) -> list[Matmul]:
+        return [self.matmul, self.second] if self.second else [self.matmul]
 
 
 def softmax_after(tensor: fx.Node, backward: Container[fx.Node]) -> fx.Node | None:
@@ -64,12 +69,13 @@ def softmax_after(tensor: fx.Node, backward: Container[fx.Node]) -> fx.Node | No
     return None
 
 
-def find(matmul: Matmul) -> Head:
+def find(matmul: Matmul, second: Matmul | None = None) -> Head:
     """Follows the logits through the forward and the backward. Each user is wide too, an exit, or a refusal."""
     if matmul.b != 1:
         raise ProgramError("its matmul is a batch that does not fold into one product")
-    head = Head(matmul, {matmul.node: ()})
-    stack = [matmul.node]
+    head = Head(matmul, second)
+    stack = [each.node for each in head.matmuls]
+    head.wide.update(dict.fromkeys(stack, ()))
     while stack and len(head.wide) < MAX_NODES:
         wide = stack.pop()
         for user in (user for user in wide.users if user not in head.wide):
@@ -84,6 +90,14 @@ def find(matmul: Matmul) -> Head:
     if stack:
         head.refusal = f"more than {MAX_NODES} tensors follow from its logits"
     return head
+
+
+def joined(head: Head, other: Head) -> Head | None:
+    """The two as one head, if their logits meet, and each can be chunked as the other is."""
+    kinds = {(each.matmul.m, each.matmul.n, each.matmul.left.dtype) for each in (head, other)}
+    if len(kinds) > 1 or head.refusal or other.refusal or head.wide.keys().isdisjoint(other.wide):
+        return None
+    return find(head.matmul, other.matmul)
 
 
 def reduced_axes(node: fx.Node) -> set[int]:
@@ -112,6 +126,8 @@ def _exits(node: fx.Node, wide: fx.Node, rows: Rows) -> list[Exit]:
             "the compiled graph returns them. If your code returns only the loss, a graph break is the cause, and "
             "fxfuse.explain names it. If not, make it do so, as fxfuse.compile(model, loss_only=True) does"
         )
+    if name == "fxfuse.chunked":
+        raise ProgramError("another head reads them, and at most two, of one dtype, are chunked together")
     if name in (*OVER_AXES, "aten.gather") and nodes.is_tensor(node) and nodes.source(node) is wide:
         axes = reduced_axes(node)
         if axes == {last} and (name != "aten.gather" or shape_of(node) == (*shape_of(wide)[:-1], 1)):

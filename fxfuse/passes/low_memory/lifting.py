@@ -22,9 +22,9 @@ from fxfuse.ir.extent import COLUMN, LEFT, RIGHT, ROW, TILE, ProgramError
 from fxfuse.ir.idioms import apply
 from fxfuse.ir.ops import FLOAT
 from fxfuse.ir.value import Value
-from fxfuse.passes.low_memory.chunks import tokens_at_once
 from fxfuse.passes.low_memory.head import Exit, Head, Way, reduced_axes
 from fxfuse.passes.low_memory.rows import Rows, slice_of, spread
+from fxfuse.passes.low_memory.schemes import TOKENS
 from fxfuse.passes.low_memory.seed import Seed
 from fxfuse.patterns import nodes
 from fxfuse.patterns.frame import Frame
@@ -49,9 +49,9 @@ class Lifter:
 
     def __init__(self, head: Head, own: Container[fx.Node], emitter: Emitter, seed: Seed | None) -> None:
         self.head, self.own, self.emitter, self.seed = head, own, emitter, seed
-        # The Program's M is the length of a chunk. Were it the product's M, a loss that divides by the number of
-        # tokens would be given the chunk's length in its place.
-        sizes = [tokens_at_once(emitter.symbols.example(head.matmul.m)), head.matmul.n]
+        # The Program's M may be the length of a chunk. Were it the product's M, a loss that divides by the number of
+        # tokens would be given the chunk's length in its place. So any constant stands for it here.
+        sizes = [TOKENS, head.matmul.n]
         self.scope = Scope(Order(emitter.graph), emitter.symbols, (), head.matmul.node, sizes)
         self._known: dict[tuple[fx.Node, Rows, bool], Value] = {}
         self._depth = 0
@@ -59,12 +59,16 @@ class Lifter:
         self._spread = functools.cache(functools.partial(spread, emitter))
 
     def result(self, out: Exit) -> Value:
-        """The Program's part of an exit. A total still needs its rows combined, and a product its matmul."""
+        """The Program's part of an exit. A total still needs its rows combined, and a tile its sum or matmul."""
         if out.way in (Way.PER_TOKEN, Way.TOTAL):
             value = ir.expand(self._reduction(out.node, out.rows), ROW)
             return value if out.way is Way.TOTAL else ir.cast(value, nodes.dtype_of(out.node))
-        tile = ir.cast(ir.expand(self._lift(out.wide, (), wide=True), TILE), nodes.dtype_of(out.wide))
-        return idioms.reduce("sum", tile, COLUMN) if out.way is Way.PER_CLASS else tile
+        return ir.cast(ir.expand(self._lift(out.wide, (), wide=True), TILE), nodes.dtype_of(out.wide))
+
+    @property
+    def products(self) -> list[Value]:
+        """The result of each of the head's matmuls that the walk has met."""
+        return [self._known[key] for each in self.head.matmuls if (key := (each.node, (), True)) in self._known]
 
     def operand(self, node: fx.Node) -> Operand:
         """A tensor of the graph as the call reads it."""
@@ -80,10 +84,11 @@ class Lifter:
         return self._known[node, rows, wide]
 
     def _compute(self, node: fx.Node, rows: Rows, wide: bool) -> Value:
-        name, shape, matmul, scope = nodes.name(node), shape_of(node), self.head.matmul, self.scope
+        name, shape, scope = nodes.name(node), shape_of(node), self.scope
         lift_argument = functools.partial(self._broadcast, shape=shape, rows=rows, wide=wide)
-        if node is matmul.node and not rows:
-            return matmul.lift(scope.input(matmul.left, LEFT), scope.input(matmul.right, RIGHT), lift_argument)
+        for matmul in self.head.matmuls:
+            if node is matmul.node and not rows:
+                return matmul.lift(scope.input(matmul.left, LEFT), scope.input(matmul.right, RIGHT), lift_argument)
         if not wide and self._must_reduce(node):
             return ir.cast(self._reduction(node, rows), nodes.dtype_of(node))
         if not wide and node not in self.own:  # it is small, and ready before the call

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container
+import functools
+from collections.abc import Callable, Container, Iterable, Iterator
 
 import networkx as nx
 import torch
@@ -17,8 +18,9 @@ from fxfuse.passes.job import Job
 from fxfuse.passes.judge import Judge
 from fxfuse.passes.low_memory import chunks
 from fxfuse.passes.low_memory.calls import add_call, finish
-from fxfuse.passes.low_memory.head import Exit, Head, Way, find, softmax_after
-from fxfuse.passes.low_memory.seed import Seed, find_seed
+from fxfuse.passes.low_memory.head import Head, find, joined, softmax_after
+from fxfuse.passes.low_memory.schemes import Scheme, ranked, share_held
+from fxfuse.passes.low_memory.seed import find_seed
 from fxfuse.patterns import nodes
 from fxfuse.patterns.matmul import recognise
 from fxfuse.patterns.rewrite import Emitter, all_or_nothing, detach_sizes, erase_unused, rearrange, replace
@@ -36,7 +38,7 @@ def run(joint: fx.Graph, job: Job) -> int:
     heads = [node for node in joint.nodes if nodes.name(node) in nodes.MATMULS and _is_head(node, symbols, backward)]
     for node in filter(lambda node: node.users, heads):  # chunking one head may have erased another
         try:
-            _chunk(find(recognise(node)), symbols, job.judge)
+            _first_that_works(functools.partial(_chunk, head, symbols, job.judge) for head in _with_second(node, heads))
         except ProgramError as error:
             _warn(node, str(error))
     for node in joint.find_nodes(op="placeholder"):
@@ -67,39 +69,61 @@ def _holds_logits(given: fx.Node, backward: Container[fx.Node]) -> bool:
     return maximum is not None and "log" in provenance.original_operator(maximum)
 
 
+def _with_second(node: fx.Node, others: Iterable[fx.Node]) -> Iterator[Head]:
+    """The head of this matmul: first with each other one whose logits it meets, then alone."""
+    head = find(recognise(node))
+    for other in others:
+        with contextlib.suppress(ProgramError):
+            if other is not node and other.users and (both := joined(head, find(recognise(other)))):
+                yield both
+    yield head
+
+
+def _first_that_works(attempts: Iterable[Callable[[], None]]) -> None:
+    """If none does, raises the last one's ProgramError."""
+    failure = None
+    for attempt in attempts:
+        try:
+            return attempt()
+        except ProgramError as error:
+            failure = error
+    if failure:
+        raise failure
+
+
 def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
-    """With a seed, one call in the forward gives all the exits. Otherwise the backward has a call of its own."""
     matmul, graph = head.matmul, head.matmul.node.graph
     backward = nodes.backward_of(graph)
     early, late = ([out for out in head.exits if (out.node in backward) == side] for side in (False, True))
-    if matmul.node in backward or not (late or head.refusal) or not (judge.options.force or _saves_memory(head)):
+    if matmul.node in backward or not (late or head.refusal):
         return
-    if head.refusal:
+    # Float16 is too narrow for gradients at any scale but the one that the user's GradScaler has chosen.
+    seed = find_seed([out.node for out in late], backward) if late and matmul.left.dtype != torch.float16 else None
+    schemes = ranked(head, early, late, seed, symbols)
+    if not judge.options.force and all(isinstance(size, int) for size in matmul.left.shape):
+        schemes = [scheme for scheme in schemes if share_held(head, scheme, symbols) < 1]
+    if schemes and head.refusal:
         raise ProgramError(head.refusal)
     if isinstance(matmul.n, int) and matmul.n > EXACT_IN_FLOAT:
         raise ProgramError(f"it has more than {EXACT_IN_FLOAT} classes")
-
-    # Float16 is too narrow for gradients at any scale but the one that the user's GradScaler has chosen.
-    if matmul.left.dtype != torch.float16 and (seed := find_seed([out.node for out in late], backward)):
-        with contextlib.suppress(ProgramError):
-            return _replace(head, [head.exits], symbols, judge, seed)
-    repeated = nodes.ancestors(out.node for out in late)
-    ties = find_ties(graph, nodes.outside_forward(graph))
-    if any(tie.value in head.wide and tie.test in head.wide and tie.test in repeated for tie in ties):
-        raise ProgramError("its backward looks for a winner among them, which computing them again could upset")
-    _replace(head, [early, late], symbols, judge, None)
+    _first_that_works(functools.partial(_replace, head, scheme, symbols, judge) for scheme in schemes)
 
 
-def _replace(head: Head, calls: list[list[Exit]], symbols: Symbols, judge: Judge, seed: Seed | None) -> None:
-    """Puts one call in place of each list of exits. If this raises ProgramError, the graph is as it was."""
-    graph, replacements = head.matmul.node.graph, {}
+def _replace(head: Head, scheme: Scheme, symbols: Symbols, judge: Judge) -> None:
+    """Puts each call in place of its exits. If this raises ProgramError, the graph is as it was."""
+    graph, replacements, seed = head.matmul.node.graph, {}, scheme.seed
+    if not seed:
+        repeated = nodes.ancestors(out.node for out in scheme.calls[-1].exits)
+        ties = find_ties(graph, nodes.outside_forward(graph))
+        if any(tie.value in head.wide and tie.test in head.wide and tie.test in repeated for tie in ties):
+            raise ProgramError("its backward looks for a winner among them, which computing them again could upset")
     backward = nodes.backward_of(graph)
     with all_or_nothing(graph) as made:
-        for exits in calls:
-            first = min(out.node for out in exits)
+        for call in scheme.calls:
+            first = min(out.node for out in call.exits)
             with graph.inserting_before(first):
-                results = add_call(head, exits, Emitter(graph, symbols, first, made), judge, seed)
-            for out, result in zip(exits, results, strict=True):
+                results = add_call(head, call, Emitter(graph, symbols, first, made), judge, seed)
+            for out, result in zip(call.exits, results, strict=True):
                 with graph.inserting_before(out.node):
                     replacements[out.node] = finish(out, result, Emitter(graph, symbols, out.node, made), seed)
     for node, origin in made.items():
@@ -109,12 +133,3 @@ def _replace(head: Head, calls: list[list[Exit]], symbols: Symbols, judge: Judge
     # A call stands at its first exit, and may read later nodes. This delays it, and its users, until they are ready.
     network = nx.DiGraph({node: list(node.users) for node in graph.nodes})
     rearrange(list(nx.lexicographical_topological_sort(network, {node: i for i, node in enumerate(graph.nodes)}.get)))
-
-
-def _saves_memory(head: Head) -> bool:
-    """With few tokens, the float32 sum of the weight's gradient is larger than the logits."""
-    (m, k), size = head.matmul.left.shape, head.matmul.left.dtype.itemsize
-    if not isinstance(m, int) or not isinstance(k, int):
-        return True
-    summed = bool(head.refusal) or any(out.way is Way.SUMMED_PRODUCT for out in head.exits)
-    return (m - chunks.tokens_at_once(m)) * size > summed * k * (chunks.SUM_BYTES - size)
