@@ -95,6 +95,7 @@ class Case:
     algebra: bool = False  # whether the matmul can be removed altogether
     force: bool = False
     low_memory: bool = False
+    loss_only: bool = False  # whether fxfuse's contender is `fxfuse.compile(model, loss_only=True)`
     wall: bool = False  # whether wall time is measured and held to the must too
     whole_model: bool = False  # it has attention, and compiles several times more slowly than a block
     dropout: bool = False  # each contender draws its own masks, so there is no one right answer to compare with

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import math
 import types
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -55,7 +56,11 @@ class Trial:
             if settings.explain:
                 self.result.explanation = str(self.workload.call(fxfuse.explain(self.workload.model, options=options)))
             # The backend is passed as a function, so that a checkout which is not installed can be measured.
-            self.steps = {"fxfuse": self._compiled(backend=backend, options=options), "inductor": self._compiled()}
+            if case.loss_only:
+                ours = step(with_loss_only(self.workload, options), case.train)
+            else:
+                ours = self._compiled(backend=backend, options=options)
+            self.steps = {"fxfuse": ours, "inductor": self._compiled()}
             if case.whole_model and settings.masks:
                 self.steps["masks"] = self._compiled(backend=backend, options=MASKS_ALONE)
             if settings.max_autotune:
@@ -130,6 +135,12 @@ def compiled_apart(**arguments: Any) -> Callable[..., Any]:
 
     # Dynamo keeps its cache on the code object, so with a shared one a call would check its rivals' entries.
     return torch.compile(types.FunctionType(forward.__code__.replace(), forward.__globals__), **arguments)
+
+
+def with_loss_only(workload: Workload, options: Mapping[str, Any]) -> Workload:
+    """`fxfuse.compile` works in place, so it gets a copy of the model that shares its weights."""
+    twin = copy.deepcopy(workload.model, {id(weight): weight for weight in workload.model.parameters()})
+    return replace(workload, model=fxfuse.compile(twin, options=options, dynamic=False, loss_only=True))
 
 
 def step(workload: Workload, train: bool, forward: Callable[..., Any] = torch.nn.Module.__call__) -> Step:

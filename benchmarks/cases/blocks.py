@@ -71,8 +71,8 @@ _BLOCKS: list[tuple[str, Block, tuple[int, int, int], Must]] = [
     ("head-large", head, _LARGE_HEAD, Must(1.15, peak_mib=64)),
     ("mlp-train", mlp, (16384, 768, 3072), Must(1.2)),
     ("swiglu-train", swiglu_mlp, (8192, 2048, 8192), Must(1.04)),
-    ("head-small-train", head, _SMALL_HEAD, Must(1.3)),
-    ("head-large-train", head, _LARGE_HEAD, Must(1.08)),
+    ("head-small-train", head, _SMALL_HEAD, Must(1.55)),
+    ("head-large-train", head, _LARGE_HEAD, Must(1.15)),
 ]
 
 
@@ -87,7 +87,6 @@ def cases() -> Iterator[Case]:
         train = label.endswith("-train")
         make = functools.partial(at_shape, block, shape, train=train)
         yield Case("blocks", label, "bf16", shape_text(shape), make, footprint(shape, "bf16") + train, must, train)
-    # A quarter of Inductor's peak, which is the logits.
-    shape, must = _LONG_HEAD, Must(0.9, peak_mib=2004)
+    shape, must = _LONG_HEAD, Must(1.0, peak_mib=1760)
     make = functools.partial(at_shape, head, shape, train=True)
     yield Case("blocks", "low-memory-train", "bf16", shape_text(shape), make, 14, must, True, low_memory=True)

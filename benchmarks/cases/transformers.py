@@ -160,7 +160,11 @@ def cases() -> Iterator[Case]:
     infer = functools.partial(Case, "transformers", whole_model=True)
     train = functools.partial(infer, train=True)
     # Measuring it takes about 45 GiB, for the float64 run and again for the matmuls' copies, while the others are idle.
-    yield train("llama-sft", "bf16", "Llama 1B, 16 layers, padded 4 x 1024", llama_sft, 18, Must(1.14))
+    sft = "Llama 1B, 16 layers, padded 4 x 1024"
+    yield train("llama-sft", "bf16", sft, llama_sft, 18, Must(1.14))
+    yield train("llama-sft-loss-only", "bf16", f"{sft}, `loss_only=True`", llama_sft, 18, loss_only=True)
+    low = f'{sft}, `loss_only=True`, `memory="low"`'
+    yield train("llama-sft-low", "bf16", low, llama_sft, 18, loss_only=True, low_memory=True)
     lora = "Llama 1B trunk in bf16, 3 layers, rank 16 with `init_lora_weights=False`, padded 8 x 1024"
     yield train("lora-train", "autocast", lora, lora_train, 5, Must(1.28))
     yield train("qwen-train", "autocast", "Qwen3 trunk, 4 layers, padded 16 x 1024", qwen_train, 7, Must(1.27))

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import inductor, report
 from benchmarks.cases import CASES
-from benchmarks.trial import SMALL, Settings
+from benchmarks.trial import SMALL, Settings, with_loss_only
 from benchmarks.worker import Bench
 from fxfuse.runtime import timing
 
@@ -59,3 +59,11 @@ def test_a_model_with_dropout_compiles_once_and_is_wrong_only_if_not_finite(benc
     assert not result.wrong(case) and "| not measured: dropout |" in report.to_markdown({}, [(case, result)])
     bench.trial.steps["fxfuse"] = lambda: [torch.tensor(torch.nan)]
     assert bench.measure().wrong(case)
+
+
+def test_loss_only_leaves_the_other_contenders_their_logits(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    plain = CASES["transformers/llama-sft-loss-only/bf16"].build("cpu", SMALL)
+    ours = with_loss_only(plain, {})
+    assert [each.call(each.model).logits is None for each in (ours, plain)] == [True, False]
+    assert [*map(id, ours.leaves)] == [*map(id, plain.leaves)]
