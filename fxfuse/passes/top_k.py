@@ -1,7 +1,8 @@
 """Has a `topk` along a product's rows search only the groups of columns that can matter. This works on the joint graph.
 
 The k best elements of a row lie in the k groups whose own best elements are best. The matmul's epilogue finds each
-group's best, so the product is written once, and little of it is read back.
+group's best, so the product is written once, and little of it is read back. With `memory="low"` it is not written at
+all: those groups are computed again.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import operator
 import torch
 from torch import fx
 
+from fxfuse.passes.columns import Chain
 from fxfuse.passes.job import Job
 from fxfuse.patterns import nodes
 from fxfuse.patterns.rewrite import replace
@@ -25,6 +27,7 @@ _GROUPS = (64, 32, 16)  # columns; an epilogue reduces these in registers
 _SHRINK = 8  # the two searches together must cover this many times fewer elements
 _MIN_ELEMENTS = 1 << 26  # a smaller search takes little longer than the launches that are added
 _MIN_COLUMNS = 8192  # a search of a short row takes about as long whatever its length
+_SEARCH_COST = 7  # `topk` takes as long over an element as about this many terms take to be read and multiplied again
 
 
 def run(joint: fx.Graph, job: Job) -> int:
@@ -32,8 +35,9 @@ def run(joint: fx.Graph, job: Job) -> int:
     tied = {tie.result for tie in find_ties(joint, nodes.outside_forward(joint))} if searches else ()
     for search in searches:
         if search not in tied and (group := _group_for(search, job.options.force)) and _ranks_a_product(search):
+            again = _computed_again(search) if job.options.memory == "low" else None
             with joint.inserting_before(search):
-                results = _narrowed(search, group)
+                results = _narrowed(search, *again or (group, None))
             replace(joint, {item: results[item.args[1]] for item in search.users})
             changed += 1
     return changed
@@ -52,6 +56,17 @@ def _group_for(search: fx.Node, force: bool) -> int | None:
     return group if searched * _SHRINK <= columns and (large or force) else None
 
 
+def _computed_again(search: fx.Node) -> tuple[int, Chain] | None:
+    """The size of group and what to compute, if the product then need not be stored, and the search still gains."""
+    scores, k = nodes.source(search), nodes.arguments(search)["k"]
+    chain, columns = Chain.ending_in(scores), shape_of(scores)[-1]
+    if chain is None or not chain.is_read_only_by(search) or not isinstance(chain.depth, int):
+        return None
+    # The smallest groups would leave too much to be stored.
+    cost, group = min((columns / group + k * group * (1 + chain.depth / _SEARCH_COST), group) for group in _GROUPS[:-1])
+    return (group, chain) if 2 * cost <= columns else None
+
+
 def _ranks_a_product(search: fx.Node) -> bool:
     """If another op reads the ranked values, `topk` must go on making Inductor store them, or they could differ."""
     ranked = nodes.under_views(nodes.source(search))
@@ -63,7 +78,7 @@ def _ranks_a_product(search: fx.Node) -> bool:
     return any(nodes.name(node) in nodes.MATMULS for node in (ranked, *sources))
 
 
-def _narrowed(search: fx.Node, group: int) -> dict[object, fx.Node]:
+def _narrowed(search: fx.Node, group: int, chain: Chain | None) -> dict[object, fx.Node]:
     """The values and the indices, by their places in the result."""
     named, scores = nodes.arguments(search), nodes.source(search)
     (*rows, columns), k, largest = shape_of(scores), named["k"], named["largest"]
@@ -84,7 +99,8 @@ def _narrowed(search: fx.Node, group: int) -> dict[object, fx.Node]:
     if rest := columns - whole:
         last = call(prims.iota.default, rest, start=whole, step=1, **integers)
         places = call(aten.cat.default, [places, call(aten.expand.default, last, [*rows, rest])], -1)
-    found = call(aten.topk.default, call(aten.gather.default, scores, -1, places), k, -1, largest, named["sorted"])
+    candidates = chain.gather(places) if chain else call(aten.gather.default, scores, -1, places)
+    found = call(aten.topk.default, candidates, k, -1, largest, named["sorted"])
     return {0: item(found, 0), 1: call(aten.gather.default, places, -1, item(found, 1))}
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxfuse.ir.extent import group
+from fxfuse.ir.extent import TILE, group
 from tests.support.data import on_grid
 from tests.support.fake import trace_on_cuda
 from tests.support.target import CPU
@@ -50,9 +50,10 @@ def test_ties_nans_and_infinities_rank_as_in_eager(target, dtype, columns, large
     assert columns != N or group(32) in [value.extent for value in tracer.report.regions[0].program.results]
 
 
-def test_a_batch_under_inductor(target):
+@pytest.mark.parametrize("memory", ["default", "low"])
+def test_a_batch_under_inductor(target, memory):
     x, w = target.place(on_grid(3, M, K, dtype=BF16), on_grid(3, N + 5, K, dtype=BF16))
-    compiled = target.compile_with_inductor(lambda x, w: (x @ w.mT).relu().topk(4))
+    compiled = target.compile_with_inductor(lambda x, w: (x @ w.mT).relu().topk(4), {"memory": memory})
     assert_ranks(compiled(x, w), (x @ w.mT).relu(), 4)
     assert torch.equal(compiled(x, w).indices, compiled(x, w).indices)
 
@@ -74,6 +75,36 @@ SPELLINGS = {
 def test_values_and_gradients(target, name):
     function, count = SPELLINGS[name]
     assert searches(target.check(function, torch.randn(M, K), torch.randn(N, K), train=True, whole=False)) == count
+
+
+def stores_a_tile(tracer):
+    return any(value.extent == TILE for region in tracer.report.regions for value in region.program.results)
+
+
+SCORES = {
+    "bare": lambda x, w, b: x[0] @ w[0].T,
+    "layer": lambda x, w, b: F.linear(x, w[0], b).relu() * x[..., :1] - b,
+    "batch": lambda x, w, b: torch.baddbmm(b, x, w.mT, beta=2, alpha=0.5),
+    "odd": lambda x, w, b: x @ w[:, :-27].mT,
+}
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_in_low_memory_the_best_groups_are_computed_again(target, name):
+    inputs = target.place(on_grid(3, M, K), on_grid(3, N, K), on_grid(N))
+    largest = name != "layer"
+    compiled, tracer = target.compile(lambda *x: SCORES[name](*x).topk(5, largest=largest), memory="low")
+    assert_ranks(compiled(*inputs), SCORES[name](*inputs), 5, largest)
+    assert searches(tracer) == 1 and not stores_a_tile(tracer)
+
+
+@pytest.mark.parametrize(("k", "depth", "returned"), [(5, K, True), (8, 128, False)], ids=["needed anyway", "costly"])
+def test_or_else_the_product_is_stored(k, depth, returned):
+    def search(x, w):
+        return (y := x @ w.T).topk(k).values, y * 2 if returned else x
+
+    tracer = CPU.check(search, on_grid(M, depth), on_grid(N, depth), whole=False, memory="low")
+    assert searches(tracer) == 1 and stores_a_tile(tracer)
 
 
 @pytest.mark.parametrize("score", [lambda x, w: x @ w.T, lambda x, w: F.relu(x @ w.T)], ids=["product", "relu"])
