@@ -83,7 +83,7 @@ def _save_slices_of_product(matmul: fx.Node) -> int:
         (node,) = node.users
         if nodes.name(node) == "aten.slice" and not nodes.is_view(node):
             parts = [node]
-        elif not nodes.is_view(node):
+        elif not nodes.is_view(node) and not _masks_experts(node, matmul):
             parts = list(node.users) if _makes_halves(node) else parts
             break
     else:
@@ -101,6 +101,11 @@ def _save_slices_of_product(matmul: fx.Node) -> int:
         partitioner.save_for_backward(mark)
         part.replace_all_uses_with(mark, functools.partial(operator.is_not, mark))
     return len(parts)
+
+
+def _masks_experts(node: fx.Node, matmul: fx.Node) -> bool:
+    """Whether it is the mask of the rows that no expert has, which stands between such a product and its halves."""
+    return (nodes.name(matmul), nodes.name(node)) == (nodes.GROUPED_MM, "aten.where")
 
 
 def _makes_halves(node: fx.Node) -> bool:

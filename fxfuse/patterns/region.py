@@ -177,6 +177,8 @@ def _only_updates(node: fx.Node) -> bool:
 
 def _saves_traffic(growth: Growth, program: Program, stored: list[fx.Node]) -> bool:
     readers = [reader for node in stored for reader in outside_readers(growth, node)]
+    if growth.scope.ends:  # Inductor also computes inside the gather that puts the experts' rows back
+        readers = [reader for reader in readers if nodes.name(reader) != "aten.index"]
     if not all(map(nodes.fuses_producers, readers)) or any(v.op in (*REDUCTIONS, "dot_sum") for v in program.values):
         return True
     tiles = (v for v in program.values if v.op == "input" and v.extent == TILE and not v.columns.period)

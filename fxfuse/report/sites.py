@@ -130,6 +130,7 @@ def _is_float_input(value: Value) -> bool:
 
 
 def _unconverted(value: Value) -> Value:
-    while value.op in _CONVERSIONS:
-        value = value.args[0]
+    """Also looks through a mask of whole rows, as experts have for those that are left over."""
+    while value.op in _CONVERSIONS or (value.op == "where" and value.args[0].extent == ROW):
+        value = value.args[0] if value.op != "where" else max(value.args[1:], key=lambda arg: arg.extent == TILE)
     return value

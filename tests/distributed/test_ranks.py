@@ -1,4 +1,4 @@
-"""DDP, FSDP2 and tensor parallelism give the single-process gradients, with the regions fused."""
+"""DDP, FSDP2, and tensor and expert parallelism give the right gradients, with the regions fused."""
 
 import datetime
 import json
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from fxfuse.failure import FxfuseWarning
-from tests.distributed import wrappers
+from tests.distributed import experts, wrappers
 from tests.support import overheads
 
 RANKS = 2
@@ -25,6 +25,7 @@ CASES = {
     "fsdp-low-memory": (wrappers.fsdp, "low", MLP | HEAD),
     "tensor-parallel": (wrappers.tensor_parallel, "default", MLP),
 }
+EXPERTS = ("experts-fsdp", "expert-parallel")
 
 
 def run_rank(rank, folder):
@@ -37,6 +38,7 @@ def run_rank(rank, folder):
     fused = {
         name: wrappers.check(wrap, "cpu", options | {"memory": memory}) for name, (wrap, memory, _) in CASES.items()
     }
+    fused |= {name: experts.check(name == "expert-parallel", options) for name in EXPERTS}
     dist.barrier()
     dist.destroy_process_group()
     print(json.dumps({name: sorted(ops) for name, ops in fused.items()}))
@@ -61,6 +63,8 @@ def test_two_gloo_ranks(tmp_path, pytestconfig):
     for output in outputs:
         fused = json.loads(output.splitlines()[-1])
         assert all(wanted <= set(fused[name]) for name, (*_, wanted) in CASES.items()), fused
+        assert all({"forward SwiGLU", "backward SwiGLU"} <= set(fused[name]) for name in EXPERTS), fused
+        assert "forward tanh" in fused["expert-parallel"]  # it runs up to the collective
 
 
 @pytest.fixture(scope="module")

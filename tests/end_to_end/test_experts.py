@@ -150,6 +150,7 @@ def test_a_mask_of_rows_does_not_part_a_gate_from_its_backward(experimental):
         return grouped(F.silu(gate) * up, v[..., :WIDTH].mT, ends)
 
     regions = routed(experimental.check(masked, *tensors(), train=True, whole=False))
+    assert regions[0].site == "SwiGLU"
     (backward,) = (x.program for x in regions if x.fused and x.graph == "backward" and "sigmoid" in x.ops)
     assert [(output.half, output.value.op) for output in backward.outputs] == [("first", "where"), ("second", "where")]
 
@@ -233,6 +234,14 @@ def test_the_cost_model_takes_a_gate_and_leaves_a_bare_product():
     torch.compiler.reset()
     (entry,) = trace_on_cuda(lambda x, w, v, ends: grouped(x, w, ends), *large(), experimental=True).report.regions
     assert not entry.fused
+
+
+def test_weights_that_the_last_gather_can_apply_are_left_to_it():
+    def down(x, w, v, ends):
+        return (grouped(x, w, ends) * v[:, :1])[v[:, 0].argsort()].view(-1, 8, w.shape[-1]).sum(1)
+
+    (entry,) = trace_on_cuda(down, *large(), experimental=True).report.regions
+    assert entry.code == "saves_no_traffic"
 
 
 def test_too_many_experts_stay_with_pytorch():
