@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fxfuse.ir.extent import ROW, TILE
+from fxfuse.ir.extent import COLUMN, ROW, TILE
 from fxfuse.ir.ops import FLOAT, REDUCTIONS
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import Value, ancestry
@@ -42,6 +42,7 @@ _RULES = (
     Rule("RMS norm per head", "mean rsqrt groups"),
     Rule("RMS norm", "mean rsqrt"),
     Rule("softmax", "backward sum spread exp"),
+    Rule("cross-entropy", "backward exp labels"),
     Rule("norm", "backward sum spread row_input", "residual"),
     Rule("softmax", "backward sum spread"),
     Rule("SwiGLU", "backward silu sigmoid", "gate"),
@@ -62,7 +63,8 @@ _RULES = (
     Rule("sum", "dot_sum", "sum mean"),
     Rule("clamp", "maximum|minimum"),
 )
-_CONTEXT = {"backward", "spread", "groups", "columns", "row_input"}  # no rule uses these up, and they name nothing
+# No rule uses these up, and they name nothing.
+_CONTEXT = {"backward", "spread", "groups", "columns", "row_input", "labels"}
 _CONVERSIONS = ("cast", "round", "expand")
 _PLAIN = {
     *("input", "size", "constant", "dot", *_CONVERSIONS),
@@ -104,6 +106,8 @@ def _traits(program: Program) -> Iterator[str]:
             yield "groups" if value.extent.rows else "columns"
         if value.op == "input" and value.extent == ROW and value.kind == FLOAT:
             yield "row_input"
+        if value.op == "eq" and {arg.extent for arg in value.args} == {ROW, COLUMN}:
+            yield "labels"
         if value.op == "add" and len(operands) == 2 and any(map(_is_float_input, operands)):
             yield "residual"
         if value.op == "mul" and len(operands) == 2 and (_gates(*operands) or _gates(*operands[::-1])):

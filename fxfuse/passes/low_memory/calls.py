@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 
 import torch
 from torch import fx
@@ -16,10 +17,9 @@ from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value
 from fxfuse.kernels.cost.estimate import estimate
-from fxfuse.kernels.target import Layout
+from fxfuse.kernels.target import Gpu, Layout
 from fxfuse.passes.judge import Judge
 from fxfuse.passes.low_memory import chunks
-from fxfuse.passes.low_memory.chunks import Chunking
 from fxfuse.passes.low_memory.head import Exit, Head, Way
 from fxfuse.passes.low_memory.lifting import Lifter
 from fxfuse.passes.low_memory.rows import select
@@ -29,7 +29,7 @@ from fxfuse.patterns import nodes
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.rewrite import Emitter
 from fxfuse.patterns.scope import Scope
-from fxfuse.patterns.sizes import Shape, shape_of
+from fxfuse.patterns.sizes import shape_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -52,23 +52,27 @@ def add_call(head: Head, call: Call, emitter: Emitter, judge: Judge, seed: Seed 
         totals = []
     outputs = list(dict.fromkeys(results.values()))
     values = _for_some_classes(outputs, scope) if chunking.by_class else outputs
-    programs, used = _programs(values, lifter.products, judge.precision(head.matmul.node))
-    operands, sizes = [scope.operands()[value] for value in used], (head.matmul.m, *scope.sizes[1:])
-    _check_kernels(programs, operands, sizes, chunking, scope, judge)
+    programs = _programs(values, lifter.products, judge.precision(head.matmul.node))
+    operands, sizes, (*before, last) = scope.operands(), (head.matmul.m, *scope.sizes[1:]), programs
+    m, n, *rest = map(scope.symbols.example, sizes)
+    for program, used in programs.items():
+        if gpu := judge.gpu_for(program, scope.device):
+            depth = next(scope.symbols.example(operands[x].shape[1]) for x in used if x.extent == LEFT)
+            _check_kernels(program, depth, (*chunking.shape(m, n), *rest), gpu)
 
     products = {out: lifter.operand(out.factor) for out in exits if out.factor is not None}
     node = emitter.call(
         chunks.chunked,
-        [*map(emitter.operand, operands)],
+        [emitter.operand(operands[value]) for used in programs.values() for value in used],
         [*map(emitter.size, sizes)],
-        programs[-1].line,
+        last.line,
         [emitter.operand(x.permute((1, 0)) if _is_transposed(out) else x) for out, x in products.items()],
         [outputs.index(results[out]) for out in (*products, *totals)],
         [int(out.way is Way.SUMMED_PRODUCT) for out in products],
         judge.uses_kernels,
         verify.encoded(judge.options.dump_dir) if judge.options.verify else None,
         *chunking,
-        programs[0].line if len(programs) > 1 else None,
+        before[0].line if before else None,
     )
     node.meta.update({key: head.matmul.node.meta.get(key) for key in provenance.SOURCE})
     returned = [*(value for value in outputs if value.extent != TILE), *products, *totals]
@@ -86,37 +90,27 @@ def _for_some_classes(outputs: list[Value], scope: Scope) -> list[Value]:
     return ir.transform(outputs, lambda x: ir.size(len(scope.sizes) - 1) if x is ir.size(1) else x)
 
 
-def _programs(outputs: list[Value], products: list[Value], precision: str) -> tuple[list[Program], list[Value]]:
-    """Those of the call in their order, and the inputs that it passes them. Of two products, each gets a Program."""
-    parts, given = [outputs], []
+def _programs(outputs: list[Value], products: list[Value], precision: str) -> dict[Program, list[Value]]:
+    """Those of the call in their order, each with the inputs that the call passes it. Each has one of the products."""
+    products, parts, given = [x for x in products if x in ir.ancestry(outputs)], [outputs], []
     if len(products) > 1:
         given = [ir.tensor(-1, TILE, products[1].dtype)]
         parts = [[products[1]], [*given, *ir.transform(outputs, lambda x: given[0] if x is products[1] else x)]]
-    programs, inputs = [], []
+    programs = {}
     for part in parts:
         values, used = ir.renumber_inputs(part)
         kept = (new for new, old in zip(values, part, strict=True) if old not in given)
-        programs.append(Program(tuple(Output(x, padded=x.extent == TILE) for x in kept), precision))
-        inputs += [value for value in used if value not in given]
-    return programs, inputs
+        program = Program(tuple(Output(x, padded=x.extent == TILE) for x in kept), precision)
+        programs[program] = [value for value in used if value not in given]
+    return programs
 
 
-def _check_kernels(
-    programs: list[Program], operands: list[Operand], sizes: Shape, chunking: Chunking, scope: Scope, judge: Judge
-) -> None:
-    """Raises ProgramError if the kernels cannot run the Programs on a chunk. Their speed is not asked."""
-    m, n, *rest = map(scope.symbols.example, sizes)
-    m, n = chunking.shape(m, n)
-    depths = iter(operands)
-    for number, program in enumerate(programs):
-        layouts = []
-        for value in program.inputs:
-            given = number and not value.position
-            rows, columns = (m, n) if given else map(scope.symbols.example, next(depths).shape)
-            shape = {LEFT: (m, columns), RIGHT: (rows, n)}.get(value.extent) or value.extent.shape(m, n)
-            layouts.append(Layout(shape, (shape[1], 1), value.dtype))
-        if gpu := judge.gpu_for(program, scope.device):
-            estimate(program, layouts, (m, n, *rest), gpu)
+def _check_kernels(program: Program, depth: int, sizes: Sequence[int], gpu: Gpu) -> None:
+    """Raises ProgramError if the kernels cannot run the Program on a chunk of these sizes. Its speed is not asked."""
+    m, n = sizes[:2]
+    shapes = [{LEFT: (m, depth), RIGHT: (depth, n)}.get(x.extent) or x.extent.shape(m, n) for x in program.inputs]
+    layouts = [Layout(shape, (shape[1], 1), x.dtype) for shape, x in zip(shapes, program.inputs, strict=True)]
+    estimate(program, layouts, sizes, gpu)
 
 
 def _is_transposed(out: Exit) -> bool:
