@@ -87,6 +87,7 @@ class Why(enum.Enum):
     OWN_REGION = "it starts a region of its own", _NO_LOSS
     EARLIER_REGION = "it belongs to an earlier region", _NO_LOSS
     LATER_MATMUL = "it also reads a later matmul, whose region can take it", _NO_LOSS
+    WIDENS_OPERAND = "it widens an operand that a later matmul can read as it is", _NO_LOSS
     DEPENDS_ON_REGION = "its other operand depends on this region, through ops outside it", _NO_LOSS
     AFTER_UNFINISHED = "it follows a reduction that Inductor finishes, across the samples", _NO_LOSS
     LARGER_DECLINED = "a region that held it was declined", _NO_LOSS

@@ -35,10 +35,26 @@ class _Source(NamedTuple):
 
     narrow: Operand
     scale: Operand | None = None
+    through: tuple[fx.Node, ...] = ()  # the casts and the multiplication
 
 
 def is_widened(matmul: Matmul) -> bool:
     return not matmul.ends and _before_cast(matmul.right.node, _narrower_than(matmul.right.dtype)) is not None
+
+
+def widenings(matmul: Matmul, precision: str) -> list[fx.Node]:
+    """The nodes that a region of this matmul would read past.
+
+    No earlier region may take one in. It would store only the wide tensor, and Inductor would repeat its product to
+    get the narrow one.
+    """
+    promoted = matmul.right.dtype == torch.float32
+    operands = (matmul.left, matmul.right) if promoted else (matmul.right,)
+    found = [source for x in operands if (source := _before_cast(x.node, _narrower_than(x.dtype), not promoted))]
+    alike = len(found) == len(operands) and len({source.narrow.dtype for source in found}) == 1
+    if matmul.ends or not alike or (promoted and precision != "split"):
+        return []
+    return [node for source in found for node in source.through]
 
 
 def narrowed(region: Region, order: Order) -> Region | None:
@@ -59,7 +75,7 @@ def narrowed(region: Region, order: Order) -> Region | None:
         source = _source_of(inputs[value.position], _narrower_than(wide), region.symbols)
         if source is None or (source.scale and promoted):
             return None
-        if not all(order.undisturbed(each.node, region.matmuls[0]) for each in source if each):
+        if not all(order.undisturbed(each.node, region.matmuls[0]) for each in source[:2] if each):
             return None
         inputs[value.position] = source.narrow
         changed[value] = ir.tensor(value.position, value.extent, source.narrow.dtype, value.batched)
@@ -96,7 +112,7 @@ def _source_of(operand: Operand, dtypes: Container[torch.dtype], symbols: Symbol
     source = _before_cast(operand.node, dtypes)
     if source is None or operand.is_scaled or any(step[0] is SPACED for step in operand.steps):
         return None
-    narrow, scale = (each and Operand(each.node, operand.shape, each.steps + operand.steps) for each in source)
+    narrow, scale = (each and Operand(each.node, operand.shape, each.steps + operand.steps) for each in source[:2])
     assert narrow is not None
     if any(each.example(symbols)[1] for each in (narrow, scale) if each):
         return None
@@ -112,15 +128,15 @@ def _before_cast(node: fx.Node, dtypes: Container[torch.dtype], scaled: bool = T
         return _Source(Operand.of(node))
     if KINDS.get(nodes.dtype_of(node)) != FLOAT:
         return None
-    if name == nodes.CAST:
-        return _before_cast(nodes.source(node), dtypes, scaled)
+    if name == nodes.CAST and (inner := _before_cast(nodes.source(node), dtypes, scaled)):
+        return inner._replace(through=(*inner.through, node))
     if nodes.is_view(node) and (inner := _before_cast(nodes.source(node), dtypes, scaled)):
-        return _Source(_viewed(inner.narrow, node), inner.scale and _viewed(inner.scale, node))
+        return _Source(_viewed(inner.narrow, node), inner.scale and _viewed(inner.scale, node), inner.through)
     tensors = [arg for arg in node.all_input_nodes if nodes.is_tensor(arg)] if scaled and name == "aten.mul" else []
     for weight, scale in (tensors, tensors[::-1]) if len(tensors) == 2 else ():
         fits = scale.meta["val"].device == node.meta["val"].device and KINDS.get(nodes.dtype_of(scale)) == FLOAT
         if fits and shape_of(weight) == shape_of(node) and (inner := _before_cast(weight, dtypes, scaled=False)):
-            return _Source(inner.narrow, Operand.of(scale).expand(shape_of(node)))
+            return _Source(inner.narrow, Operand.of(scale).expand(shape_of(node)), (*inner.through, node))
     return None
 
 

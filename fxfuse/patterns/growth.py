@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import fx
 
@@ -32,6 +32,7 @@ class Context:
     symbols: Symbols
     matmuls: dict[fx.Node, Matmul]
     tied: Container[fx.Node]  # the values that must be computed only once: see ties.py
+    widenings: set[fx.Node] = field(default_factory=set)  # these stay outside every region: see casts.py
 
 
 class Growth:
@@ -118,6 +119,8 @@ class Growth:
             raise ProgramError(Why.OWN_REGION() if name in nodes.SEEDS else Why.NOT_IN_TABLE())
         if node in order.claimed:
             raise ProgramError(Why.EARLIER_REGION())
+        if node in self.context.widenings:
+            raise ProgramError(Why.WIDENS_OPERAND())
         if not scope.unfinished.keys().isdisjoint(node.all_input_nodes):
             raise ProgramError(Why.AFTER_UNFINISHED())
         if self._downstream.intersection(order.needs(node)):

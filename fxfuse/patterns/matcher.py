@@ -60,8 +60,9 @@ def match(graph: fx.Graph, judge: Judge) -> tuple[list[Match], Context]:
     for node in found:
         try:
             recognised = recognise(node, context.order)
-            judge.precision(node)  # so that no other region leaves a consumer to one that cannot be taken
+            precision = judge.precision(node)  # so that no other region leaves a consumer to one that cannot be taken
             context.matmuls[node] = recognised
+            context.widenings.update(casts.widenings(recognised, precision))
         except ProgramError as error:
             matches[node] = Match(node, None, error.reason)
     for matmul in _in_turn(context):

@@ -113,6 +113,17 @@ def test_a_sum_of_a_float32_product_still_needs_no_matmul():
     assert not region.program.products
 
 
+@pytest.mark.parametrize(("narrow", "wide"), [(BF16, F32), (E4M3, BF16)], ids=str)
+def test_the_product_before_a_cast_is_computed_once(narrow, wide):
+    def model(x, w, other):
+        return (other.to(wide) @ F.linear(x, w).relu().to(narrow).to(wide).T).tanh()
+
+    gm = trace(model, *linear(BF16)[:2], linear(BF16, k=N)[0])
+    first, second = fuse_traced(gm)
+    assert first.program.results[0].dtype == second.program.terms[0][1].dtype == narrow
+    assert "aten.mm" not in gm.code
+
+
 def test_under_inductor(on_hopper):
     def model(x, w, s, head, labels):
         return upcast_head(F.linear(x, w.to(x.dtype) * s[:, None]).relu(), head, labels)
