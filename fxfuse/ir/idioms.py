@@ -261,8 +261,11 @@ def _entropy(value: Value) -> Value | None:
         if _uncast(same) is not _uncast(x) or x.extent != value.args[0].extent:
             continue
         if (top := reduce("max", x, to)) in ir.ancestry(shifts):
-            moment = apply("fma", _less(top, offsets), reduce("sumexp", x, to), reduce("sumxexp", x, to))
-            return apply("div", apply("mul", moment, apply("exp", _less(top, shifts))), apply("mul", total, sign))
+            sums = reduce("sumexp", x, to), reduce("sumxexp", x, to)
+            peak, divisor = apply("exp", _less(top, shifts)), apply("mul", total, sign)
+            if not offsets:  # in a row that is all finfo.min, the maximum times a sum that is not yet divided overflows
+                return apply("fma", top, *(apply("div", apply("mul", each, peak), divisor) for each in sums))
+            return apply("div", apply("mul", apply("fma", _less(top, offsets), *sums), peak), divisor)
     return None
 
 

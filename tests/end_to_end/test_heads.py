@@ -57,6 +57,15 @@ def test_head(target, name):
     assert_one_pass(tracer.report.regions[0].program)
 
 
+def test_the_mean_logit_of_a_row_that_is_all_masked_is_finite(target):
+    def mean_logit(x, w, padding):
+        z = F.linear(x, w).masked_fill(padding, torch.finfo(x.dtype).min).float()
+        return (z.softmax(1) * z).sum(1)
+
+    got = target.run(mean_logit, *linear(torch.bfloat16)[:2], torch.ones(M, 1, dtype=torch.bool))
+    torch.testing.assert_close(got, torch.full_like(got, torch.finfo(torch.bfloat16).min))
+
+
 def test_contrastive_loss_along_rows_and_columns(target):
     def loss(a, b, labels):
         logits = a @ b.T / 0.07
