@@ -20,6 +20,7 @@ from fxfuse.ir.ops import FLOAT
 from fxfuse.ir.program import Program
 from fxfuse.ir.value import KINDS, QUANTISED, Value
 from fxfuse.patterns import nodes
+from fxfuse.patterns.alignment import before_padding
 from fxfuse.patterns.matmul import Matmul
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.order import Order
@@ -39,7 +40,7 @@ class _Source(NamedTuple):
 
 
 def is_widened(matmul: Matmul) -> bool:
-    return not matmul.ends and _before_cast(matmul.right.node, _narrower_than(matmul.right.dtype)) is not None
+    return not matmul.ends and _before_padding_and_cast(matmul.right) is not None
 
 
 def widenings(matmul: Matmul, precision: str) -> list[fx.Node]:
@@ -50,7 +51,7 @@ def widenings(matmul: Matmul, precision: str) -> list[fx.Node]:
     """
     promoted = matmul.right.dtype == torch.float32
     operands = (matmul.left, matmul.right) if promoted else (matmul.right,)
-    found = [source for x in operands if (source := _before_cast(x.node, _narrower_than(x.dtype), not promoted))]
+    found = [source for x in operands if (source := _before_padding_and_cast(x, scaled=not promoted))]
     alike = len(found) == len(operands) and len({source.narrow.dtype for source in found}) == 1
     if matmul.ends or not alike or (promoted and precision != "split"):
         return []
@@ -119,6 +120,11 @@ def _source_of(operand: Operand, dtypes: Container[torch.dtype], symbols: Symbol
     if scale and scale.example(symbols)[0].stride(-2):
         return None
     return _Source(narrow, scale and scale.slice(len(scale.shape) - 2, 0, 1))
+
+
+def _before_padding_and_cast(operand: Operand, scaled: bool = True) -> _Source | None:
+    """Inductor pads the wide tensor of an odd matmul, and a region reads from before that too."""
+    return _before_cast(before_padding(operand.node) or operand.node, _narrower_than(operand.dtype), scaled)
 
 
 def _before_cast(node: fx.Node, dtypes: Container[torch.dtype], scaled: bool = True) -> _Source | None:

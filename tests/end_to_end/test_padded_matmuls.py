@@ -40,6 +40,11 @@ def test_an_aligned_weight_is_read_in_place(target):
     assert not tracer.graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)
 
 
+def test_a_padded_cast_is_read_past(on_hopper):
+    tracer = on_hopper.check(lambda x, w, b, labels: loss(x.float(), w.float(), None, labels), *head())
+    assert tracer.report.regions[0].program.precision == "promoted"
+
+
 def test_unaligned_rows_keep_their_padded_copy(target):
     (region,) = target.check(lambda x, w, b: F.linear(x, w, b).relu(), *linear(BF16, k=51)).report.regions
     assert all(layout.vectorizable or layout.transposed.vectorizable for layout in region.layouts[:2])
