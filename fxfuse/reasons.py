@@ -153,6 +153,7 @@ class Why(enum.Enum):
     WHOLE_AND_SLICE = "the whole product is needed besides its slice", OWN_LAYER
     SEVERAL_SLICINGS = "the product is sliced in several ways", OWN_LAYER
     PARTS_USED_APART = "the product is cut into parts that are used apart", OWN_LAYER
+    SLICES_OVERLAP = "the two slices of the product overlap", _NO_REMEDY
     FAR_FROM_SLICE = "the product is also used far from its slice", _NO_REMEDY
     SLICE_OF_REDUCED = "it slices a value that depends on a reduction or on groups", _NO_REMEDY
     SLICE_ACROSS_AXES = "it slices across the rows and columns of the product", _NO_REMEDY

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 from collections.abc import Collection
 from typing import NamedTuple
@@ -25,7 +26,7 @@ from fxfuse.patterns import nodes
 from fxfuse.patterns.frame import COLUMNS, REPEAT, ROWS, SAMPLES, Factor, Frame, merged
 from fxfuse.patterns.operand import Operand, varies
 from fxfuse.patterns.scope import Placed, Scope
-from fxfuse.patterns.sizes import Size, normal, product, quotient, shape_of, size_of
+from fxfuse.patterns.sizes import Size, Symbols, normal, product, quotient, shape_of, size_of
 from fxfuse.reasons import Why
 
 TARGETS = (*nodes.SLICES, "aten.glu")
@@ -57,6 +58,8 @@ def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Pl
     products = sum(v.op == "dot" for v in values) * len(windows)
     if len(windows) > 1 and (not halves or cut.along != COLUMNS or products > 2):
         raise ProgramError(Why.PARTS_USED_APART())
+    if _overlap(windows, scope.symbols):  # as in `torch.diff`: two products would do the work of one twice
+        raise ProgramError(Why.SLICES_OVERLAP())
     if any(nodes.name(reader) == "aten.as_strided" for window in windows for reader in nodes.readers(window.node)):
         raise ProgramError(Why.SLICE_SURROUNDINGS())
 
@@ -89,6 +92,16 @@ def lift_slices(scope: Scope, tensor: fx.Node, halves: bool) -> dict[fx.Node, Pl
     lifted = {node: Placed(part, smaller.reshape(shape_of(node))) for node, part in parts.items()}
     scope.sizes[side] = product((outer, count, cut.step))
     return lifted
+
+
+def _overlap(windows: Collection[Window], symbols: Symbols) -> bool:
+    """Whether different windows share an element, at the example sizes."""
+
+    def covered(x: Window) -> set[int]:
+        return set(range(symbols.example(x.start), symbols.example(normal(x.start + x.count * x.step)), x.step))
+
+    pairs = itertools.combinations(windows, 2)
+    return any((a.start, a.step) != (b.start, b.step) and covered(a) & covered(b) for a, b in pairs)
 
 
 def _needs_its_place(value: Value) -> bool:

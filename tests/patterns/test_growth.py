@@ -36,6 +36,7 @@ STOPS = {
     "rounding mode": lambda y: torch.div(y, 1000, rounding_mode="trunc"),
     "besides its slice": lambda y: (y[:, :4].relu(), y.sum()),
     "parts that are used apart": lambda y: [part.relu() for part in y.chunk(3, 1)],
+    "slices of the product overlap": lambda y: y[:, 1:] - y[:, :-1],
     "depends on a reduction": lambda y: y.softmax(1)[:, 0],
     "would have to be copied": lambda y: y.view(2, 3, 4, N) + torch.arange(8.0 * N).view(2, 1, 4, N).cumsum(0),
 }
