@@ -52,6 +52,7 @@ class Why(enum.Enum):
 
     # Whether it pays
     DOES_NOT_PAY = "it would not pay: " + _TIMES, _NO_LOSS
+    SLOW_SWEEPS = "the kernels that would follow its matmul are slower than Inductor's", _NO_LOSS
     MIGHT_LOSE = (
         "its sizes are dynamic, and it might lose at {shape}: " + _TIMES,
         "Compile with dynamic=False, or rule such sizes out with mark_dynamic(x, 0, min=..., max=...).",

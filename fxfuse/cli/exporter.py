@@ -18,7 +18,7 @@ from fxfuse.kernels.target import Gpu
 from fxfuse.options import Options
 from fxfuse.passes.judge import Judge
 
-_FORCIBLE = ("does_not_pay", "saves_no_traffic")  # the codes of the refusals that --force is worth overruling
+_FORCIBLE = ("does_not_pay", "slow_sweeps", "saves_no_traffic")  # the refusals that --force is worth overruling
 
 
 def export(file: ModelFile, model: nn.Module, inputs: Sequence[Any], options: Options, gpu: Gpu) -> tuple[str, str]:

@@ -80,6 +80,8 @@ class Judge:
             return Why.SAVES_NO_TRAFFIC()
         if not cost.pays and is_bare(program):
             return Why.BARE_PRODUCT()
+        if cost.slow_sweeps:
+            return Why.SLOW_SWEEPS()
         if not cost.pays:
             return Why.DOES_NOT_PAY(ours=cost.ours_us, inductor=cost.inductor_us)
         key = (program, layouts(region), region.baseline, tuple(operand.shape for operand in region.inputs))

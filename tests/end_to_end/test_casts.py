@@ -155,6 +155,14 @@ def test_the_cost_model_widens_in_the_kernel_for_few_rows(rows, dtype):
     assert region.fused and region.program.terms[0][1].dtype == dtype
 
 
+def test_a_region_that_is_declined_for_its_sweeps_says_so():
+    def head(x, w):
+        return F.linear(x.float(), w.float()).log_softmax(-1).cumsum(0)
+
+    (region,) = trace_on_cuda(head, meta(4096, 1024), meta(32000, 1024)).report.regions
+    assert region.fused and "slower than Inductor's" in region.reason
+
+
 @pytest.mark.parametrize(
     ("options", "gpu", "precision"),
     [({}, H100, "promoted"), ({}, dataclasses.replace(H100, portable=True), "split"), ({"fp32": "native"}, H100, None)],

@@ -43,6 +43,7 @@ class Estimate:
     pays: bool
     may_lose: bool = False  # by more than noise; a region may neither pay nor lose
     unfused: bool = False  # whether the other fields are for an optional Program that leaves its products to cuBLAS
+    slow_sweeps: bool = False  # whether only its sweeps keep it from paying
 
 
 def estimate(
@@ -79,8 +80,8 @@ def estimate(
         return Estimate(apart, theirs, pays=False, may_lose=apart > tolerable, unfused=True)
     host = _FLOAT_HOST_US * (theirs < _HOST_BOUND_US and any(left.dtype == torch.float32 for left, _ in operands))
     # A gain in the matmul must not hide sweeps that lose to Inductor's: a smaller region would have the gain alone.
-    pays = at_worst + host < theirs and sweeps < 1.2 * triton + 2 * rates.follow
-    return Estimate(ours, theirs, pays, may_lose=at_worst > tolerable)
+    gains, keeps_up = at_worst + host < theirs, sweeps < 1.2 * triton + 2 * rates.follow
+    return Estimate(ours, theirs, gains and keeps_up, at_worst > tolerable, slow_sweeps=gains and not keeps_up)
 
 
 def _operands(program: Program, layouts: Sequence[Layout]) -> list[tuple[Layout, Layout]]:
