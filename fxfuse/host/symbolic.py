@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 
 def expression(size: torch.SymInt) -> Any:
@@ -40,6 +40,11 @@ def guarded_equations(size: Any) -> list[Any]:
 def guard(size: Any, fact: Any) -> None:
     """Makes the graph of this SymInt depend on a fact that holds in the call that is being compiled."""
     size.node.shape_env.evaluate_expr(fact)
+
+
+def makes_symbols(node: fx.Node) -> bool:
+    """Whether a size of its result depends on data, so that each run on fake tensors invents another symbol."""
+    return bool(node.meta.get("unbacked_bindings"))
 
 
 def example_offset(tensor: Tensor) -> int:

@@ -64,6 +64,15 @@ def test_results_have_eagers_strides(target):
     compare(model, compiled, inputs)
 
 
+def test_a_returned_copy_shares_no_memory_with_a_returned_view(target):
+    def model(x, w, b):
+        y = F.linear(x, w, b).tanh()
+        return y.clone(), y[-1]
+
+    copy, view = target.compile_with_inductor(model)(*target.place(*linear()))
+    assert copy.untyped_storage() is not view.untyped_storage()
+
+
 @pytest.mark.gpu
 def test_reduce_overhead(monkeypatch):
     monkeypatch.setenv("FXFUSE_FORCE", "1")
