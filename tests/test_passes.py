@@ -96,7 +96,7 @@ def test_without_sizes_the_labels_seem_not_to_fit_the_logits():
 APART = [name for name in NAMES if name not in ("sizes", *NEEDED_BY)]
 
 
-@pytest.mark.parametrize("names", [APART[::3], APART[1::3], APART[2::3], *([name] for name in NEEDED_BY)], ids=str)
+@pytest.mark.parametrize("names", [APART[::2], APART[1::2], *([name] for name in NEEDED_BY)], ids=str)
 def test_a_disabled_pass_takes_with_it_only_those_that_need_it(names):
     report, off = report_of(disable=names), {*names, *NEEDED_BY.get(names[0], ())}
     assert set(report.disabled) == off and all(f"{name}: disabled" in str(report) for name in names)

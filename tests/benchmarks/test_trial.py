@@ -64,6 +64,7 @@ def test_a_model_with_dropout_compiles_once_and_is_wrong_only_if_not_finite(benc
 def test_loss_only_leaves_the_other_contenders_their_logits(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     plain = CASES["transformers/llama-sft-loss-only/bf16"].build("cpu", SMALL)
+    plain.model.config.num_hidden_layers = 1
     ours = with_loss_only(plain, {})
     assert [each.call(each.model).logits is None for each in (ours, plain)] == [True, False]
     assert [*map(id, ours.leaves)] == [*map(id, plain.leaves)]

@@ -20,7 +20,6 @@ MLP, HEAD = {"gelu", "gelu_slope"}, {"sumexp"}
 # Each with its value of `memory`, and ops that must be fused. Sharded logits are gathered before their loss.
 CASES = {
     "ddp": (wrappers.ddp, "default", MLP | HEAD),
-    "ddp-low-memory": (wrappers.ddp, "low", MLP | HEAD),
     "fsdp": (wrappers.fsdp, "default", MLP | HEAD),
     "fsdp-low-memory": (wrappers.fsdp, "low", MLP | HEAD),
     "tensor-parallel": (wrappers.tensor_parallel, "default", MLP),

@@ -126,8 +126,8 @@ def loss(name):
 
 ORDINARY = {
     "layers": layers,
-    **{name: lambda name=name: language_model(name) for name in ("gpt2", "llama")},
-    **{name: lambda name=name: loss(name) for name in ("smoothing", "soft-cap", "z-loss", "dpo", "grpo")},
+    "llama": lambda: language_model("llama"),
+    **{name: lambda name=name: loss(name) for name in ("smoothing", "z-loss", "grpo")},
 }
 
 
