@@ -26,7 +26,7 @@ class Options:
     executor: str = "auto"  # "reference" rewrites on any device, and interprets each Program in PyTorch
     force: bool = False  # fuse every legal region, even where it does not pay
     fp32: str = "split"  # "native" leaves float32 products to cuBLAS, unless PyTorch allows TF32
-    memory: str = "default"  # "low" never lets a training head hold all its logits, nor a topk all its scores
+    memory: str = "default"  # "low" never lets a training head hold all its logits
     verify: bool = False  # hold every fused call against the reference
     dump_dir: str | None = None  # an absolute path, under which each graph is written out
     disable: tuple[str, ...] = ()  # the names of passes

@@ -1,8 +1,8 @@
 """Has a `topk` along a product's rows search only the groups of columns that can matter. This works on the joint graph.
 
 The k best elements of a row lie in the k groups whose own best elements are best. The matmul's epilogue finds each
-group's best, so the product is written once, and little of it is read back. With `memory="low"` it is not written at
-all: those groups are computed again.
+group's best, so the product is written once, and little of it is read back. With `memory="low"` and
+`experimental=True` it is not written at all: those groups are computed again.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def run(joint: fx.Graph, job: Job) -> int:
     tied = {tie.result for tie in find_ties(joint, nodes.outside_forward(joint))} if searches else ()
     for search in searches:
         if search not in tied and (group := _group_for(search, job.options.force)) and _ranks_a_product(search):
-            again = _computed_again(search) if job.options.memory == "low" else None
+            again = _computed_again(search) if job.options.memory == "low" and job.options.experimental else None
             with joint.inserting_before(search):
                 results = _narrowed(search, *again or (group, None))
             replace(joint, {item: results[item.args[1]] for item in search.users})

@@ -53,7 +53,9 @@ def test_ties_nans_and_infinities_rank_as_in_eager(target, dtype, columns, large
 @pytest.mark.parametrize("memory", ["default", "low"])
 def test_a_batch_under_inductor(target, memory):
     x, w = target.place(on_grid(3, M, K, dtype=BF16), on_grid(3, N + 5, K, dtype=BF16))
-    compiled = target.compile_with_inductor(lambda x, w: (x @ w.mT).relu().topk(4), {"memory": memory})
+    compiled = target.compile_with_inductor(
+        lambda x, w: (x @ w.mT).relu().topk(4), {"memory": memory, "experimental": True}
+    )
     assert_ranks(compiled(x, w), (x @ w.mT).relu(), 4)
     assert torch.equal(compiled(x, w).indices, compiled(x, w).indices)
 
@@ -93,17 +95,25 @@ SCORES = {
 def test_in_low_memory_the_best_groups_are_computed_again(target, name):
     inputs = target.place(on_grid(3, M, K), on_grid(3, N, K), on_grid(N))
     largest = name != "layer"
-    compiled, tracer = target.compile(lambda *x: SCORES[name](*x).topk(5, largest=largest), memory="low")
+    compiled, tracer = target.compile(
+        lambda *x: SCORES[name](*x).topk(5, largest=largest), memory="low", experimental=True
+    )
     assert_ranks(compiled(*inputs), SCORES[name](*inputs), 5, largest)
     assert searches(tracer) == 1 and not stores_a_tile(tracer)
 
 
-@pytest.mark.parametrize(("k", "depth", "returned"), [(5, K, True), (8, 128, False)], ids=["needed anyway", "costly"])
-def test_or_else_the_product_is_stored(k, depth, returned):
+@pytest.mark.parametrize(
+    ("k", "depth", "returned", "experimental"),
+    [(5, K, True, True), (8, 128, False, True), (5, K, False, False)],
+    ids=["needed anyway", "costly", "no option"],
+)
+def test_or_else_the_product_is_stored(k, depth, returned, experimental):
     def search(x, w):
         return (y := x @ w.T).topk(k).values, y * 2 if returned else x
 
-    tracer = CPU.check(search, on_grid(M, depth), on_grid(N, depth), whole=False, memory="low")
+    tracer = CPU.check(
+        search, on_grid(M, depth), on_grid(N, depth), whole=False, memory="low", experimental=experimental
+    )
     assert searches(tracer) == 1 and stores_a_tile(tracer)
 
 

@@ -45,9 +45,9 @@ def add_call(head: Head, call: Call, emitter: Emitter, judge: Judge, seed: Seed 
         raise ProgramError("they are multiplied by a matrix that depends on them")
     lifter = Lifter(head, own, emitter, seed)
     results, scope = {out: lifter.result(out) for out in exits}, lifter.scope
-    # By tokens, a sweep writes the tile over the logits. To sum it too, the Program would keep both.
+    # By tokens, a sweep writes the tile over the logits. A Program that sums it too has to keep both.
     totals = [out for out in exits if out.way is Way.PER_CLASS]
-    if chunking.by_class:
+    if chunking.by_class or not judge.options.experimental:
         results |= {out: idioms.reduce("sum", results[out], COLUMN) for out in totals}
         totals = []
     outputs = list(dict.fromkeys(results.values()))

@@ -38,7 +38,8 @@ def run(joint: fx.Graph, job: Job) -> int:
     heads = [node for node in joint.nodes if nodes.name(node) in nodes.MATMULS and _is_head(node, symbols, backward)]
     for node in filter(lambda node: node.users, heads):  # chunking one head may have erased another
         try:
-            _first_that_works(functools.partial(_chunk, head, symbols, job.judge) for head in _with_second(node, heads))
+            found = _with_second(node, heads if job.judge.options.experimental else ())
+            _first_that_works(functools.partial(_chunk, head, symbols, job.judge) for head in found)
         except ProgramError as error:
             _warn(node, str(error))
     for node in joint.find_nodes(op="placeholder"):
@@ -99,7 +100,7 @@ def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
         return
     # Float16 is too narrow for gradients at any scale but the one that the user's GradScaler has chosen.
     seed = find_seed([out.node for out in late], backward) if late and matmul.left.dtype != torch.float16 else None
-    schemes = ranked(head, early, late, seed, symbols)
+    schemes = ranked(head, early, late, seed, symbols, judge.options.experimental)
     if not judge.options.force and all(isinstance(size, int) for size in matmul.left.shape):
         schemes = [scheme for scheme in schemes if share_held(head, scheme, symbols) < 1]
     if schemes and head.refusal:
