@@ -31,6 +31,15 @@ def large(monkeypatch):
     monkeypatch.setattr(schemes, "CLASSES", 400)
 
 
+@pytest.fixture(params=["by tokens", "by classes"])
+def counts(request):
+    """Runs a test in each form, and gives its matmuls in the forward and in the backward."""
+    if request.param == "by tokens":
+        return [3, 0]
+    request.getfixturevalue("large")
+    return [1, 3]
+
+
 def calls_in(tracer):
     return [call for gm in tracer.graphs for call in gm.graph.find_nodes(op="call_function", target=chunks.chunked)]
 
@@ -39,13 +48,13 @@ def by_class(tracer):
     return [nodes.arguments(call)["by_class"] for call in calls_in(tracer)]
 
 
-def matmuls(tracer):
-    """How many products of the head's size each graph computes. Asserts that it holds no tensor of that size."""
+def matmuls(tracer, widths=(K,)):
+    """How many products of the head's size each graph computes. Asserts that it holds no such tensor but weights."""
     counts = []
     for gm in tracer.graphs:
         tensors = [node for node in gm.graph.nodes if nodes.is_tensor(node) and 0 not in node.meta["val"].stride()]
         wide = [node for node in tensors if VOCABULARY in node.meta["val"].shape]
-        assert all(node.meta["val"].numel() / VOCABULARY in (1, 8, K, 2 * K) for node in wide), wide
+        assert all(node.meta["val"].numel() / VOCABULARY in (1, *widths) for node in wide), wide
         calls = map(nodes.arguments, gm.graph.find_nodes(op="call_function", target=chunks.chunked))
         counts.append(sum(1 + bool(call["before"]) + len(call["factors"]) for call in calls))
     return counts
@@ -116,7 +125,7 @@ def test_distillation_holds_neither_heads_logits(target, name, large):
 
     inputs = *head(BF16)[:3], *linear(BF16, k=2 * K, n=VOCABULARY)[:2]
     tracer = target.check(model, *inputs, train=True, memory="low")
-    assert matmuls(tracer) == ([2, 4] if name == "per-token" else [4, 0])
+    assert matmuls(tracer, (K, 2 * K)) == ([2, 4] if name == "per-token" else [4, 0])
 
 
 @pytest.mark.parametrize(("dtype", "experimental"), [(FP32, True), (BF16, False)], ids=["other dtype", "no option"])
@@ -136,7 +145,7 @@ def test_an_adapter_on_the_head(target, large):
 
     x, w, _, labels = head(BF16)
     adapter = linear(BF16, n=8)[1], linear(BF16, k=8, n=VOCABULARY)[1]
-    assert matmuls(target.check(model, x, w, labels, *adapter, train=True, memory="low")) == [2, 5]
+    assert matmuls(target.check(model, x, w, labels, *adapter, train=True, memory="low"), (K, 8)) == [2, 5]
 
 
 @pytest.mark.parametrize("disable", [[], ["one_hot"]])
@@ -163,7 +172,7 @@ def next_token_loss(x, w, b, labels):
     return F.cross_entropy(F.linear(x, w, b)[:, :-1].float().flatten(0, 1), labels[:, 1:].flatten())
 
 
-def test_inductor_runs_it_with_any_sequence_length(target, large):
+def test_inductor_runs_it_with_any_sequence_length(target, counts):
     compiled = target.compile_with_inductor(next_token_loss, {"memory": "low"}, fullgraph=True)
     for length in (25, 60):
         x, w, b, labels = target.place(*head(BF16, 6 * length))
@@ -194,18 +203,18 @@ def test_the_sum_over_chunks_is_not_rounded(monkeypatch):
     assert w.grad[:, 0].tolist() == [-376] + [25] * 15  # -375, rounded once
 
 
-def test_a_weight_stored_as_k_by_n(large):
+def test_a_weight_stored_as_k_by_n(counts):
     x, w, _, labels = head(BF16)
     loss = lambda x, w, t: F.cross_entropy((x @ w).float(), t)  # noqa: E731
-    assert matmuls(CPU.check(loss, x, w.T.contiguous(), labels, train=True, memory="low")) == [1, 3]
+    assert matmuls(CPU.check(loss, x, w.T.contiguous(), labels, train=True, memory="low")) == counts
 
 
-def test_a_learned_temperature_and_an_accuracy(large):
+def test_a_learned_temperature_and_an_accuracy(counts):
     def model(x, w, b, labels, scale):
         logits = F.linear(x, w, b) * scale.exp()
         return F.cross_entropy(logits, labels), logits.argmax(-1) == labels
 
-    assert matmuls(CPU.check(model, *head(FP32), torch.tensor(0.3), train=True, memory="low")) == [1, 3]
+    assert matmuls(CPU.check(model, *head(FP32), torch.tensor(0.3), train=True, memory="low")) == counts
 
 
 def test_the_matchers_other_reductions_over_the_classes():
