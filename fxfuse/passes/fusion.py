@@ -127,9 +127,9 @@ def _forbid_splitting(graph: fx.Graph) -> None:
     """Makes each TF32 product fall back on cuBLAS, and not on the split, at a call that no longer allows TF32."""
     for operator in (op.fused, op.tuned, op.interpreted, verify.verified, chunked):
         for node in graph.find_nodes(op="call_function", target=operator):
-            for place, name in enumerate(nodes.arguments(node)):
-                if name in ("program", "before") and node.args[place]:
-                    node.update_arg(place, dataclasses.replace(parse(node.args[place]), precision="native").line)
+            for place, (name, text) in enumerate(nodes.arguments(node).items()):
+                if name in ("program", "before") and text:
+                    node.update_arg(place, dataclasses.replace(parse(text), precision="native").line)
 
 
 def _announce(report: Report, kind: str) -> None:
