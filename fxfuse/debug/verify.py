@@ -48,6 +48,7 @@ print(f"{{REGION}}: the results are right")
 
 def fault_in(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int], outputs: Sequence[Tensor]) -> str | None:
     """Describes the first output with an element that rounding cannot explain, if there is one."""
+    program, inputs, sizes = program.live_part(inputs, sizes)
     if is_empty([*map(Layout.of, inputs)], sizes):
         return None
     outputs = program.outputs_in(outputs)

@@ -19,6 +19,10 @@ An input that is spelt [M,N%128] has 128 columns, which repeat along the product
 In a Program that is marked `routed`, each run of rows has a matrix of its own, as in `torch._grouped_mm`. A [K,N] input
 is then a 3-D tensor of E such, one for each expert. One more input comes last: the int32 [1,E] rows at which the runs
 end. Each end is taken as at least the one before and at most M, and past the last one the products are zero.
+
+A Program may instead be marked `live rows` or `live depth`. Its last input is then an int32 [1,1] count. With `rows`,
+only so many rows of its outputs are defined. With `depth`, the product sums only the start of K: the count, rounded up
+to a positive multiple of LIVE_STEP.
 """
 
 from __future__ import annotations
@@ -29,7 +33,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -41,11 +45,13 @@ from fxfuse.ir.value import Columns, Value, ancestry, intern
 from fxfuse.reasons import Why
 
 ROW_PADDING = 64  # elements
+LIVE_STEP = 64  # one block of a 16-bit K
 FIRST, SECOND = "first", "second"  # the halves of a tensor that two outputs share
 
 Strided = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a shape, its strides and a dtype
 
 _OPS = {"input", "size", "constant", "dot", "dot_sum", "cast", "round", "expand", *halves.OPS, *POINTWISE, *REDUCTIONS}
+_HEAD = re.compile(r"program (\w+)( routed)?(?: live (rows|depth))?( optional)?")
 _LINE = re.compile(r"(v\d+) = (\w+) (.+) : (\w+)(\[(?:B,)?(\w,[\w/]+)(?:%(\d+))?\])")
 
 
@@ -76,6 +82,7 @@ class Program:
     precision: str = "native"
     optional: bool = False  # whether a call may leave the products to cuBLAS, at sizes where that is faster
     routed: bool = False
+    live: str | None = None  # "rows" or "depth"
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -92,11 +99,13 @@ class Program:
             raise ProgramError(Why.SHARED_RESULT())
         if self.batched and any(value.op == "dot_sum" for value in self.values):
             raise ProgramError("a batched Program holds no dot_sum")
-        if self.routed:
+        if self.live and (self.routed or self.optional or len(self.terms) != 1):
+            raise ProgramError("a live Program has one product of one term, and is neither routed nor optional")
+        if self.routed or self.live:
             operands = {(self.precision, x.dtype.itemsize) for product in self.products for x in product.args}
             across_rows = any(x.op == "dot_sum" or (x.op in REDUCTIONS and not x.extent.rows) for x in self.values)
             if operands != {("native", 2)} or self.batched or across_rows:
-                raise ProgramError("a routed Program has 16-bit operands, no samples, and no reduction across rows")
+                raise ProgramError("a routed or live Program has 16-bit operands, no samples, and no reduction of rows")
 
     def check_inputs(self, inputs: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
         if self.batched and len(sizes) < 3:
@@ -108,6 +117,8 @@ class Program:
         experts = inputs[-1].shape[1:] if self.routed else ()
         if self.routed and (inputs[-1].shape[:-1], inputs[-1].dtype) != ((1,), torch.int32):
             raise ValueError("the last input of a routed Program must be torch.int32 of shape [1,E]")
+        if self.live and (inputs[-1].shape, inputs[-1].dtype) != ((1, 1), torch.int32):
+            raise ValueError("the last input of a live Program must be torch.int32 of shape [1,1]")
         for left, right in self.terms:
             depth = inputs[left.position].shape[-1]
             shapes += [(left, (sizes[0], depth)), (right, (*experts, depth, sizes[1]))]
@@ -117,6 +128,22 @@ class Program:
                 raise ValueError(
                     f"input {value.position} is {got.dtype}{tuple(got.shape)}, and must be {value.dtype}{wanted}"
                 )
+
+    def live_part(
+        self, inputs: Sequence[torch.Tensor], sizes: Sequence[int]
+    ) -> tuple[Program, list[torch.Tensor], list[int]]:
+        """The plain call that a live one amounts to. This reads the count on the host."""
+        if not self.live:
+            return self, [*inputs], [*sizes]
+        (*tensors, count), (m, *others) = inputs, sizes
+        if self.live == "rows":
+            m = min(max(int(count), 0), m)
+            for x in self.inputs:
+                tensors[x.position] = tensors[x.position][: m if x.extent.rows else None]
+        else:
+            k, (left, right) = max(1, -(-int(count) // LIVE_STEP)) * LIVE_STEP, (x.position for x in self.terms[0])
+            tensors[left], tensors[right] = tensors[left][:, :k], tensors[right][:k]
+        return replace(self, live=None), tensors, [m, *others]
 
     def layouts(self, sizes: Sequence[int]) -> list[Strided]:
         """Of the tensors that a call returns."""
@@ -184,7 +211,8 @@ class Program:
         return "; ".join(map(str.strip, str(self).splitlines()))
 
     def __str__(self) -> str:
-        lines = [f"program {self.precision}" + " routed" * self.routed + " optional" * self.optional]
+        marks = " routed" * self.routed + f" live {self.live}" * bool(self.live) + " optional" * self.optional
+        lines = [f"program {self.precision}{marks}"]
         for value, name in self.names.items():
             operands = " ".join(self.names[arg] for arg in value.args) or repr(value.literal)
             dtype = str(value.dtype).removeprefix("torch.")
@@ -213,8 +241,9 @@ def parse(text: str) -> Program:
                 raise ValueError(line)
         returned = (item.split() for item in tail.removeprefix("return").split(","))
         outputs = tuple(_output(values[name], " ".join(words)) for name, *words in returned)
-        kind = head.removeprefix("program ").removesuffix(" optional")
-        return Program(outputs, kind.removesuffix(" routed"), head.endswith(" optional"), kind.endswith(" routed"))
+        if not (marks := _HEAD.fullmatch(head)):
+            raise ValueError(head)
+        return Program(outputs, marks[1], optional=bool(marks[4]), routed=bool(marks[2]), live=marks[3])
     except (ValueError, KeyError, AttributeError) as error:
         raise ProgramError(f"not a Program: {error}") from error
 

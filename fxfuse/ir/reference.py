@@ -26,16 +26,23 @@ def allocate(program: Program, sizes: Sequence[int], device: torch.device) -> li
     return [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
 
 
-def run(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-    """Computes as the kernels do: in float32, rounding the product and each output."""
-    tensors = allocate(program, sizes, inputs[0].device)
+def run(
+    program: Program, inputs: Sequence[Tensor], sizes: Sequence[int], into: list[Tensor] | None = None
+) -> list[Tensor]:
+    """Computes as the kernels do: in float32, rounding the product and each output. It may write `into` old results."""
+    tensors = into or allocate(program, sizes, inputs[0].device)
     for output, result in zip(program.outputs_in(tensors), evaluate(program, inputs, sizes), strict=True):
+        if program.live == "rows":
+            if not into and output.is_floating_point():  # so that a use of the undefined rows shows
+                output.fill_(torch.nan)
+            output = output[: len(result)]
         output.copy_(result)
     return tensors
 
 
 def evaluate(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int], exact: bool = False) -> list[Tensor]:
-    """The outputs in their compute dtype. `exact` computes in float64 and rounds nothing."""
+    """The outputs in their compute dtype. `exact` computes in float64 and rounds nothing. Only live rows are given."""
+    program, inputs, sizes = program.live_part(inputs, sizes)
     with torch.autocast(inputs[0].device.type, enabled=False):
         known = _Evaluator(program, inputs, sizes, exact).run(program.values, {}, program.results)
     return [known[value] for value in program.results]

@@ -64,9 +64,10 @@ class Executable:
         self._encoded: dict[tuple[int, ...], list[driver.Arguments]] = {}
         self._configured: dict[tuple[driver.Context, int], list[driver.Configured]] = {}
 
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(self, inputs: Sequence[Tensor], into: list[Tensor] | None = None) -> list[Tensor]:
+        """`into` are outputs to write over. The caller vouches for their layouts."""
         device, plan = self._device, self._plan
-        outputs = [torch.empty_strided(shape, strides, dtype=t, device=device) for shape, strides, t in self._outputs]
+        outputs = into or [torch.empty_strided(*layout, dtype=t, device=device) for *layout, t in self._outputs]
         buffers = [*inputs, *outputs]
         if plan.workspace_bytes:
             buffers.append(torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=device))

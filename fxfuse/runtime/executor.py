@@ -24,7 +24,7 @@ from fxfuse.runtime.tuning import tuned_tiling
 
 _REMEMBERED_SIGNATURES = 8192
 
-_Runner = Callable[[Sequence[Tensor]], list[Tensor]]
+_Runner = Callable[..., list[Tensor]]  # of the inputs, and perhaps of the outputs to write over
 _runners: dict[tuple[object, ...], _Runner] = {}
 
 
@@ -36,8 +36,10 @@ def prepare(
     return Pending(program, plan(program, layouts, sizes, gpu, tiling), sizes, device_index)
 
 
-def execute(inputs: Sequence[Tensor], sizes: Sequence[int], program: str, tune: bool = False) -> list[Tensor]:
-    """This is on every call's path, where a microsecond counts."""
+def execute(
+    inputs: Sequence[Tensor], sizes: Sequence[int], program: str, tune: bool = False, into: list[Tensor] | None = None
+) -> list[Tensor]:
+    """This is on every call's path, where a microsecond counts. `into` is as for an Executable, unless it is optional."""
     signature = [(t.shape, t.stride(), t.dtype, t.get_device(), t.data_ptr() % VECTOR_BYTES == 0) for t in inputs]
     key = (program, tune, fp32_precision(), reserved_multiprocessors(), *sizes, *signature)
     if (runner := _runners.get(key)) is None:
@@ -45,10 +47,10 @@ def execute(inputs: Sequence[Tensor], sizes: Sequence[int], program: str, tune: 
             _runners.clear()
         runner = _runners[key] = _runner(parse(program), inputs, tuple(sizes), tune)
     try:
-        return runner(inputs)
+        return runner(inputs, into) if into else runner(inputs)
     except DriverError as error:  # such as a context with too few multiprocessors for a cluster
         warn_once(f"a region runs unfused, because its launch failed: {error}")
-        return reference.run(parse(program), inputs, sizes)
+        return reference.run(parse(program), inputs, sizes, into)
 
 
 def _runner(program: Program, inputs: Sequence[Tensor], sizes: tuple[int, ...], tune: bool) -> _Runner:
@@ -64,7 +66,7 @@ def _runner(program: Program, inputs: Sequence[Tensor], sizes: tuple[int, ...], 
             return prepare(current, layouts, sizes, inputs[0].get_device(), tiling).result()
         except Exception as error:  # the graph is compiled, so it is too late to leave this region to Inductor
             warn_once(f"a region runs unfused, because its kernels failed: {error}")
-    return lambda tensors: reference.run(program, tensors, sizes)
+    return lambda tensors, into=None: reference.run(program, tensors, sizes, into)
 
 
 def unfused_runner(program: Program, inputs: Sequence[Tensor], sizes: Sequence[int]) -> _Runner:

@@ -273,7 +273,7 @@ class EpilogueWriter:
         patches = uses_patches(value, self.schedule.tiling)
         if patches and view.layout.vectorizable:
             to = self.source.tensor_map(f"{name}_out", self._patch_map(view))
-            to += f", {self.source.tensor(f'{name}_rows', view)}" if self.ledger.program.routed else ""
+            to += f", {self.source.tensor(f'{name}_rows', view)}" if self.schedule.matmul.experts else ""
         else:
             to = self.source.tensor(f"{name}_out", view)
         store = (

@@ -36,6 +36,8 @@ def gemm_launches(ledger: Ledger, schedule: Schedule, budget: Budget) -> list[La
     if schedule.matmul.experts:
         listing, extras["Routes"] = list_routes(ledger.inputs[-1], schedule, workspace)
         b_packs.append(listing)
+    elif schedule.matmul.live == "depth":
+        extras["Routes"] = Struct("QQQ", (0, 0, ledger.inputs[-1].address))
     if not (failed and budget.redo):
         before, matmuls = b_packs, [_matmul(ledger, schedule, budget, a_matrices, b_matrices, extras)]
     else:
@@ -83,7 +85,7 @@ def _matmul(
         _constants(SWAPPED=tiling.swapped, PINGPONG=tiling.pingpong, DIVIDED_K=tiling.k_ctas > 1),
         _constants(ROW_CTAS=max(tiling.row_ctas, 1), STRIP_J=tiling.strip_j, PROMOTE_EVERY=matmul.promote_every),
         _constants(HELPED=tiling.helped, RELAYED=tiling.relayed, REDOES=schedule.redoes),
-        _constants(A_K_MAJOR=a.k_major, B_K_MAJOR=b.k_major),
+        _constants(A_K_MAJOR=a.k_major, B_K_MAJOR=b.k_major, LIVE_DEPTH=matmul.live == "depth"),
         _constants(BATCHED=matmul.samples > 1, SIDE_BY_SIDE=schedule.side_by_side, ROUTED=matmul.experts > 0),
         _constants(BAYS=budget.bays, STORE_PATCHES=budget.store_patches),
         _constants(STREAMS=len(budget.streams), STREAM_DEPTH=budget.stream_depth),

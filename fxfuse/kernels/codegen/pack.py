@@ -77,14 +77,15 @@ def scale(view: View, place: Address, workspace: Workspace, failed: Address) -> 
 
 def list_routes(ends: View, schedule: Schedule, workspace: Workspace) -> tuple[Launch, Struct]:
     """The launch that lists the tiles of a routed product, and those Routes."""
-    routes = Struct("QQ", (workspace.reserve(_COUNTS_BYTES), workspace.reserve(_ROUTE_BYTES * schedule.most_routes)))
+    lists = workspace.reserve(_COUNTS_BYTES), workspace.reserve(_ROUTE_BYTES * schedule.most_routes)
+    routes, matmul = Struct("QQQ", (*lists, 0)), schedule.matmul
     source, (rows, columns) = Source("pack.cuh"), schedule.tiling.cluster_shape
     source.preamble += [size_check("Route", _ROUTE_BYTES), size_check("Routes::Counts", _COUNTS_BYTES)]
-    sizes = (schedule.matmul.experts, schedule.matmul.shape[0], rows, columns, schedule.grid[1], schedule.band)
+    sizes = (matmul.experts, matmul.shape[0], rows, columns, schedule.grid[1], schedule.band, int(not matmul.live))
     arguments = (
         source.parameter("routes", "Routes", routes),
         source.parameter("ends", "Tensor<int>", Struct("Qqq", (ends.address, *ends.layout.strides))),
-        source.parameter("routing", "Routing", Struct("6i", sizes)),
+        source.parameter("routing", "Routing", Struct("7i", sizes)),
     )
     source.line(f"list_routes<{MAX_EXPERTS}>({', '.join(arguments)});")
     return source.launch("fxfuse_routes", ceil_div(schedule.most_routes, _THREADS), _THREADS), routes

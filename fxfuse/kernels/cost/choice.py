@@ -27,6 +27,7 @@ MAX_DIMENSION = 2**30 - 2**16  # positions are 32-bit, a split operand is twice 
 MAX_ELEMENTS = 2**40  # so that tiles and CTAs can be numbered in 31 bits
 _PADDING = 128  # a small sample takes tiles and CTAs as if its M and N were a multiple of this
 _RELAYED_DOUBT = (0.04, 0.12)  # the second if the epilogue also waits for the loads of a tile
+_DEAD_ROWS = 0.15  # the share that is expected not to be live
 MAX_VALUES = 512
 MAX_TENSORS = 24  # so that a kernel's arguments fit 4 KB
 
@@ -60,7 +61,9 @@ class Choice:
 
     @property
     def doubt(self) -> float:
-        """The share by which a relayed tiling may be slower than estimated. It must win by that much to be chosen."""
+        """The share by which it may be slower, beside other tilings, than estimated. It must win by that much."""
+        if self.schedule.matmul.live and self.schedule.tiling.shares_k:
+            return _DEAD_ROWS
         return _RELAYED_DOUBT[self.loads_directly] if self.schedule.tiling.relayed else 0.0
 
     def sweeps_us(self, rates: Rates) -> float:
@@ -81,8 +84,9 @@ def check_limits(program: Program, layouts: Sequence[Layout], sizes: Sequence[in
 
 
 def matmul_of(program: Program, layouts: Sequence[Layout]) -> Matmul:
-    experts = layouts[-1].shape[1] if program.routed else 0
-    return Matmul(*operands_of(program, layouts), program.precision, samples_of(program, layouts), experts)
+    experts = layouts[-1].shape[1] if program.routed else int(program.live == "rows")
+    samples = samples_of(program, layouts)
+    return Matmul(*operands_of(program, layouts), program.precision, samples, experts, program.live)
 
 
 def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> list[Choice]:
@@ -90,7 +94,7 @@ def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling
     matmul, choices = matmul_of(program, layouts), []
     alignments = alignments_of(program, layouts, matmul.shape)
     for tiling in [only] if only else _variants(program, matmul, gpu, _with_narrow(program, candidates(matmul, gpu))):
-        schedule, stages = Schedule(tiling, matmul, gpu), _stages(program, tiling)
+        schedule, stages = Schedule(tiling, matmul.under(tiling), gpu), _stages(program, tiling)
         if stages and stages.epilogue and (fit := budget(schedule, stages.epilogue, layouts)):
             choices.append(Choice(schedule, stages, fit, _in_place(alignments, stages)))
     return sorted(choices, key=lambda choice: choice.microseconds() * (1 + choice.doubt))

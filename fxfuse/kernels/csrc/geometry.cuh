@@ -30,6 +30,7 @@ template <class A, class B> struct Bytes { char bits; };
 //     A_K_MAJOR, B_K_MAJOR    whether an operand is contiguous along K
 //     BATCHED, SIDE_BY_SIDE   whether there are several samples, and how they are walked; see scheduler.cuh
 //     ROUTED                  whether runs of rows each have an expert's B; see routes.cuh
+//     LIVE_DEPTH              whether a count in memory says how much of K is summed
 //     REDOES                  whether the kernel runs only if the scaled product before it failed its guard
 //     BAYS                    blocks of K in flight
 //     STRIP_J                 16, 32 or 64; see tile.cuh

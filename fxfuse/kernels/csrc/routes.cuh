@@ -9,6 +9,8 @@
 //                                     [ 3     ][ 4     ]
 //                                                 [ 5     ][ 6     ]
 //
+// Live rows are the run of a single expert, and those left over get no tiles.
+//
 // Nothing here touches the hardware, so the tests run it on the host.
 #pragma once
 #include "types.cuh"
@@ -21,22 +23,25 @@ struct Routes {
   struct Counts { u32 tiles, first_left_over; };
   Counts* counts;
   Route* list;
+  const int* live_depth;  // in place of the others, if it is K whose end only the device knows
 };
 
 struct Routing {
   int experts, m;
   int tile_rows, tile_columns;  // the first is a power of two
   int across, band;             // in tiles
+  int lists_left_over;
 };
 
-// Writes this tile's Route, if there are so many tiles. Whatever `ends` holds, the runs cover each of the M rows once.
+// Writes this tile's Route, if there are so many tiles. Whatever `ends` holds, no row is in two runs, or past M.
 DEVICE void list_route(const Routes& routes, const int* ends, const Routing& routing, u32 tile) {
   const int shift = __ffs(routing.tile_rows) - 1;
   const auto height_of = [&](int rows) { return u32(rows + routing.tile_rows - 1) >> shift; };
   Route route{};
   u32 tiles = 0, before = 0, rest = 0;
   for (int expert = 0, row = 0; expert <= routing.experts; ++expert) {
-    const int end_row = expert < routing.experts ? min(max(ends[expert], row), routing.m) : routing.m;
+    const int wanted = expert < routing.experts ? ends[expert] : routing.lists_left_over ? routing.m : 0;
+    const int end_row = min(max(wanted, row), routing.m);
     before = tiles, tiles += height_of(end_row - row) * routing.across;
     if (before <= tile && tile < tiles) route = {expert, row, end_row}, rest = tile - before;
     row = end_row;

@@ -35,12 +35,17 @@ class Matmul:
     rights: tuple[Layout, ...]  # term by term, one for each product
     precision: str
     samples: int = 1  # of the call: they may share either operand, or both
-    experts: int = 0  # if it is routed
+    experts: int = 0  # if it is routed; live rows are one expert's
+    live: str | None = None  # as in its Program
 
     @property
     def shape(self) -> tuple[int, int]:
         """M and N, of one sample."""
         return self.lefts[0].shape[0], self.rights[0].shape[0]
+
+    def under(self, tiling: Tiling) -> Matmul:
+        """A tiling that shares out K needs all its tiles, so it computes the rows that are not live too."""
+        return replace(self, experts=0) if self.live and tiling.shares_k else self
 
     @property
     def products(self) -> int:
@@ -142,6 +147,10 @@ class Tiling:
     def cluster(self) -> int:
         """CTAs that share one tile."""
         return self.multicast * self.k_ctas * max(self.row_ctas, 1)
+
+    @property
+    def shares_k(self) -> bool:
+        return self.k_ctas > 1 or self.helped
 
     @property
     def launched_cluster(self) -> int:
@@ -286,10 +295,13 @@ class Schedule:
 
 def candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
     """Every tiling that is worth costing for this product."""
-    if matmul.experts:
+    if matmul.experts or matmul.live:
         if not gpu.hopper:
             raise ProgramError(Why.EXPERTS_NEED_HOPPER())
         yield from (each for each in _plain(matmul, gpu) if each.has_patches and each.k_ctas == 1)
+        # Otherwise K is always summed in one order, and two Programs with the same operands agree in every bit.
+        if matmul.live == "rows" and matmul.lefts[0].shape[1] > matmul.shape[1]:
+            yield from (each for each in candidates(replace(matmul, experts=0, live=None), gpu) if each.shares_k)
         return
     for tiling in _plain(matmul, gpu):
         yield from _with_helped(Schedule(tiling, matmul, gpu), shortest=1)
