@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 # These define the `fxfuse::` operators, which a saved program needs before it can be loaded.
 from fxfuse.debug import verify as _verify  # noqa: F401
+from fxfuse.passes.exponentials import mend as _mend  # noqa: F401
 from fxfuse.passes.low_memory import chunks as _chunks  # noqa: F401
 from fxfuse.patterns import spaced as _spaced  # noqa: F401
 from fxfuse.runtime import op as _op  # noqa: F401

@@ -17,6 +17,7 @@ from fxfuse.backend import backend, configure
 from fxfuse.host import config, dynamo, inductor, watching
 from fxfuse.in_place.compiler import as_compiled
 from fxfuse.kernels.target import H100
+from fxfuse.passes.exponentials.calls import describe_calls
 from fxfuse.passes.judge import AsIfOn, Judge
 from fxfuse.passes.low_memory.report import describe_chunks
 from fxfuse.passes.pipeline import Pipeline, parse_options, uses_gpu
@@ -116,6 +117,7 @@ class Tracer:
             if isinstance(module, fx.GraphModule):
                 pipeline.run("final", module.graph)
                 self.report.regions.extend(describe_chunks(module.graph, kind))
+                self.report.regions.extend(describe_calls(module.graph, kind, pipeline.job.judge.gpu))
                 module.graph.lint()
                 module.recompile()
         self.graphs.append(gm)

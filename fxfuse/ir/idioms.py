@@ -82,7 +82,7 @@ def _either_way(value: Value, op: str) -> Iterator[tuple[Value, ...]]:
         yield value.args[::-1]
 
 
-def _uncast(value: Value) -> Value:
+def uncast(value: Value) -> Value:
     """Looks through narrowing casts too, which round nothing unless they are stored."""
     while value.op == "cast" and value.kind == value.args[0].kind == FLOAT:
         value = value.args[0]
@@ -221,7 +221,7 @@ def _scaled_softmax_if_finite(value: Value) -> Value | None:
 
 def _unshifted(x: Value, to: Extent) -> tuple[Value, list[Value]]:
     """Takes a log-softmax apart: its logits, and what is subtracted from them in turn."""
-    inner = _uncast(x)
+    inner = uncast(x)
     if inner.op == "sub" and inner.args[0].extent == x.extent:
         rest, shift = inner.args
         if to.covers(shift.extent) and _needs(shift, "max"):
@@ -249,16 +249,16 @@ def _sum_of_log_probabilities(value: Value) -> Value | None:
 def _entropy(value: Value) -> Value | None:
     """The sum of a softmax times its own logits, shifted or not. Either factor may be negated."""
     to = value.extent
-    for factors in _either_way(_uncast(value.args[0]), "mul"):
-        weights, scores = (x.args[0] if x.op == "neg" else x for x in map(_uncast, factors))
-        sign = (-1.0) ** sum(_uncast(x).op == "neg" for x in factors)
-        weights, total = _uncast(weights), ir.constant(1.0)
+    for factors in _either_way(uncast(value.args[0]), "mul"):
+        weights, scores = (x.args[0] if x.op == "neg" else x for x in map(uncast, factors))
+        sign = (-1.0) ** sum(uncast(x).op == "neg" for x in factors)
+        weights, total = uncast(weights), ir.constant(1.0)
         if weights.op == "div" and to.covers(weights.args[1].extent):
             weights, total = weights.args
         if weights.op != "exp":
             continue
         (x, shifts), (same, offsets) = _unshifted(weights.args[0], to), _unshifted(scores, to)
-        if _uncast(same) is not _uncast(x) or x.extent != value.args[0].extent:
+        if uncast(same) is not uncast(x) or x.extent != value.args[0].extent:
             continue
         if (top := reduce("max", x, to)) in ir.ancestry(shifts):
             sums = reduce("sumexp", x, to), reduce("sumxexp", x, to)
@@ -298,7 +298,7 @@ def _pick_before_normalising(value: Value) -> Value | None:
 
 @_rule("sum", "mean")
 def _variance(value: Value) -> Value | None:
-    square, to = _uncast(value.args[0]), value.extent
+    square, to = uncast(value.args[0]), value.extent
     if square.op != "mul" or square.args[0] is not square.args[1]:
         return None
     if (centered := _centered(square.args[0], "mean")) is None or centered[1].extent != to:

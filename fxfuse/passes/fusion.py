@@ -15,6 +15,7 @@ from fxfuse.debug import verify
 from fxfuse.failure import tolerated
 from fxfuse.host import inductor, logs, lowering
 from fxfuse.ir.program import parse
+from fxfuse.passes.exponentials.mend import mend
 from fxfuse.passes.job import Job
 from fxfuse.passes.judge import Judge
 from fxfuse.passes.low_memory.chunks import chunked
@@ -42,7 +43,7 @@ def teach_inductor() -> None:
     with tolerated("Inductor calls fxfuse's operators the slow way"):
         for name, function in op.IMPLEMENTATIONS.items():
             lowering.lower_to_call(getattr(torch.ops.fxfuse, name).default, _logged(function))
-        for operator in (verify.verified, chunked):
+        for operator in (verify.verified, chunked, mend):
             lowering.lower_to_call(operator)
         lowering.lower_to_row_stride(SPACED)
 

@@ -56,9 +56,14 @@ class Judge:
             raise ProgramError(Why.EXPERIMENTAL())
         return self.settings.precision(matmul.meta["val"].dtype)
 
-    def gpu_for(self, program: Program, where: torch.device) -> Gpu | None:
+    def gpu_for(self, program: Program | None, where: torch.device) -> Gpu | None:
         """None for the reference executor. Raises ProgramError if the options or the device rule the Program out."""
-        if program.products and program.precision in ("split", "promoted") and self.options.fp32 == "native":
+        if (
+            program
+            and program.products
+            and program.precision in ("split", "promoted")
+            and self.options.fp32 == "native"
+        ):
             raise ProgramError(Why.FP32_NATIVE())
         return (self.gpu or _gpu_of(where)) if self.uses_kernels else None
 
@@ -95,6 +100,15 @@ class Judge:
         if not dynamic or self.options.force or not self.uses_kernels:
             return region
         return dataclasses.replace(region, program=dataclasses.replace(region.program, optional=True))
+
+    def start_building(
+        self, program: Program, inputs: Sequence[Layout], sizes: Sequence[int], where: torch.device
+    ) -> None:
+        """For a call that is no region. Its first run waits for the kernels, and reports any failure."""
+        if self.uses_kernels and self.gpu is None:
+            from fxfuse.runtime import executor
+
+            executor.prepare(program, inputs, sizes, _index(where))
 
     def prepare(self, regions: Sequence[Region]) -> list[str | None]:
         """Compiles the regions' kernels side by side. Returns, for each region, why it cannot run, or None."""

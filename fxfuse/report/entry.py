@@ -258,7 +258,7 @@ def describe(match: Match, graph: str, gpu: Gpu | None = None, ended_by: GraphBr
         advice=tuple(dict.fromkeys(hints)),
         layouts=tuple(map(Layout.of_example, region.example_inputs)) if region else (),
         sizes=region.example_sizes if region else (),
-        gpu=gpu or _gpu_for(node.meta["val"].device),
+        gpu=gpu or gpu_for(node.meta["val"].device),
         spared_bytes=_spared_bytes(region) if region and not paired else 0,
         baseline=region.baseline if region else Baseline(),
         example=tuple(map(region.symbols.example, (batch, m, left[-1], right[-1]))) if region else (),
@@ -284,7 +284,7 @@ def _kernels(program: Program, layouts: tuple[Layout, ...], sizes: tuple[int, ..
         return ()
 
 
-def _gpu_for(where: torch.device) -> Gpu:
+def gpu_for(where: torch.device) -> Gpu:
     if where.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return H100
     gpu = device.gpu_of(torch.cuda.current_device() if where.index is None else where.index)

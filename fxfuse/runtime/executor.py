@@ -39,7 +39,7 @@ def prepare(
 def execute(
     inputs: Sequence[Tensor], sizes: Sequence[int], program: str, tune: bool = False, into: list[Tensor] | None = None
 ) -> list[Tensor]:
-    """This is on every call's path, where a microsecond counts. `into` is as for an Executable, unless it is optional."""
+    """This is on every call's path, where a microsecond counts. An optional Program takes no `into`."""
     signature = [(t.shape, t.stride(), t.dtype, t.get_device(), t.data_ptr() % VECTOR_BYTES == 0) for t in inputs]
     key = (program, tune, fp32_precision(), reserved_multiprocessors(), *sizes, *signature)
     if (runner := _runners.get(key)) is None:

@@ -285,5 +285,19 @@ def routed():
     yield _case("swiglu", BF16, (600, 72, 200), ends=tuple(range(1, 1025)))
 
 
+def live():
+    """Counts inside a tile or a block, on its edge, and outside the product."""
+    pingpong = Tiling(2, 128, pingpong=True)
+    yield _case("cross_entropy", BF16, (2200, 200, 5003), PINGPONG, live=("rows", 1100))
+    yield _case("saved_gelu", BF16, (2200, 200, 5008), COOPERATIVE, live=("rows", 2**31 - 1))
+    yield _case("gelu", BF16, (700, 5003, 200), pingpong, live=("rows", 64), layout="orr")
+    yield _case("gelu", BF16, (100, 9000, 200), live=("rows", 64), layout="rrr")  # it divides K
+    yield _case("gelu", BF16, (5008, 1000, 520), COOPERATIVE, live=("depth", 385), layout="crr")
+    yield _case("gelu", BF16, (5008, 1000, 1000), PINGPONG, live=("depth", 128), layout="crr")
+    yield _case("gelu", F16, (5008, 1000, 520), pingpong, live=("depth", -5))
+    yield _case("gelu", BF16, (520, 1000, 8), live=("depth", 2**31 - 1), layout="crr")
+
+
 CASES = [*every_program(), *every_schedule(), *whole_rows(), *every_layout(), *portable(), *batched()]
 CASES += [*sums(), *halved(), *relayed_rows(), *helped(), *scaled(), *narrow_operands(), *eight_bits(), *routed()]
+CASES += live()

@@ -34,16 +34,17 @@ class _Poison(TorchFunctionMode):
         return result
 
 
-def run_poisoned(executable, inputs):
+def run_poisoned(executable, inputs, rows=None):
     """Runs with the outputs and the workspace full of ones, which is NaN in every float, and then full of zeros.
 
-    One poison would not do: it is the right answer wherever a NaN or a True is due.
+    One poison would not do: it is the right answer wherever a NaN or a True is due. Only so many `rows` count.
     """
     runs = []
     for byte in (0xFF, 0x00):
         with _Poison(byte) as poison:
             runs.append(executable(inputs))
         assert all(output.data_ptr() in poison.addresses for output in runs[-1]), "an output escaped the poison"
+        runs[-1] = [output[:rows] for output in runs[-1]]
     for number, pair in enumerate(zip(*runs, strict=True)):
         first, second = (output.view(_BITS[output.itemsize]) for output in pair)
         places = (first != second).nonzero()
@@ -63,7 +64,8 @@ class Case:
     another, p if their rows are interleaved, u if they lie an odd distance apart, and e if one tensor is expanded to
     all. With h, only the inputs at even positions are batched.
 
-    With `ends`, the Program is routed, and those are the ends of the experts' rows.
+    With `ends`, the Program is routed, and those are the ends of the experts' rows. `live` has what a live
+    Program's count is of, and the count.
     """
 
     program: object
@@ -76,12 +78,16 @@ class Case:
     batch: str = "bbb"
     operands: tuple = (None, None)  # the dtypes of the left and the right ones, if they have eight bits
     ends: tuple[int, ...] = ()
+    live: tuple = (None, None)
 
     def __str__(self):
         name = getattr(self.program, "__name__", self.program)
         parts = (name, self.precision or str(self.dtype)[6:], "x".join(map(str, self.shape)), self.layout, self.tiling)
         parts += (self.samples and f"batch {self.samples} {self.batch}", *self.operands)
-        parts += (self.ends and f"{len(self.ends)} experts to {self.ends[-1]}",)
+        parts += (
+            self.ends and f"{len(self.ends)} experts to {self.ends[-1]}",
+            self.live[0] and "live {} {}".format(*self.live),
+        )
         return "-".join(str(part).replace(" ", "_") for part in parts if part)
 
     @property
@@ -90,7 +96,7 @@ class Case:
 
     @property
     def needs_hopper(self):
-        return any(self.operands) or self.precision == "promoted" or bool(self.ends)
+        return any(self.operands) or self.precision == "promoted" or bool(self.ends or self.live[0])
 
     def build(self, device, exact=True):
         """With `exact`, floats are multiples of 1/8: every product is exact, so even an argmax has one right answer."""
@@ -99,8 +105,9 @@ class Case:
         )
         torch.manual_seed(0)
         inputs = [self._input(value, self._depth(program, value), device, exact) for value in values]
-        ends = [torch.tensor([self.ends], dtype=torch.int32, device=device)] if self.ends else []
-        return replace(program, routed=bool(ends)), inputs + ends
+        last = self.live[1:] if self.live[0] else self.ends
+        inputs += [torch.tensor([last], dtype=torch.int32, device=device)] if last else []
+        return replace(program, routed=bool(self.ends), live=self.live[0]), inputs
 
     def plan(self, program, inputs, gpu=H100):
         tiling = self.tiling if gpu.hopper else None  # another GPU takes the planner's choice of portable tiling
@@ -116,13 +123,14 @@ class Case:
         """Each element's range catches a local fault, and the norm a loss of precision that stays within the ranges."""
         program, inputs = self.build(device, exact)
         change(inputs)
-        got = run_poisoned(self.executable(program, inputs), inputs)
+        executable, (program, plain, sizes) = self.executable(program, inputs), program.live_part(inputs, self.sizes)
+        got, inputs = run_poisoned(executable, inputs, sizes[0] if self.live[0] else None), plain
         # Sums on the grid are exact even in fp8, whose own bound is far wider.
         held = replace(program, precision="native") if self.operands[0] else program
-        fault = fault_in(held, inputs, self.sizes, got)
+        fault = fault_in(held, inputs, sizes, got)
         assert fault is None, fault
-        wanted = reference.run(program, inputs, self.sizes)
-        truths = reference.evaluate(program, inputs, self.sizes, exact=True)
+        wanted = reference.run(program, inputs, sizes)
+        truths = reference.evaluate(program, inputs, sizes, exact=True)
         for ours, theirs, truth in zip(*map(program.outputs_in, (got, wanted)), truths, strict=True):
             check_numerics(ours, theirs, truth, allowance=allowance or ALLOWANCE[self.dtype])
         return got

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 
-import torch
 from torch import fx
 
 from fxfuse.debug import verify
@@ -18,20 +17,15 @@ from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value
 from fxfuse.kernels.cost.estimate import estimate
 from fxfuse.kernels.target import Gpu, Layout
+from fxfuse.passes.heads.head import Head, Way
+from fxfuse.passes.heads.lifting import Lifter
+from fxfuse.passes.heads.seed import Seed
 from fxfuse.passes.judge import Judge
 from fxfuse.passes.low_memory import chunks
-from fxfuse.passes.low_memory.head import Exit, Head, Way
-from fxfuse.passes.low_memory.lifting import Lifter
-from fxfuse.passes.low_memory.rows import select
 from fxfuse.passes.low_memory.schemes import Call
-from fxfuse.passes.low_memory.seed import Seed
 from fxfuse.patterns import nodes
-from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.rewrite import Emitter
 from fxfuse.patterns.scope import Scope
-from fxfuse.patterns.sizes import shape_of
-
-aten, prims = torch.ops.aten, torch.ops.prims
 
 
 def add_call(head: Head, call: Call, emitter: Emitter, judge: Judge, seed: Seed | None) -> list[fx.Node]:
@@ -66,7 +60,7 @@ def add_call(head: Head, call: Call, emitter: Emitter, judge: Judge, seed: Seed 
         [emitter.operand(operands[value]) for used in programs.values() for value in used],
         [*map(emitter.size, sizes)],
         last.line,
-        [emitter.operand(x.permute((1, 0)) if _is_transposed(out) else x) for out, x in products.items()],
+        [emitter.operand(x.permute((1, 0)) if out.is_transposed else x) for out, x in products.items()],
         [outputs.index(results[out]) for out in (*products, *totals)],
         [int(out.way is Way.SUMMED_PRODUCT) for out in products],
         judge.uses_kernels,
@@ -111,26 +105,3 @@ def _check_kernels(program: Program, depth: int, sizes: Sequence[int], gpu: Gpu)
     shapes = [{LEFT: (m, depth), RIGHT: (depth, n)}.get(x.extent) or x.extent.shape(m, n) for x in program.inputs]
     layouts = [Layout(shape, (shape[1], 1), x.dtype) for shape, x in zip(shapes, program.inputs, strict=True)]
     estimate(program, layouts, sizes, gpu)
-
-
-def _is_transposed(out: Exit) -> bool:
-    """Whether the graph has factor @ wide, where the op computes wide.T @ factor.T."""
-    return out.factor is out.node.args[0]
-
-
-def finish(out: Exit, node: fx.Node, emitter: Emitter, seed: Seed | None) -> fx.Node:
-    """Turns the call's result for an exit into the tensor that the graph expects."""
-    if out.way in (Way.PER_TOKEN, Way.TOTAL):
-        node = emitter.operand(select(node, out.rows))
-    if out.way is Way.TOTAL:
-        node = emitter.call(aten.sum.default if nodes.name(out.node) == "aten.sum" else aten.mean.default, node)
-    if seed and out.node in seed.scaled:
-        node = emitter.call(prims.convert_element_type.default, node, torch.float32)
-        # Where every label is ignored the seed is 1/0, and eager's gradients are zero.
-        scaled = emitter.call(aten.mul.Tensor, node, emitter.operand(Operand.of(seed.node).reshape(())))
-        node = emitter.call(aten.where.self, emitter.call(aten.eq.Scalar, node, 0), node, scaled)
-    node = emitter.call(prims.convert_element_type.default, node, nodes.dtype_of(out.node))
-    if _is_transposed(out):
-        node = emitter.operand(Operand.of(node).permute((1, 0)))
-        node = emitter.call(aten.clone.default, node, memory_format=torch.contiguous_format)
-    return emitter.operand(Operand.of(node).reshape(shape_of(out.node)))

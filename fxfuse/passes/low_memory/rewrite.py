@@ -6,7 +6,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Container, Iterable, Iterator
 
-import networkx as nx
 import torch
 from torch import fx
 
@@ -14,17 +13,18 @@ from fxfuse.failure import warn_once
 from fxfuse.host import partitioner, provenance
 from fxfuse.ir.extent import ProgramError
 from fxfuse.ir.ops import EXACT_IN_FLOAT
+from fxfuse.passes.heads.exits import finish, splice
+from fxfuse.passes.heads.head import Head, find, heads_in, joined, softmax_after
+from fxfuse.passes.heads.seed import find_seed
 from fxfuse.passes.job import Job
 from fxfuse.passes.judge import Judge
 from fxfuse.passes.low_memory import chunks
-from fxfuse.passes.low_memory.calls import add_call, finish
-from fxfuse.passes.low_memory.head import Head, find, joined, softmax_after
+from fxfuse.passes.low_memory.calls import add_call
 from fxfuse.passes.low_memory.schemes import Scheme, ranked, share_held
-from fxfuse.passes.low_memory.seed import find_seed
 from fxfuse.patterns import nodes
 from fxfuse.patterns.matmul import recognise
-from fxfuse.patterns.rewrite import Emitter, all_or_nothing, detach_sizes, erase_unused, rearrange, replace
-from fxfuse.patterns.sizes import Symbols, shape_of, strides_of
+from fxfuse.patterns.rewrite import Emitter, all_or_nothing, detach_sizes
+from fxfuse.patterns.sizes import Symbols, shape_of
 from fxfuse.patterns.ties import find_ties
 
 
@@ -35,7 +35,7 @@ def run(joint: fx.Graph, job: Job) -> int:
     detach_sizes(joint, late=gradients)
     symbols = Symbols(joint, late=gradients)
     backward = nodes.outside_forward(joint)
-    heads = [node for node in joint.nodes if nodes.name(node) in nodes.MATMULS and _is_head(node, symbols, backward)]
+    heads = heads_in(joint, symbols)
     for node in filter(lambda node: node.users, heads):  # chunking one head may have erased another
         try:
             found = _with_second(node, heads if job.judge.options.experimental else ())
@@ -50,16 +50,6 @@ def run(joint: fx.Graph, job: Job) -> int:
 
 def _warn(logits: fx.Node, reason: str) -> None:
     warn_once(f'with memory="low", a head of {shape_of(logits)[-1]} classes still holds all its logits: {reason}')
-
-
-def _is_head(matmul: fx.Node, symbols: Symbols, backward: Container[fx.Node]) -> bool:
-    right = nodes.arguments(matmul)["batch2" if nodes.name(matmul) == "aten.baddbmm" else "mat2"]
-    *batch, k, n = shape_of(right)
-    if batch not in ([], [1]) and strides_of(right)[0] != 0:  # attention's scores
-        return False
-    with contextlib.suppress(ProgramError):
-        return symbols.example(n) > symbols.example(k) and softmax_after(matmul, backward) is not None
-    return False
 
 
 def _holds_logits(given: fx.Node, backward: Container[fx.Node]) -> bool:
@@ -126,11 +116,7 @@ def _replace(head: Head, scheme: Scheme, symbols: Symbols, judge: Judge) -> None
                 results = add_call(head, call, Emitter(graph, symbols, first, made), judge, seed)
             for out, result in zip(call.exits, results, strict=True):
                 with graph.inserting_before(out.node):
-                    replacements[out.node] = finish(out, result, Emitter(graph, symbols, out.node, made), seed)
-    for node, origin in made.items():
-        partitioner.assign_to_pass(node, backward=origin in backward)
-    replace(graph, replacements)
-    erase_unused(graph, [node for node in graph.nodes if node in made])
-    # A call stands at its first exit, and may read later nodes. This delays it, and its users, until they are ready.
-    network = nx.DiGraph({node: list(node.users) for node in graph.nodes})
-    rearrange(list(nx.lexicographical_topological_sort(network, {node: i for i, node in enumerate(graph.nodes)}.get)))
+                    replacements[out.node] = finish(
+                        out, result, Emitter(graph, symbols, out.node, made), seed, out.is_transposed
+                    )
+    splice(graph, replacements, made, backward)

@@ -11,9 +11,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fxfuse.passes.heads.head import Exit, Head, Way
+from fxfuse.passes.heads.seed import Seed
 from fxfuse.passes.low_memory.chunks import Chunking
-from fxfuse.passes.low_memory.head import Exit, Head, Way
-from fxfuse.passes.low_memory.seed import Seed
 from fxfuse.patterns.sizes import Symbols
 
 # Each chunk reads and writes a whole float32 sum, which takes as long as its product with about 1000 tokens or classes.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import itertools
 from collections.abc import Container
@@ -10,12 +11,12 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from fxfuse.ir.extent import ProgramError
-from fxfuse.passes.low_memory.rows import Rows, slice_of
+from fxfuse.passes.heads.rows import Rows, slice_of
 from fxfuse.patterns import nodes
 from fxfuse.patterns.growth import MAX_NODES
 from fxfuse.patterns.matmul import Matmul
 from fxfuse.patterns.reductions import OVER_AXES
-from fxfuse.patterns.sizes import shape_of
+from fxfuse.patterns.sizes import Symbols, shape_of, strides_of
 
 
 class Way(enum.Enum):
@@ -38,6 +39,11 @@ class Exit:
     rows: Rows  # the tokens that `wide` holds
     factor: fx.Node | None = None  # the other operand of a product
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the graph has factor @ wide."""
+        return self.factor is self.node.args[0]
+
 
 @dataclass
 class Head:
@@ -50,6 +56,22 @@ class Head:
     @property
     def matmuls(self) -> list[Matmul]:
         return [self.matmul, self.second] if self.second else [self.matmul]
+
+
+def heads_in(joint: fx.Graph, symbols: Symbols) -> list[fx.Node]:
+    """The matmuls with more outputs than inputs that feed a softmax."""
+    backward = nodes.outside_forward(joint)
+    return [node for node in joint.nodes if nodes.name(node) in nodes.MATMULS and _is_head(node, symbols, backward)]
+
+
+def _is_head(matmul: fx.Node, symbols: Symbols, backward: Container[fx.Node]) -> bool:
+    right = nodes.arguments(matmul)["batch2" if nodes.name(matmul) == "aten.baddbmm" else "mat2"]
+    *batch, k, n = shape_of(right)
+    if batch not in ([], [1]) and strides_of(right)[0] != 0:  # attention's scores
+        return False
+    with contextlib.suppress(ProgramError):
+        return symbols.example(n) > symbols.example(k) and softmax_after(matmul, backward) is not None
+    return False
 
 
 def softmax_after(tensor: fx.Node, backward: Container[fx.Node]) -> fx.Node | None:

@@ -1,4 +1,4 @@
-"""Writes a head's exits as the Values of a Program that runs on one chunk of tokens.
+"""Writes a head's exits as the Values of a Program that may run on only some of the tokens.
 
 The matcher grows forwards from a product, and stops at what it cannot take. Here every exit must be computed, and so
 must the wide tensors on the way that do not follow from the product, such as the labels' gradient. So this walks
@@ -22,10 +22,9 @@ from fxfuse.ir.extent import COLUMN, LEFT, RIGHT, ROW, TILE, ProgramError
 from fxfuse.ir.idioms import apply
 from fxfuse.ir.ops import FLOAT
 from fxfuse.ir.value import Value
-from fxfuse.passes.low_memory.head import Exit, Head, Way, reduced_axes
-from fxfuse.passes.low_memory.rows import Rows, slice_of, spread
-from fxfuse.passes.low_memory.schemes import TOKENS
-from fxfuse.passes.low_memory.seed import Seed
+from fxfuse.passes.heads.head import Exit, Head, Way, reduced_axes
+from fxfuse.passes.heads.rows import Rows, slice_of, spread
+from fxfuse.passes.heads.seed import Seed
 from fxfuse.patterns import nodes
 from fxfuse.patterns.frame import Frame
 from fxfuse.patterns.operand import Operand, flatten
@@ -47,12 +46,19 @@ class Lifter:
     to compute any that it needs. With a `seed`, it computes the gradients that a seed of 1 would give.
     """
 
-    def __init__(self, head: Head, own: Container[fx.Node], emitter: Emitter, seed: Seed | None) -> None:
+    def __init__(
+        self,
+        head: Head,
+        own: Container[fx.Node],
+        emitter: Emitter,
+        seed: Seed | None = None,
+        scope: Scope | None = None,
+    ) -> None:
         self.head, self.own, self.emitter, self.seed = head, own, emitter, seed
         # The Program's M may be the length of a chunk. Were it the product's M, a loss that divides by the number of
         # tokens would be given the chunk's length in its place. So any constant stands for it here.
-        sizes = [TOKENS, head.matmul.n]
-        self.scope = Scope(Order(emitter.graph), emitter.symbols, (), head.matmul.node, sizes)
+        self.scope = scope or Scope(Order(emitter.graph), emitter.symbols, (), head.matmul.node, [2, head.matmul.n])
+        self.hits: dict[Value, Value] = {}  # each test of whether a class is a token's label, with that label
         self._known: dict[tuple[fx.Node, Rows, bool], Value] = {}
         self._depth = 0
         self._emit = functools.cache(emitter.call)  # asked twice, these give the same node and so the same input
@@ -167,8 +173,9 @@ class Lifter:
         details = {"start": 0, "step": 1, "dtype": torch.int64, "device": self.scope.device, "requires_grad": False}
         numbers = self._emit(prims.iota.default, self.emitter.size(self.scope.n), **details)
         classes = Operand.of(self._emit(prims.convert_element_type.default, numbers, torch.float32))
-        label = ir.cast(self._lift(index, rows, wide=False), torch.float32)
-        hit = apply("eq", self.scope.input(classes.reshape((1, self.scope.n)), COLUMN), label)
+        label = self._lift(index, rows, wide=False)
+        hit = apply("eq", self.scope.input(classes.reshape((1, self.scope.n)), COLUMN), ir.cast(label, torch.float32))
+        self.hits[hit] = label
         if isinstance(placed, fx.Node):
             return apply("where", hit, self._lift(placed, rows, wide=False), 0.0)
         return apply("where", hit, constant(placed, nodes.dtype_of(node), stored=True), 0.0)

@@ -1,0 +1,158 @@
+"""A bfloat16 head trains from one tile of exponentials, and skips the tokens whose label is ignored."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fxfuse.debug.numerics import relative_error
+from fxfuse.patterns import nodes
+from fxfuse.patterns.sizes import shape_of
+from tests.support.losses import LOSSES, VOCABULARY, head, with_head
+from tests.support.target import compare
+
+BF16 = torch.bfloat16
+SKIPS = ["rows", "rows", "depth"]
+KEEPS_EVERY_TOKEN = ["rows", None, None]
+mean = with_head(lambda y, t, c: F.cross_entropy(y.float(), t))
+
+
+def counts_in(tracer):
+    """What each matmul's count is of. Asserts that nothing but the stored tile is as large as the logits."""
+    assert "exponentials" in [each.name for each in tracer.report.passes], tracer.report
+    for gm in tracer.graphs:
+        tensors = (node for node in gm.graph.nodes if nodes.is_tensor(node) and node.op != "placeholder")
+        wide = [x for x in tensors if shape_of(x)[-1:] == (VOCABULARY,) and shape_of(x)[0] not in (1, 72, VOCABULARY)]
+        assert all(map(nodes.is_part, wide)), wide
+    return [region.program.live for region in tracer.report.regions]
+
+
+def gradients(function, *inputs, scale=1.0):
+    leaves = [x.detach().requires_grad_() for x in inputs[:3]]
+    return torch.autograd.grad(function(*leaves, *inputs[3:]) * scale, leaves)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_losses(on_hopper, name):
+    tracer = on_hopper.check(with_head(LOSSES[name]), *head(BF16), train=True, verify=on_hopper.device == "cuda")
+    assert counts_in(tracer) == (KEEPS_EVERY_TOKEN if name in ("z-loss", "dpo", "grpo") else SKIPS)
+
+
+def test_a_weight_that_is_stored_the_other_way_round_and_classes_that_are_masked(on_hopper):
+    def loss(x, w, labels):
+        banned = torch.arange(VOCABULARY, device=x.device) % 500 >= 490
+        logits = (x @ w).masked_fill(banned, -torch.inf)
+        return F.cross_entropy(logits.float(), labels.masked_fill(labels % 500 > 300, -100), reduction="sum")
+
+    x, w, _, labels = head(BF16)
+    assert counts_in(on_hopper.check(loss, x, w.T.contiguous(), labels, train=True)) == ["rows", "depth", "rows"]
+
+
+def test_one_graph_serves_any_labels_and_any_logits(on_hopper):
+    """The last four have a maximum so far from the first classes' that the backward stores the tile again."""
+    x, w, b, labels = on_hopper.place(*head(BF16))
+    compiled, tracer = on_hopper.compile(mean)
+    numbers, classes = (torch.arange(n, device=x.device) for n in (len(x), VOCABULARY))
+    for live in (numbers >= 0, numbers == 77, numbers % 150 < 64, numbers > 84):
+        compare(mean, compiled, (x, w, b, labels.where(live, -100)), train=True)
+    some, sure = labels.where(numbers % 3 > 0, -100), F.linear(x, w, b).argmax(1)
+    compare(mean, compiled, (x * 8, w, b, sure), train=True)
+    for bias in (b + 70 * (classes > 300), b + 90 * (classes > 300), b.masked_fill(classes < 300, -torch.inf)):
+        compare(mean, compiled, (x, w, bias, some.where(some >= 300, -100)), train=True)
+    compare(mean, compiled, (x * 64, w, b, some), train=True)
+    assert counts_in(tracer) == SKIPS and len(tracer.graphs) == 2
+
+    assert all(not each.any() for each in gradients(compiled, x, w, b, torch.full_like(labels, -100)))
+    poisoned, wanted = x.masked_fill(some[:, None] < 0, torch.nan), gradients(compiled, x, w, b, some)
+    torch.testing.assert_close(gradients(compiled, poisoned, w, b, some), wanted, rtol=0, atol=0)
+    for scale in (2.0**-90, 2.0**100):
+        for got, plain in zip(gradients(compiled, x, w, b, some, scale=scale), wanted, strict=True):
+            assert relative_error(got.double() / scale, plain.double()) < 1e-3
+
+
+def test_a_gradient_at_the_label_alone_and_a_second_backward(on_hopper):
+    def both(x, w, b, labels):
+        logits = F.linear(x, w, b).float()
+        return logits.logsumexp(1), logits.gather(1, labels[:, None])[:, 0]
+
+    *leaves, labels = on_hopper.place(*head(BF16))
+    compiled, tracer = on_hopper.compile(both)
+    with torch._functorch.config.patch(donated_buffer=False):
+        results = [function(*(x.requires_grad_() for x in leaves), labels) for function in (compiled, both)]
+        for which in (1, 0, 1):
+            got, wanted = (torch.autograd.grad(pair[which].sum(), leaves, retain_graph=True) for pair in results)
+            assert all(relative_error(a, b.double()) < 2**-7 for a, b in zip(got, wanted, strict=True))
+    assert counts_in(tracer) == KEEPS_EVERY_TOKEN
+
+
+class _Injects(torch.autograd.Function):
+    """Gives a value a gradient though no result depends on it, as auxiliary losses are often added."""
+
+    @staticmethod
+    def forward(ctx, loss, value):
+        ctx.shape = value.shape
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.expand(ctx.shape) * 0.01
+
+
+def _by_hand(y, t):
+    return y.float().log_softmax(-1).gather(1, t.clamp(min=0)[:, None])[:, 0]
+
+
+MASKS = {
+    "by-hand": (lambda y, t, c: torch.where(t != -100, _by_hand(y, t), 0).sum(), SKIPS),
+    "the-other-branch": (lambda y, t, c: torch.where(t != -100, 0, _by_hand(y, t)).sum(), KEEPS_EVERY_TOKEN),
+    "other-tokens": (lambda y, t, c: torch.where(t.flip(0) != -100, (p := _by_hand(y, t)), p * 2), KEEPS_EVERY_TOKEN),
+    "returned": (
+        lambda y, t, c: (torch.where(t != -100, (p := _by_hand(y, t)), 0).sum(), p.detach()),
+        KEEPS_EVERY_TOKEN,
+    ),
+    "injected": (
+        lambda y, t, c: _Injects.apply(F.cross_entropy(y.float(), t), y.float().logsumexp(1)),
+        KEEPS_EVERY_TOKEN,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_token_is_skipped_only_if_nothing_depends_on_it(on_hopper, name):
+    (loss, counts), (*operands, labels) = MASKS[name], head(BF16)
+    tracer = on_hopper.check(with_head(loss), *operands, labels.masked_fill(labels % 3 == 0, -100), train=True)
+    assert counts_in(tracer) == counts
+
+
+OTHERS = {
+    "entropy": lambda y, t, c: F.cross_entropy(y.float(), t) + (y.float().softmax(1) * y.float()).sum(1).mean(),
+    "two-labels": lambda y, t, c: F.cross_entropy(y.float(), t) + F.cross_entropy(y.float(), t.flip(0)),
+    "returned-logits": lambda y, t, c: (F.cross_entropy(y.float(), t), y),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_gradients_keep_their_pass(target, name):
+    tracer = target.check(with_head(OTHERS[name]), *head(BF16), train=True, whole=False)
+    assert "exponentials" not in [each.name for each in tracer.report.passes] and tracer.report.regions[0].fused
+
+
+def test_under_inductor_with_batches_that_change_size(on_hopper):
+    loss = with_head(LOSSES["smoothing"])
+    compiled = on_hopper.compile_with_inductor(loss)
+    with torch.profiler.profile() as profile:
+        for tokens in (150, 40, 333):
+            compare(loss, compiled, on_hopper.place(*head(BF16, tokens)), train=True)
+    calls = [event for event in profile.events() if event.name == "fxfuse::mend"]
+    assert len(calls) == 3
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_under_new_labels():
+    from tests.support.target import Target
+
+    gpu = Target("cuda", {"force": True})
+    compiled, (x, w, b, labels) = gpu.compile_with_inductor(mean, {"triton.cudagraphs": True}), gpu.place(*head(BF16))
+    for step in range(5):
+        torch.compiler.cudagraph_mark_step_begin()
+        bias = b + 90 * (torch.arange(VOCABULARY, device="cuda") > 300) * (step == 3)
+        compare(mean, compiled, (x, w, bias, labels.where(labels % 5 >= step, -100)), train=True)
