@@ -53,6 +53,7 @@ def is_fused():
         ("trace_log", True),
         ("FxGraphCache", True),
         ("compile_fx_inner", True),
+        ("fx_codegen_and_compile", True),
         ("fallback_handler", True),
         ("enable_python_dispatcher", False),
         ("get_aot_compilation_context", False),

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 from unittest import mock
@@ -17,7 +18,9 @@ from fxfuse.failure import tolerated
 from fxfuse.host import wide
 
 Runner = Callable[[fx.GraphModule, str], Callable[..., Any]]
+_Checks = list[Callable[[], object]]
 _uncacheable = ContextVar("uncacheable", default=False)
+_postponed: ContextVar[_Checks | None] = ContextVar("postponed", default=None)
 _MAY_CACHE = "Inductor may cache a graph on which a pass failed"
 
 
@@ -39,12 +42,24 @@ def keep_out_of_cache() -> None:
     _uncacheable.set(True)
 
 
+def postpone(checks: Sequence[Callable[[], object]]) -> bool:
+    """Has these called once Inductor has generated the code of the graph in hand. Returns False if that cannot be.
+
+    If one raises, that code is dropped. The graph is compiled again as it first was, and then nothing can be postponed.
+    """
+    if (postponed := _postponed.get()) is not None:
+        postponed.extend(checks)
+    return postponed is not None
+
+
 def _compile_one(inner: Callable[..., Any], gm: fx.GraphModule, *args: Any, **details: Any) -> Any:
     with contextlib.ExitStack() as stack:
         with tolerated("Inductor picks the launch of a loss's gradient"):
             stack.enter_context(wide.applied(gm.graph))
         with tolerated(_MAY_CACHE):
             stack.enter_context(_saving_only_if_cacheable())
+        with tolerated("Inductor waits while fxfuse's kernels are built"):
+            stack.enter_context(_checking_generated_code())
         compiled = inner(gm, *args, **details)
     # If a joint pass failed, this graph may have been a hit. Without it, AOTAutograd's entry for the pair is void.
     if _uncacheable.get() and (key := getattr(compiled, "_fx_graph_cache_key", None)):
@@ -62,6 +77,37 @@ def _saving_only_if_cacheable() -> contextlib.AbstractContextManager[object]:
 
     save = FxGraphCache._save_graph
     return mock.patch.object(FxGraphCache, "_save_graph", lambda *entry: _uncacheable.get() or save(*entry))
+
+
+def _checking_generated_code() -> contextlib.AbstractContextManager[object]:
+    """This step runs only on a miss, and before Inductor saves the code or tells AOTAutograd its results' strides."""
+    from torch._inductor.compile_fx import fx_codegen_and_compile
+
+    checked = functools.partial(_generate_and_check, fx_codegen_and_compile)
+    return mock.patch("torch._inductor.compile_fx.fx_codegen_and_compile", checked)
+
+
+def _generate_and_check(generate: Callable[..., Any], gm: fx.GraphModule, *args: Any, **details: Any) -> Any:
+    if not any(gm.children()):  # Inductor also changes and deletes subgraphs, which a copy of the graph would not undo
+        pristine = copy.deepcopy(gm.graph)
+        with _postponing(checks := _Checks()):
+            code = generate(gm, *args, **details)
+        with contextlib.suppress(Exception):  # the pass meets the failure again, and reports it then
+            for check in checks:
+                check()
+            return code
+        gm.graph = pristine
+    with _postponing(None):
+        return generate(gm, *args, **details)
+
+
+@contextlib.contextmanager
+def _postponing(checks: _Checks | None) -> Iterator[None]:
+    token = _postponed.set(checks)
+    try:
+        yield
+    finally:
+        _postponed.reset(token)
 
 
 def trace_graph(gm: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any], runner: Runner) -> Any:

@@ -67,7 +67,7 @@ def run(graph: fx.Graph, job: Job) -> int:
             job.report.others.extend(others_in(graph, job.kind))
 
     earlier, job.changes = job.changes, []
-    return fuse(graph, job.judge, observe, job.kind, job.ended_by, earlier)
+    return fuse(graph, job.judge, None if job.report is None else observe, job.kind, job.ended_by, earlier)
 
 
 def fuse(
@@ -88,14 +88,16 @@ def fuse(
     detach_sizes(graph)
     matches, context = match(graph, judge)
     regions = list({id(m.region): m.region for m in matches if m.region and not m.refusal}.values())
-    failures = dict(zip(map(id, regions), judge.prepare(regions), strict=True))
+    reported = bool(options.verify or options.dump_dir or log.isEnabledFor(logging.INFO) or logs.is_tracing())
+    wait = reported or observer is not None  # a report must not call a region fused before its kernels are built
+    failures = dict(zip(map(id, regions), judge.prepare(regions, wait), strict=True))
     for found in matches:
         found.refusal = found.refusal or failures[id(found.region)]
     if observer is not None:
         observer(matches)
 
     report, dump = Report(), None
-    if options.verify or options.dump_dir or log.isEnabledFor(logging.INFO) or logs.is_tracing():
+    if reported:
         report = Report([describe(found, kind, judge.gpu, ended_by) for found in matches], passes=[*earlier])
         report.others.extend(others_in(graph, kind))
         with tolerated("a graph's report is not logged"):

@@ -96,8 +96,11 @@ class Judge:
             return region
         return dataclasses.replace(region, program=dataclasses.replace(region.program, optional=True))
 
-    def prepare(self, regions: Sequence[Region]) -> list[str | None]:
-        """Compiles the regions' kernels side by side. Returns, for each region, why it cannot run, or None."""
+    def prepare(self, regions: Sequence[Region], wait: bool = True) -> list[str | None]:
+        """Compiles the regions' kernels side by side. Returns, for each region, why it cannot run, or None.
+
+        Without `wait` they may go on compiling while Inductor works. If one then fails, the pass is run again.
+        """
         if not self.uses_kernels or self.gpu is not None or not regions:
             return [None] * len(regions)
         from fxfuse.runtime import executor  # it needs the CUDA bindings, which only a GPU calls for
@@ -107,6 +110,8 @@ class Judge:
         for i, region in enumerate(regions):
             with _noting_failure(failures, i):
                 jobs[i] = executor.prepare(region.program, layouts(region), region.example_sizes, _index(region.device))
+        if not wait and not any(failures) and inductor.postpone([job.result for job in jobs.values()]):
+            return failures
         for i, job in jobs.items():
             with _noting_failure(failures, i):
                 job.result()

@@ -16,6 +16,7 @@ from torch._inductor.utils import fresh_cache
 
 from fxfuse import FxfuseWarning
 from fxfuse.backend import backend
+from fxfuse.host import inductor
 from fxfuse.ir import reference
 from fxfuse.ir.program import parse
 from fxfuse.kernels.target import H100
@@ -38,7 +39,7 @@ def forget():
 
 @pytest.fixture
 def step(target, monkeypatch, tmp_path):
-    """Checks a forward and a backward on an empty kernel cache. Returns how many regions each graph got."""
+    """Checks a forward and a backward on an empty kernel cache. Returns how many regions each graph kept."""
     monkeypatch.setenv("FXFUSE_CACHE_DIR", str(tmp_path / "cache"))
     if target.device == "cpu":
         monkeypatch.setattr("fxfuse.patterns.region.Region.device", torch.device("cuda", 0))
@@ -48,8 +49,10 @@ def step(target, monkeypatch, tmp_path):
         monkeypatch.setattr(driver, "context", lambda index: SimpleNamespace(identity=None))
         monkeypatch.setattr(driver, "load", lambda *arguments: None)
         monkeypatch.setattr(op, "_execute", lambda: lambda x, sizes, text: reference.run(parse(text), x, sizes))
-    counts, rewrite = [], fusion.rewrite
-    monkeypatch.setattr(fusion, "rewrite", lambda *args: counts.append(len(args[2])) or rewrite(*args))
+    counts, rewrite = {}, fusion.rewrite  # a graph that is compiled again replaces its count
+    monkeypatch.setattr(
+        fusion, "rewrite", lambda *args: counts.update({inductor.graph_kind(): len(args[2])}) or rewrite(*args)
+    )
 
     def model(x, w, b):
         return F.linear(x, w, b).relu()
@@ -60,7 +63,7 @@ def step(target, monkeypatch, tmp_path):
         torch.compiler.reset()
         compiled = torch.compile(model, backend=backend, options={"force": True, "fx_graph_cache": cached, **options})
         compare(model, compiled, target.place(*linear(torch.bfloat16, m=64, k=64, n=64)), train=True)
-        return counts
+        return list(counts.values())
 
     yield run
     forget()
