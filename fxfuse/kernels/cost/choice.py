@@ -157,8 +157,12 @@ def _tiles_read(stages: Stages) -> list[Value]:
     return [value for sweep in stages.sweeps for value in sweep.values if value in sweep.loads and is_element(value)]
 
 
-@functools.lru_cache(maxsize=1024)  # equal layers ask the same question
 def choose(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> Choice:
+    return _choose(program, layouts, gpu, only)  # a cache would tell an omitted `only` from None
+
+
+@functools.lru_cache(maxsize=1024)  # equal layers ask the same question, and the planner repeats the judge's
+def _choose(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None) -> Choice:
     if gpu.capability < (8, 9) and any(x.dtype in QUANTISED and x.dtype.is_floating_point for x in program.values):
         raise ProgramError(Why.NO_FLOAT8(gpu=gpu.name))
     choices = ranked(program, layouts, gpu, only)
