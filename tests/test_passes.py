@@ -45,6 +45,8 @@ def everything(x, w, head, other, labels, q):
     losses = losses + (q[0, 0] @ w.repeat(64, 1).T).topk(1).values.sum()
     losses = losses + rows[rows[:, 0].argsort()].sin().sum()
     losses = losses + (torch.cat((rows, rows.sin()), 1).masked_fill(rows[:, :1] > 0, 0) @ w).sum()
+    few = F.linear(q[0, 0].detach().bfloat16(), w.detach().repeat(9, 1).bfloat16() + x.sum().bfloat16() * 0)
+    losses = losses + F.cross_entropy(few.float(), torch.arange(LENGTH))
     more = rows.repeat(4, 1)
     losses = losses + (more @ w.T + (more @ head[:2].T) @ w[:, :2].T * 0.5).sin().mean()
     return losses + (F.silu(gate) * up).sum() + (rows @ other.T).tanh().amax(1).sum() + q.sum()

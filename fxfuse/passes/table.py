@@ -61,7 +61,7 @@ PASSES = (
     Pass("key_heads", "joint", key_heads.run, "calls given their keys unrepeated", reorders_sums=True),
     Pass("scales", "joint", scales.run, "factors moved to narrow products", reorders_sums=True),
     Pass("low_memory", "joint", low_memory.run, "calls that work in chunks", explains=True),
-    Pass("exponentials", "joint", exponentials.run, "heads spared their logits' gradient", ("fusion",), True),
+    Pass("exponentials", "joint", exponentials.run, "heads with no pass over logits", reorders_sums=True),
     Pass("top_k", "joint", top_k.run, "searches narrowed to the best groups", reorders_sums=True),
     Pass("embedding", "joint", embedding.run, "gradients added to only their rows", reorders_sums=True),
     Pass("permutations", "joint", permutations.run, "scatters made gathers", reorders_sums=True, experimental=True),

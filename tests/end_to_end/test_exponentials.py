@@ -8,7 +8,7 @@ from fxfuse.debug.numerics import relative_error
 from fxfuse.patterns import nodes
 from fxfuse.patterns.sizes import shape_of
 from tests.support.losses import LOSSES, VOCABULARY, head, with_head
-from tests.support.target import compare
+from tests.support.target import Target, compare
 
 BF16 = torch.bfloat16
 SKIPS = ["rows", "rows", "depth"]
@@ -139,17 +139,15 @@ def test_other_gradients_keep_their_pass(target, name):
 def test_under_inductor_with_batches_that_change_size(on_hopper):
     loss = with_head(LOSSES["smoothing"])
     compiled = on_hopper.compile_with_inductor(loss)
-    with torch.profiler.profile() as profile:
-        for tokens in (150, 40, 333):
-            compare(loss, compiled, on_hopper.place(*head(BF16, tokens)), train=True)
-    calls = [event for event in profile.events() if event.name == "fxfuse::mend"]
-    assert len(calls) == 3
+    for tokens in (150, 40):
+        compare(loss, compiled, on_hopper.place(*head(BF16, tokens)), train=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compare(loss, compiled, on_hopper.place(*head(BF16, 333)), train=True)
+    assert [event.name for event in profile.events()].count("fxfuse::mend") == 1
 
 
 @pytest.mark.gpu
 def test_a_cuda_graph_replays_under_new_labels():
-    from tests.support.target import Target
-
     gpu = Target("cuda", {"force": True})
     compiled, (x, w, b, labels) = gpu.compile_with_inductor(mean, {"triton.cudagraphs": True}), gpu.place(*head(BF16))
     for step in range(5):

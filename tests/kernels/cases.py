@@ -288,7 +288,7 @@ def routed():
 def live():
     """Counts inside a tile or a block, on its edge, and outside the product."""
     pingpong = Tiling(2, 128, pingpong=True)
-    yield _case("cross_entropy", BF16, (2200, 200, 5003), PINGPONG, live=("rows", 1100))
+    yield _case("logsumexp", BF16, (2200, 200, 5003), PINGPONG, live=("rows", 1100))
     yield _case("saved_gelu", BF16, (2200, 200, 5008), COOPERATIVE, live=("rows", 2**31 - 1))
     yield _case("gelu", BF16, (700, 5003, 200), pingpong, live=("rows", 64), layout="orr")
     yield _case("gelu", BF16, (100, 9000, 200), live=("rows", 64), layout="rrr")  # it divides K

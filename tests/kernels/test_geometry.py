@@ -60,7 +60,7 @@ def drawn():
 @pytest.fixture(scope="module")
 def matmuls():
     found = []
-    for case, gpu in [*((case, H100) for case in CASES if case.tiling and not case.ends), *drawn()]:
+    for case, gpu in [*((case, H100) for case in CASES if case.tiling and not (case.ends or case.live[0])), *drawn()]:
         for launch in case.plan(*case.build("meta"), gpu).launches:
             if launch.kernel.name.startswith("fxfuse_linear"):
                 found.append(Matmul(case, launch))

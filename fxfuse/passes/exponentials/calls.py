@@ -27,7 +27,7 @@ from fxfuse.patterns.sizes import Size, shape_of
 from fxfuse.report.entry import RegionReport, gpu_for, module_of, source_of
 
 _STANDS_FOR = "fxfuse_stands_for"  # in a call's metadata: what its report says, if it replaces a matmul of the graph
-_GLUE_US, _GLUE_PASSES = 100.0, 8  # Inductor's small kernels between the calls, and their passes over the left operand
+_GLUE_US, _GLUE_PASSES = 100.0, 8  # the small kernels between the matmuls, and their passes over the left operand
 
 
 class _Call(NamedTuple):
@@ -93,7 +93,8 @@ class Calls:
         rates = rates_of(gpu)
         ours, theirs = _GLUE_US + copy_us(left, _GLUE_PASSES, rates), copy_us(tile, 2, rates)
         for program, layouts, sizes, replaces, idle in self._made:
-            ours += estimate(program, layouts, sizes, gpu).ours_us * (not idle)
+            if program.products:
+                ours += estimate(program, layouts, sizes, gpu).ours_us * (not idle)
             if replaces:
                 left, right = (layouts[operand.position] for operand in program.terms[0])
                 theirs += cublas_us(left, right, program.precision, gpu, aligned=True)

@@ -78,7 +78,7 @@ def _rewrite(head: Head, symbols: Symbols, judge: Judge) -> None:
         rewriter = _Rewriter(head, early, late, emitter, judge)
         replacements = rewriter.replacements()
         calls, tile = rewriter.calls, Layout.of_example(matmul.left.example(symbols)[0])
-        if gpu := judge.gpu_for(None, calls.scope.device):
+        if gpu := judge.gpu or judge.gpu_for(None, calls.scope.device):
             logits = Layout((tile.shape[0], matmul.n), (matmul.n, 1), torch.bfloat16)
             if not (calls.pay(gpu, tile, logits) or judge.options.force):
                 raise ProgramError("it does not pay")
