@@ -14,12 +14,13 @@ import torch
 
 from fxfuse.ir import gelu
 from fxfuse.ir import value as ir
-from fxfuse.ir.extent import WHOLE, Extent
+from fxfuse.ir.extent import DEPTH, ROW, TILE, WHOLE, Extent
 from fxfuse.ir.ops import FLOAT, POINTWISE, REDUCTIONS
 from fxfuse.ir.value import Value
 
 Rule = Callable[[Value], "Value | None"]
 _RULES: dict[str, list[Rule]] = {}
+_MODERATE = 256.0  # a larger logit is taken for a mask
 
 
 def simplify(value: Value) -> Value:
@@ -267,6 +268,109 @@ def _entropy(value: Value) -> Value | None:
                 return apply("fma", top, *(apply("div", apply("mul", each, peak), divisor) for each in sums))
             return apply("div", apply("mul", apply("fma", _less(top, offsets), *sums), peak), divisor)
     return None
+
+
+def _exponent(p: Value) -> tuple[Value, list[Value]] | None:
+    """Of probabilities that are spelt exp(z) or exp(z) / total: z, and what to subtract from it for their logarithm."""
+    p = _uncast(p)
+    if p.op == "div" and p.args[0].op == "exp" and ROW.covers(p.args[1].extent):
+        return p.args[0].args[0], [apply("log", p.args[1])]
+    return (p.args[0], []) if p.op == "exp" else None
+
+
+@_rule("where")
+def _xlogy_of_probabilities(value: Value) -> Value | None:
+    """`xlogy(p, p)`, which `kl_div` takes of its target, needs neither a logarithm nor its test for NaN."""
+    test, _, guarded = value.args
+    if test.op != "isnan" or guarded.op != "where" or not math.isnan(value.args[1].literal or 0):
+        return None
+    p, (is_zero, zero, term) = test.args[0], guarded.args
+    if is_zero is not apply("eq", p, 0.0) or term is not apply("mul", p, apply("log", p)):
+        return None
+    found = _exponent(p)
+    return found and apply("where", is_zero, zero, apply("mul", p, _less(*found)))
+
+
+@_rule("sum", "mean")
+def _weighted_log_probabilities(value: Value) -> Value | None:
+    """A KL, or a cross-entropy with soft labels: sum(w * (b - (x - lse))) = sum(w * (b - x)) + lse * sum(w).
+
+    Neither sum waits for `lse`. An infinite weight may give NaN for eager's infinity.
+    """
+    term = value.args[0]
+    if (term.extent, value.extent) != (TILE, ROW):
+        return None
+    found = ((each, *_unshifted(each, ROW)) for each in reversed(ir.ancestry([term])) if each.extent == TILE)
+    logs, x, shifts = next((each for each in found if each[2]), (term, term, []))
+    if not shifts or not _may_cancel(x) or (weights := _slope(term, logs)) is None or weights.extent != TILE:
+        return None
+    guess = _guess_of_lse(weights)
+    (rest,) = ir.transform([term], lambda each: _less(x, guess) if each is logs else each)
+    if _needs(rest, *REDUCTIONS):
+        return None
+    negated = weights.op == "neg"
+    weights = widened(weights.args[0] if negated else weights)
+    weights = apply("mul", weights, 1.0) if weights.op == "input" else weights  # so that the epilogue can sum them
+    mass = reduce(value.op, weights, ROW)
+    whole = total = reduce(value.op, rest, ROW)
+    for shift in (_less(shifts[0], guess), *shifts[1:]):
+        whole = apply("add" if negated else "sub", whole, apply("mul", mass, shift))
+    if _needs(weights, "where"):  # a row that is left out may hold NaN
+        return apply("where", apply("eq", mass, 0.0), total, whole)
+    return whole
+
+
+def _may_cancel(x: Value) -> bool:
+    """Whether the logits have lost more to their rounding than two sums of their size lose to each other.
+
+    A mask that differs between rows may make a whole row huge, and only subtracting its maximum cures that.
+    """
+    sides = (each for each in ir.ancestry([x]) if each.op == "input" and each.extent.span != DEPTH)
+    return _needs(x, "round") and not any(each.extent.rows or each.batched for each in sides)
+
+
+def _slope(value: Value, x: Value) -> Value | None:
+    """The factor of `x` in a value that is affine in it. None for any other."""
+    one, zero = ir.constant(1.0), ir.constant(0.0)
+    slopes = {x: one}
+    for each in ir.ancestry([value], [x]):
+        if not any(needs := [arg in slopes for arg in each.args]):
+            continue
+        args, first = [slopes.get(arg, zero) for arg in each.args], needs.index(True)
+        if each.op == "neg" or (each.op in ("add", "sub") and all(needs)):
+            slopes[each] = apply(each.op, *args)
+        elif each.op in ("add", "sub") or (each.op == "cast" and each.kind == FLOAT):
+            slopes[each] = apply("neg", args[1]) if (each.op, first) == ("sub", 1) else args[first]
+        elif each.op == "mul" and not all(needs):
+            slope, factor = args[first], each.args[1 - first]
+            signed = factor if slope is one else apply("neg", factor)
+            slopes[each] = signed if _is(slope, 1) or _is(slope, -1) else apply("mul", slope, factor)
+        elif each.op == "div" and not needs[1]:
+            slopes[each] = apply("div", args[0], each.args[1])
+        elif each.op == "where":
+            slopes[each] = apply("where", each.args[0], *args[1:])
+        else:
+            return None
+    return slopes[value]
+
+
+def _guess_of_lse(weights: Value) -> list[Value]:
+    """If the weights are another softmax, its log-sum-exp. Where a divergence is small, the two are usually near.
+
+    Any guess gives the same sum in real arithmetic, and a good one leaves little to cancel.
+    """
+
+    def at_zero(z: Value) -> Value:
+        if ROW.covers(z.extent):
+            return z
+        if z.op == "where" and z.args[0].extent == ROW:  # newer Inductors choose between two spellings of it
+            return at_zero(z.args[2])
+        return apply(z.op, *map(at_zero, z.args)) if z.op in ("sub", "mul", "div") else ir.constant(0.0)
+
+    for each in reversed(ir.ancestry([weights])):
+        if (found := _exponent(each)) and (guess := _less(at_zero(_uncast(found[0])), found[1])).extent == ROW:
+            return [apply("where", apply("lt", apply("abs", guess), _MODERATE), apply("neg", guess), 0.0)]
+    return []
 
 
 @_rule("pick")

@@ -172,7 +172,17 @@ def _local_values(program: Program, strip_columns: int, wide: tuple[int, ...]) -
                 merged.append(value)
             elif len(value.args) == 1 and (strip_columns % value.extent.span == 0 or _is_wide(value, wide)):
                 local.add(value)
-    return local, merged
+    return local, merged + _in_hand(program, plain, set(ancestry(merged)))
+
+
+def _in_hand(program: Program, plain: set[Value], read: set[Value]) -> list[Value]:
+    """The row sums of tiles that follow from inputs which the epilogue reads anyway. It cannot sum a bare input."""
+
+    def is_in_hand(tile: Value) -> bool:
+        inputs = {value for value in ancestry([tile]) if value.op == "input"}
+        return tile in plain and tile.extent == TILE and tile.op != "input" and bool(read) and inputs <= read
+
+    return [v for v in program.values if v.op in ("sum", "mean") and v.extent == ROW and is_in_hand(v.args[0])]
 
 
 def _is_wide(reduction: Value, wide: tuple[int, ...]) -> bool:
