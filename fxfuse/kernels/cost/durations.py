@@ -185,10 +185,13 @@ def _finish_us(
     code_kib = work * tiling.j / 2 * 16 / 1024
     overflow = _least(code_kib - _least(code_kib, _INSTRUCTION_CACHE_KIB), 32)
     time = rates.instruction * work * area / tiling.products * (1 + rates.fetch / 10 * overflow)
-    held = len(budget.streams) + 2 * bool(epilogue.kept)
+    tiles = [value for value in epilogue.values if value.op == "input" and is_element(value)]
+    # A divergence holds the other head's probabilities beside its logits.
+    weighs = bool(tiles) and {"MaxSumExp", "Sum"} <= {each.state for each in epilogue.reductions}
+    held = max(len(budget.streams) + 2 * bool(epilogue.kept), 2 * weighs)
     if held * tiling.strip_j > 64 and tiling.slabs * tiling.width > 256:  # that leaves an epilogue 48 registers
         time = time * rates.spill
-    loaded = [v for v in epilogue.values if v.op == "input" and is_element(v) and v not in budget.streams]
+    loaded = [value for value in tiles if value not in budget.streams]
     time = time + rates.miss * bool(loaded) * tiling.slabs * tiling.j / tiling.strip_j
     exchange = rates.relay + rates.letter * tiling.row_ctas * tiling.slabs if tiling.relayed else rates.exchange
     ragged = tiling.row_ctas > 0 and schedule.matmul.shape[1] % tiling.j > 0

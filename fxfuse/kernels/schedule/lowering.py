@@ -40,7 +40,7 @@ def lower(program: Program, inputs: int) -> tuple[Program, tuple[Value, ...]]:
         return pointwise("mul", total, weights) if uniform else total
 
     extracted = _with_results(program, transform(program.results, extract))
-    return _contract(extracted), tuple(sums)
+    return _contract(_share_maxima(extracted)), tuple(sums)
 
 
 def with_sums(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> tuple[Program, tuple[Layout, ...]]:
@@ -67,6 +67,21 @@ def summing_rows(program: Program, position: int, left: Value) -> Program:
     """For K = N: input `position` is now the summed right operand, and the Program itself multiplies `left` by it."""
     given, computed = tensor(position, ROW, torch.float32), row_sums(left.position, left.dtype, position)
     return _with_results(program, transform(program.results, lambda value: computed if value is given else value))
+
+
+def _share_maxima(program: Program) -> Program:
+    """A softmax at a temperature saves max(x * 1) for Inductor's backward, and has max(x / T) in its own state.
+
+    If T is a small power of two and x has 16 bits, the second times T is exactly the first.
+    """
+    shared: dict[Value, Value] = {}
+    for value in program.values:
+        if value.op == "sumexp" and (scaled := value.args[0]).op == "div" and scaled.args[0].op == "round":
+            x, temperature = scaled.args
+            if temperature.op == "constant" and temperature.literal in (1, 2, 4, 8, 16):
+                unscaled = reduce("max", pointwise("mul", x, ONE), value.extent)
+                shared[unscaled] = pointwise("mul", reduce("max", scaled, value.extent), temperature)
+    return _with_results(program, transform(program.results, lambda value: shared.get(value, value)))
 
 
 def _contract(program: Program) -> Program:
