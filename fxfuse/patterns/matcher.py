@@ -15,7 +15,7 @@ from fxfuse.ir import value as ir
 from fxfuse.ir.extent import TILE, WHOLE, ProgramError
 from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.value import Value
-from fxfuse.patterns import casts, nodes, reductions, rotary
+from fxfuse.patterns import casts, nodes, reductions, rotary, softmax
 from fxfuse.patterns.alignment import needs_its_gaps
 from fxfuse.patterns.frame import COLUMNS, Uncuttable
 from fxfuse.patterns.growth import Context, Growth
@@ -55,7 +55,8 @@ class Match:
 def match(graph: fx.Graph, judge: Judge) -> tuple[list[Match], Context]:
     """Changes nothing in the graph."""
     context = Context(Order(graph), Symbols(graph), {}, {tie.value for tie in find_ties(graph)})
-    found = [node for node in graph.nodes if nodes.name(node) in nodes.SEEDS and node.users]
+    softmax.put_weights_first(context.order)
+    found = [node for node in context.order.nodes if nodes.name(node) in nodes.SEEDS and node.users]
     matches: dict[fx.Node, Match] = {}
     for node in found:
         try:
@@ -70,6 +71,7 @@ def match(graph: fx.Graph, judge: Judge) -> tuple[list[Match], Context]:
             result = _choose(context, matmul, judge)
             if result.region is not None and result.refusal is None:
                 context.order.claim(result.region.members)
+                context.order.recomputed |= {*result.region.members} - {each.node for each in result.region.results}
                 matches.update({other: Match(other, result.region) for other in result.region.matmuls})
                 matches[result.matmul] = result
             elif len(matmul.terms) == 1:
@@ -195,9 +197,19 @@ def _smaller(whole: Growth) -> Iterator[Growth]:
         # Inductor does all of a norm's backward in one kernel, so taking a part of it spares nothing. One product's
         # estimate shows that, but the gain from a sum of products would hide it.
         return
-    for banned in (across_tiles, applied):
+    for banned in (_after_softmax(whole), across_tiles, applied):
         if banned:
             yield Growth(whole.context, whole.matmuls, _except(banned), whole.halves, whole.cut, whole.scope.rotary)
+
+
+def _after_softmax(growth: Growth) -> list[fx.Node]:
+    """The reductions of tiles that wait for a softmax. Without them the region still has its statistics."""
+    placed, found = growth.scope.placed, []
+    for node in placed:
+        if nodes.name(node) in reductions.TARGETS and placed[nodes.source(node)].value.extent == TILE:
+            tiles = [value for value in ir.ancestry([placed[node].value]) if value.extent == TILE]
+            found += [node] * any(value.op == "sumexp" for value in ir.ancestry(tiles))
+    return found
 
 
 def _except(banned: Container[fx.Node]) -> Callable[[fx.Node], str | None]:

@@ -20,6 +20,7 @@ class Order:
         self.nodes: list[fx.Node] = list(graph.nodes)
         self.position = {node: i for i, node in enumerate(self.nodes)}
         self.claimed: set[fx.Node] = set()
+        self.recomputed: set[fx.Node] = set()  # the claimed nodes that their region does not store
         self.epoch: dict[fx.Node, int] = {}  # how many mutations come before the node, or with it
         self._after: dict[fx.Node, list[fx.Node]] = {}  # what a node must follow, besides its arguments
         epoch, last_effect = 0, None
@@ -47,6 +48,17 @@ class Order:
             if not self.within_reach(seed, self.nodes[position]):
                 return
             yield self.nodes[position]
+
+    def postpone(self, node: fx.Node, other: fx.Node) -> None:
+        """Moves a node, with all that needs it, behind a later one, if it may. No region may be claimed yet."""
+        first, last = self.position[node], self.position[other]
+        window, moved = self.nodes[first : last + 1], {node}
+        for each in window:
+            if not moved.isdisjoint(self.needs(each)):
+                moved.add(each)
+        if other not in moved and self.undisturbed(node, other):
+            self.nodes[first : last + 1] = sorted(window, key=moved.__contains__)
+            self.position.update((self.nodes[i], i) for i in range(first, last + 1))
 
     def claim(self, members: Collection[fx.Node]) -> None:
         """Brings a convex set of nodes together, after all that they need, and keeps them together from now on."""

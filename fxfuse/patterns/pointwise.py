@@ -118,7 +118,9 @@ class _Producers:
                 return None
             if nodes.is_view(node):
                 return self.read(nodes.source(node), _frame_of_source(node, frame), depth - 1, thrifty)
-            if not nodes.is_pointwise(node) or node in scope.order.claimed or node in scope.later:
+            if node in scope.order.claimed and node not in scope.order.recomputed:
+                return None
+            if not nodes.is_pointwise(node) or node in scope.later:
                 return None  # a later matmul's own region is the better place for its consumers
             if frame.extent() == TILE and not all(map(nodes.fuses_producers, nodes.readers(node))):
                 return None  # it is in memory anyway

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from fxfuse.patterns import nodes
+from fxfuse.patterns import nodes, softmax
 
 _MAX_NODES = 256  # of each walk, which keeps the time linear in the size of the graph
 
@@ -45,7 +45,7 @@ def find_ties(graph: fx.Graph, backward: Container[fx.Node] = ()) -> Iterator[Ti
         return _is_local(node) or (node in backward and not nodes.is_product(node))
 
     for test in graph.nodes:
-        if is_fresh(test) and _may_jump(test):
+        if is_fresh(test) and _may_jump(test) and not _guards_logarithm(test):
             yield from _ties_of(test, is_fresh)
 
 
@@ -78,6 +78,13 @@ def _may_jump(node: fx.Node) -> bool:
         return False
     rounds = node.kwargs.get("rounding_mode") is not None
     return rounds or not _holds_floats(node) or nodes.name(node) not in _CONTINUOUS
+
+
+def _guards_logarithm(test: fx.Node) -> bool:
+    """Whether it tests probabilities for zero or NaN, as `xlogy` does. No element lies just at that edge by design."""
+    name = nodes.name(test)
+    guards = name == "aten.isnan" or (name in ("aten.eq", "aten.ne", "aten.gt", "aten.le") and test.args[1:] == (0,))
+    return guards and softmax.is_exponential(nodes.source(test))
 
 
 def _is_local(node: fx.Node) -> bool:
