@@ -45,6 +45,7 @@ def everything(x, w, head, other, labels, q):
     losses = losses + (q[0, 0] @ w.repeat(64, 1).T).topk(1).values.sum()
     losses = losses + rows[rows[:, 0].argsort()].sin().sum()
     losses = losses + (torch.cat((rows, rows.sin()), 1).masked_fill(rows[:, :1] > 0, 0) @ w).sum()
+    losses = losses + (rows.detach().cos().softmax(1) * rows.log_softmax(1)).sum()
     more = rows.repeat(4, 1)
     losses = losses + (more @ w.T + (more @ head[:2].T) @ w[:, :2].T * 0.5).sin().mean()
     return losses + (F.silu(gate) * up).sum() + (rows @ other.T).tanh().amax(1).sum() + q.sum()
