@@ -47,6 +47,7 @@ def everything(x, w, head, other, labels, q):
     losses = losses + (torch.cat((rows, rows.sin()), 1).masked_fill(rows[:, :1] > 0, 0) @ w).sum()
     few = F.linear(q[0, 0].detach().bfloat16(), w.detach().repeat(9, 1).bfloat16() + x.sum().bfloat16() * 0)
     losses = losses + F.cross_entropy(few.float(), torch.arange(LENGTH))
+    losses = losses + (rows.detach().cos().softmax(1) * rows.log_softmax(1)).sum()
     more = rows.repeat(4, 1)
     losses = losses + (more @ w.T + (more @ head[:2].T) @ w[:, :2].T * 0.5).sin().mean()
     return losses + (F.silu(gate) * up).sum() + (rows @ other.T).tanh().amax(1).sum() + q.sum()
