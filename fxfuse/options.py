@@ -10,7 +10,6 @@ from typing import Any
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "executor": ("auto", "reference"),
-    "experimental": (False, True),
     "force": (False, True),
     "fp32": ("split", "native"),
     "memory": ("default", "low"),
@@ -30,7 +29,6 @@ class Options:
     verify: bool = False  # hold every fused call against the reference
     dump_dir: str | None = None  # an absolute path, under which each graph is written out
     disable: tuple[str, ...] = ()  # the names of passes
-    experimental: bool = False  # also use the kernels and passes that have not yet run on a GPU
 
 
 def parse(

@@ -44,7 +44,6 @@ class Why(enum.Enum):
         'the option fp32="native" leaves float32 products to cuBLAS',
         'Drop the option fp32="native".',
     )
-    EXPERIMENTAL = "the kernel for experts has not yet run on a GPU, and needs experimental=True", _NO_REMEDY
     FP32_PRECISION = "the setting fp32_precision={mode!r} asks for a product that only cuBLAS has", _SETTING
     FP16_SUMS = "the setting allow_fp16_accumulation asks for sums in float16, which only cuBLAS has", _SETTING
     NO_SPLIT_K = "a setting forbids splitting K in {dtype}, and the kernels' order of sums varies", _SETTING

@@ -79,7 +79,7 @@ def frozen_heap():
 
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch):
-    for name in ("EXECUTOR", "EXPERIMENTAL", "FORCE", "FP32", "MEMORY", "VERIFY", "DISABLE", "DUMP_DIR"):
+    for name in ("EXECUTOR", "FORCE", "FP32", "MEMORY", "VERIFY", "DISABLE", "DUMP_DIR"):
         monkeypatch.delenv(f"FXFUSE_{name}", raising=False)
     warn_once.cache_clear()
     torch.compiler.reset()

@@ -18,8 +18,9 @@ from fxfuse.passes.pipeline import parse_options
 from fxfuse.passes.table import NAMES, PASSES
 from tests.support.target import Target
 
-CPU = Target("cpu", {"executor": "reference", "force": True, "experimental": True, "shape_padding": False})
+CPU = Target("cpu", {"executor": "reference", "force": True, "shape_padding": False})
 LENGTH, WIDTH = 8, 16
+SHOWN = tuple(name for name in NAMES if name != "exponentials")  # `low_memory` takes its heads first
 NEEDED_BY = {"ties": {"saving", "fusion"}, "fusion": {"ties", "saving"}}
 
 
@@ -45,8 +46,6 @@ def everything(x, w, head, other, labels, q):
     losses = losses + (q[0, 0] @ w.repeat(64, 1).T).topk(1).values.sum()
     losses = losses + rows[rows[:, 0].argsort()].sin().sum()
     losses = losses + (torch.cat((rows, rows.sin()), 1).masked_fill(rows[:, :1] > 0, 0) @ w).sum()
-    few = F.linear(q[0, 0].detach().bfloat16(), w.detach().repeat(9, 1).bfloat16() + x.sum().bfloat16() * 0)
-    losses = losses + F.cross_entropy(few.float(), torch.arange(LENGTH))
     losses = losses + (rows.detach().cos().softmax(1) * rows.log_softmax(1)).sum()
     more = rows.repeat(4, 1)
     losses = losses + (more @ w.T + (more @ head[:2].T) @ w[:, :2].T * 0.5).sin().mean()
@@ -81,7 +80,7 @@ def names_in(report):
 
 def test_each_pass_shows_in_each_form_of_the_report():
     report = report_of()
-    assert tuple(each.name for each in report.passes) == NAMES
+    assert tuple(each.name for each in report.passes) == SHOWN
     assert json.loads(report.to_json())["passes"] == [vars(each) for each in report.passes]
     assert all(str(each) in str(report) and str(each) in report._repr_html_() for each in report.passes)
 
@@ -93,7 +92,7 @@ def test_a_pass_that_changes_nothing_is_not_shown():
 
 def test_without_sizes_the_labels_seem_not_to_fit_the_logits():
     with pytest.warns(fxfuse.FxfuseWarning, match="still holds all its logits"):
-        assert names_in(report_of(disable=["sizes"])) == set(NAMES) - {"sizes", "low_memory", "one_hot"}
+        assert names_in(report_of(disable=["sizes"])) == set(SHOWN) - {"sizes", "low_memory", "one_hot"}
 
 
 APART = [name for name in NAMES if name not in ("sizes", *NEEDED_BY)]
@@ -103,7 +102,7 @@ APART = [name for name in NAMES if name not in ("sizes", *NEEDED_BY)]
 def test_a_disabled_pass_takes_with_it_only_those_that_need_it(names):
     report, off = report_of(disable=names), {*names, *NEEDED_BY.get(names[0], ())}
     assert set(report.disabled) == off and all(f"{name}: disabled" in str(report) for name in names)
-    assert names_in(report) == set(NAMES) - off
+    assert names_in(report) == set(SHOWN) - off
 
 
 @pytest.mark.parametrize("name", ["causal", "ties"])
@@ -111,7 +110,7 @@ def test_a_pass_that_fails_takes_with_it_only_those_that_need_it(name, monkeypat
     passes = [dataclasses.replace(each, run=lambda *_: 1 / 0) if each.name == name else each for each in PASSES]
     monkeypatch.setattr(pipeline, "PASSES", passes)
     with pytest.warns(fxfuse.FxfuseWarning, match=f"the pass '{name}' is skipped.*ZeroDivisionError"):
-        assert names_in(report_of()) == set(NAMES) - {name, *NEEDED_BY.get(name, ())}
+        assert names_in(report_of()) == set(SHOWN) - {name, *NEEDED_BY.get(name, ())}
 
 
 def test_on_the_cpu_no_pass_changes_a_graph():

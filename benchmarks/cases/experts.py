@@ -57,6 +57,10 @@ def skewed(size: Size) -> Workload:
     return Workload(model, (torch.randn(size(8192), size(2048)),))
 
 
+def few_tokens(size: Size) -> Workload:
+    return Workload(Experts(size(128), size(2048), size(768), 8), (torch.randn(32, size(2048)),))
+
+
 def _trunk(model: nn.Module, size: Size, train: bool = False) -> Workload:
     ids = torch.randint(size(TRUNK_VOCABULARY), (8, size(1024)))
     upstream = torch.randn(*ids.shape, model.get_parameter("norm.weight").numel()) if train else None
@@ -69,3 +73,4 @@ def cases() -> Iterator[Case]:
     yield trunk("moe-train", "bf16", shape, functools.partial(qwen, train=True), 8, Must(1.3), train=True)
     yield trunk("mixtral", "bf16", "Mixtral trunk, 1 layer, 8 x 1024", mixtral, 7, Must(0.97))
     yield Case("experts", "skewed", "bf16", "8192 tokens, 8 of 128 experts of 2048 x 768", skewed, 4, Must(0.97))
+    yield Case("experts", "few-tokens", "bf16", "32 tokens, 8 of 128 experts of 2048 x 768", few_tokens, 4, Must(0.97))

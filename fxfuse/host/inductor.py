@@ -54,7 +54,7 @@ def postpone(checks: Sequence[Callable[[], object]]) -> bool:
 
 def _compile_one(inner: Callable[..., Any], gm: fx.GraphModule, *args: Any, **details: Any) -> Any:
     with contextlib.ExitStack() as stack:
-        with tolerated("Inductor picks the launch of a loss's gradient"):
+        with tolerated("Inductor writes and launches its own kernels as it would alone"):
             stack.enter_context(wide.applied(gm.graph))
         with tolerated(_MAY_CACHE):
             stack.enter_context(_saving_only_if_cacheable())

@@ -28,7 +28,7 @@ def lower_to_call(operator: Any, function: Callable[..., Any] | None = None) -> 
 
     Its Python code calls `function` instead, if there is one, which saves the dispatcher's round trip through C++.
     """
-    from torch._inductor.lowering import fallback_handler, register_lowering
+    from torch._inductor.lowering import add_needs_realized_inputs, fallback_handler, register_lowering
     from torch._inductor.select_algorithm import extern_kernels
     from torch._inductor.virtualized import V
 
@@ -36,6 +36,9 @@ def lower_to_call(operator: Any, function: Callable[..., Any] | None = None) -> 
     if function:
         setattr(extern_kernels, name, function)
     single = _returning_one(operator)
+    # As for the matmul that it replaces. Otherwise another op that reads the transpose of an input may get a copy with
+    # other strides, which `torch._grouped_mm` refuses.
+    add_needs_realized_inputs(operator)
 
     @register_lowering(operator, type_promotion_kind=None)
     def lower(*args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,9 @@
-"""Overrules how Inductor launches one of its own kernels."""
+"""Overrules how Inductor writes or launches some of its own kernels."""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -10,7 +11,7 @@ from torch import fx
 
 from fxfuse.failure import tolerated
 
-_WIDE = "fxfuse_wide"
+_WIDE, _UNROLLED = "fxfuse_wide", "fxfuse_unrolled"
 _WIDE_LAUNCH = {"XBLOCK": 1024, "num_warps": 4, "num_stages": 1}  # eight elements for each thread
 
 
@@ -23,13 +24,25 @@ def launch_wide(node: fx.Node) -> None:
     node.meta[_WIDE] = True
 
 
-def applied(graph: fx.Graph) -> contextlib.AbstractContextManager[object]:
-    """Inductor must compile the graph within this."""
-    if not any(_WIDE in node.meta for node in graph.nodes):
-        return contextlib.nullcontext()
-    from torch._inductor.virtualized import V
+def unroll(reduction: fx.Node, terms: int) -> None:
+    """Has a reduction written as a pointwise op. So are any others in its graph that have no more terms."""
+    reduction.meta[_UNROLLED] = terms
 
-    return V.set_choices_handler(cast(Any, _WideChoices(V.choices)))
+
+@contextlib.contextmanager
+def applied(graph: fx.Graph) -> Iterator[None]:
+    """Inductor must compile the graph within this."""
+    with contextlib.ExitStack() as stack:
+        if any(_WIDE in node.meta for node in graph.nodes):
+            from torch._inductor.virtualized import V
+
+            stack.enter_context(V.set_choices_handler(cast(Any, _WideChoices(V.choices))))
+        if terms := max(node.meta.get(_UNROLLED, 0) for node in graph.nodes):
+            from torch._inductor import config
+
+            threshold = max(terms + 1, config.unroll_reductions_threshold)
+            stack.enter_context(config.patch(unroll_reductions_threshold=threshold))
+        yield
 
 
 @dataclass

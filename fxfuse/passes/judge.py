@@ -19,7 +19,6 @@ from fxfuse.kernels.cost.estimate import estimate
 from fxfuse.kernels.cost.rival import is_bare
 from fxfuse.kernels.target import Gpu, Layout
 from fxfuse.options import Options
-from fxfuse.patterns import nodes
 from fxfuse.patterns.region import Region
 from fxfuse.reasons import Why
 from fxfuse.runtime import device, op
@@ -36,7 +35,6 @@ class Judge:
     def __init__(self, options: Options, may_pad: bool = True, gpu: Gpu | None = None) -> None:
         self.options, self.may_pad, self.gpu = options, may_pad, gpu
         self.uses_kernels = options.executor != "reference"
-        self.takes_experts = options.experimental or not self.uses_kernels
         # A backward is compiled later, but is cached under its forward's key. So it is judged by the same settings.
         self.settings = Settings.now()
         # Equal layers ask the same questions. That of other sizes takes about 0.1 s.
@@ -52,8 +50,6 @@ class Judge:
         """Raises ProgramError if a setting of PyTorch's or of Inductor's rules out every region of this matmul."""
         if option := config.exacting_option():
             raise ProgramError(Why.EXACT_BITS(option=option))
-        if nodes.name(matmul) == nodes.GROUPED_MM and not self.takes_experts:
-            raise ProgramError(Why.EXPERIMENTAL())
         return self.settings.precision(matmul.meta["val"].dtype)
 
     def gpu_for(self, program: Program | None, where: torch.device) -> Gpu | None:
@@ -141,7 +137,6 @@ class AsIfOn(Judge):
     def __init__(self, options: Options, gpu: Gpu) -> None:
         super().__init__(dataclasses.replace(options, executor="reference"), gpu=gpu)
         self._judge = Judge(options, gpu=gpu)
-        self.takes_experts = self._judge.takes_experts
 
     def refusal(self, region: Region) -> str | None:
         return self._judge.refusal(region)

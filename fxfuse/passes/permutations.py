@@ -3,6 +3,8 @@
 A mixture of experts sorts its tokens' k choices, reads `x[order // k]`, and puts the results back by `order`. That
 write, and the gradient of each such read, takes a buffer of its own, often zeroed and added to atomically. But an order
 names each place once, so each row of the result can fetch its own k terms, in whichever kernel needs it.
+
+Those terms are added by a pointwise kernel. As a reduction across rows, they would be read in short pieces.
 """
 
 from __future__ import annotations
@@ -13,12 +15,14 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from fxfuse.host import wide
 from fxfuse.passes.job import Job
 from fxfuse.patterns import nodes
 from fxfuse.patterns.rewrite import replace
 from fxfuse.patterns.sizes import is_contiguous, product, shape_of, strides_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
+_UNROLLED = range(8, 17)  # terms; Inductor unrolls fewer by itself
 
 
 class _Scatter(NamedTuple):
@@ -47,13 +51,32 @@ def run(joint: fx.Graph, job: Job) -> int:
             with joint.inserting_before(node):
                 replace(joint, {node: _gathered(node, scatter, inverses[order], k)})
             changed += 1
-    return changed
+    return changed + _unroll_sums(joint, {*inverses, *inverses.values()}) if inverses else 0
+
+
+def _unroll_sums(joint: fx.Graph, orders: set[fx.Node]) -> int:
+    reads = joint.find_nodes(op="call_function", target=aten.index.Tensor)
+    queue = [x for x in reads if any(nodes.under_views(index) in orders for index in x.all_input_nodes[1:])]
+    unrolled = 0
+    for node in queue:
+        if nodes.name(node) != "aten.sum":
+            follow = (x for x in node.users if nodes.is_view(x) or nodes.is_pointwise(x) or nodes.name(x) == "aten.sum")
+            queue += [x for x in follow if x not in queue]
+            continue
+        shape, axes = shape_of(nodes.source(node)), nodes.arguments(node).get("dim")
+        if len(shape) == 3 and axes in ([1], [-2]) and isinstance(shape[1], int) and shape[1] in _UNROLLED:
+            wide.unroll(node, shape[1])
+            unrolled += 1
+    return unrolled
 
 
 def _scatter(node: fx.Node) -> _Scatter | None:
     """If the node writes whole rows."""
     name = nodes.name(node)
     if name not in (*nodes.PUTS, "aten.index_add", "aten.scatter", "aten.scatter_add") or not node.users:
+        return None
+    # Inductor would copy a transpose of the read into strides that a grouped matmul refuses.
+    if any(nodes.name(reader) == nodes.GROUPED_MM for reader in nodes.readers(node)):
         return None
     named = nodes.arguments(node)
     if name in nodes.PUTS and len(named["indices"]) == 1:

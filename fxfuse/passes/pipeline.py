@@ -48,8 +48,6 @@ class Pipeline:
         for each in PASSES:
             if each.graph != kind or self._disabled & {each.name, *each.needs}:
                 continue
-            if each.experimental and not self.job.options.experimental:
-                continue
             if self._failed.intersection(each.needs):
                 inductor.keep_out_of_cache()
             else:

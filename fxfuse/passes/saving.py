@@ -24,7 +24,7 @@ _MARK = aten.alias_copy.default
 def run(joint: fx.Graph, job: Job) -> int:
     for glu in joint.find_nodes(op="call_function", target=aten.glu.default) if partitioner.tangents(joint) else ():
         _spell_with_slices(glu)
-    seeds = (*nodes.MATMULS, *[nodes.GROUPED_MM] * job.judge.takes_experts)
+    seeds = (*nodes.MATMULS, nodes.GROUPED_MM)
     matmuls = [node for node in joint.nodes if nodes.name(node) in seeds]
     marks = sum(_save_slices_of_product(node) for node in matmuls if not partitioner.is_checkpointed(node))
     return marks if partitioner.tangents(joint) else 0  # an inference graph saves nothing

@@ -48,7 +48,6 @@ class Pass:
     needs: tuple[str, ...] = ()  # it is skipped if any of these is disabled, or has failed
     reorders_sums: bool = False  # it is skipped if a setting of Inductor's asks for particular bits
     explains: bool = False  # with no GPU it runs on a copy of the graph, to tell the user why it does nothing
-    experimental: bool = False  # it has not run on a GPU, so it needs the option of that name
 
 
 # Fusing without `ties` could give wrong gradients, and only `fusion` takes out the marks that `saving` puts in.
@@ -66,8 +65,8 @@ PASSES = (
     Pass("divergence", "joint", divergence.run, "row sums moved to the forward", reorders_sums=True),
     Pass("top_k", "joint", top_k.run, "searches narrowed to the best groups", reorders_sums=True),
     Pass("embedding", "joint", embedding.run, "gradients added to only their rows", reorders_sums=True),
-    Pass("permutations", "joint", permutations.run, "scatters made gathers", reorders_sums=True, experimental=True),
-    Pass("cats", "joint", cats.run, "masks moved onto the parts of a cat", experimental=True),
+    Pass("permutations", "joint", permutations.run, "reads and writes of sorted rows", reorders_sums=True),
+    Pass("cats", "joint", cats.run, "masks moved onto the parts of a cat"),
     Pass("angles", "late joint", angles.run, "tables of sines or cosines saved"),
     Pass("ties", "late joint", ties.run, "values kept from being computed twice", needs=("fusion",)),
     Pass("saving", "late joint", saving.run, "parts saved in place of their product", needs=("ties", "fusion")),

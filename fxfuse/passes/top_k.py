@@ -1,8 +1,8 @@
 """Has a `topk` along a product's rows search only the groups of columns that can matter. This works on the joint graph.
 
 The k best elements of a row lie in the k groups whose own best elements are best. The matmul's epilogue finds each
-group's best, so the product is written once, and little of it is read back. With `memory="low"` and
-`experimental=True` it is not written at all: those groups are computed again.
+group's best, so little of the product is read back. If those groups are cheap to compute again, it is not
+written at all.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def run(joint: fx.Graph, job: Job) -> int:
     tied = {tie.result for tie in find_ties(joint, nodes.outside_forward(joint))} if searches else ()
     for search in searches:
         if search not in tied and (group := _group_for(search, job.options.force)) and _ranks_a_product(search):
-            again = _computed_again(search) if job.options.memory == "low" and job.options.experimental else None
+            again = _computed_again(search, 2 if job.options.memory == "low" else _SHRINK)
             with joint.inserting_before(search):
                 results = _narrowed(search, *again or (group, None))
             replace(joint, {item: results[item.args[1]] for item in search.users})
@@ -56,15 +56,15 @@ def _group_for(search: fx.Node, force: bool) -> int | None:
     return group if searched * _SHRINK <= columns and (large or force) else None
 
 
-def _computed_again(search: fx.Node) -> tuple[int, Chain] | None:
-    """The size of group and what to compute, if the product then need not be stored, and the search still gains."""
+def _computed_again(search: fx.Node, shrink: int) -> tuple[int, Chain] | None:
+    """The size of group and what to compute, if the product need not be stored, and the search shrinks this much."""
     scores, k = nodes.source(search), nodes.arguments(search)["k"]
     chain, columns = Chain.ending_in(scores), shape_of(scores)[-1]
     if chain is None or not chain.is_read_only_by(search) or not isinstance(chain.depth, int):
         return None
     # The smallest groups would leave too much to be stored.
     cost, group = min((columns / group + k * group * (1 + chain.depth / _SEARCH_COST), group) for group in _GROUPS[:-1])
-    return (group, chain) if 2 * cost <= columns else None
+    return (group, chain) if shrink * cost <= columns else None
 
 
 def _ranks_a_product(search: fx.Node) -> bool:

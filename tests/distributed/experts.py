@@ -37,7 +37,7 @@ def check(parallel, options):
     torch.manual_seed(dist.get_rank() * parallel)
     torch.compiler.reset()
     eager = (Parallel if parallel else Experts)(EXPERTS, WIDTH, HIDDEN, k=EXPERTS).bfloat16()
-    ours, tracer = copy.deepcopy(eager), Tracer({"experimental": True, **options})
+    ours, tracer = copy.deepcopy(eager), Tracer(options)
     for model in () if parallel else (eager, ours):
         fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     x = torch.randn(TOKENS, WIDTH).bfloat16().roll(dist.get_rank(), 1).requires_grad_()

@@ -1,17 +1,20 @@
 """Regions that start from `torch._grouped_mm`."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import fxfuse
 from benchmarks.case import Model
 from benchmarks.cases.experts import Experts
+from fxfuse.backend import backend
 from fxfuse.debug import bounds
 from fxfuse.debug.verify import fault_in
 from fxfuse.ir import reference
@@ -19,17 +22,12 @@ from fxfuse.ir.extent import ProgramError
 from fxfuse.ir.program import parse
 from tests.kernels.harness import Case
 from tests.support.fake import trace_on_cuda
-from tests.support.target import CPU, Target, compare
+from tests.support.target import CPU, compare
 
 BF16 = torch.bfloat16
 ROWS, DEPTH, WIDTH = 300, 72, 96
 ENDS = (0, 1, 130, 130, 299, 300)
 grouped = torch._grouped_mm
-
-
-@pytest.fixture
-def experimental(on_hopper):
-    return Target(on_hopper.device, {**on_hopper.options, "experimental": True})
 
 
 def tensors(ends=ENDS, rows=ROWS, depth=DEPTH, width=WIDTH):
@@ -64,9 +62,9 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_layers(experimental, name):
+def test_layers(on_hopper, name):
     function, products, terms = LAYERS[name]
-    (program,) = {region.program for region in experimental.check(function, *tensors()).report.regions}
+    (program,) = {region.program for region in on_hopper.check(function, *tensors()).report.regions}
     assert (program.routed, len(program.products), len(program.terms)) == (True, products, terms)
     assert parse(program.line) == program
 
@@ -80,46 +78,46 @@ STOPS = {
 
 
 @pytest.mark.parametrize("code", STOPS)
-def test_what_a_region_leaves(experimental, code):
-    first, *_ = regions = routed(experimental.check(STOPS[code], *tensors(), whole=False))
+def test_what_a_region_leaves(on_hopper, code):
+    first, *_ = regions = routed(on_hopper.check(STOPS[code], *tensors(), whole=False))
     assert all(region.fused and len(region.program.terms) == 1 for region in regions) and first.code == code
 
 
-def test_a_dense_product_shares_no_accumulator_with_a_routed_one(experimental):
-    tracer = experimental.check(lambda x, w, v, ends: grouped(x, w, ends) + x @ v[0], *tensors(), whole=False)
+def test_a_dense_product_shares_no_accumulator_with_a_routed_one(on_hopper):
+    tracer = on_hopper.check(lambda x, w, v, ends: grouped(x, w, ends) + x @ v[0], *tensors(), whole=False)
     assert [(region.fused, region.program.routed) for region in tracer.report.regions] == [(True, True), (True, False)]
 
 
 @pytest.mark.parametrize("dense", [False, True])
-def test_rows_that_a_grouped_matmul_reads_stay_aligned(experimental, dense):
+def test_rows_that_a_grouped_matmul_reads_stay_aligned(on_hopper, dense):
     def function(x, w, v, ends):
         first, second = (x @ w[0] if dense else grouped(x, w, ends)).chunk(2, -1)
         return first * second, grouped(first, v[:, :20], ends)
 
-    regions = experimental.check(function, *tensors(width=20), whole=False).report.regions
+    regions = on_hopper.check(function, *tensors(width=20), whole=False).report.regions
     assert regions[0].code == "needs_gaps"
 
 
-def test_one_compile_serves_every_routing_and_any_number_of_rows(experimental):
+def test_one_compile_serves_every_routing_and_any_number_of_rows(on_hopper):
     def masked(x, w, v, ends):  # PyTorch leaves the rows past the last end unwritten
         return swiglu(x, w, v, ends).masked_fill(torch.arange(len(x), device=x.device)[:, None] >= ends[-1], 1)
 
-    compiled, tracer = experimental.compile(masked, dynamic=True)
+    compiled, tracer = on_hopper.compile(masked, dynamic=True)
     for ends, rows in ((ENDS, ROWS), ((0,) * 5 + (700,), 700), ((9,) * 6, 700), ((1, 2, 3, 4, 5, 6), 7)):
-        compare(masked, compiled, experimental.place(*tensors(ends, rows)))
+        compare(masked, compiled, on_hopper.place(*tensors(ends, rows)))
     assert [region.fused for region in tracer.report.regions] == [True]
 
 
-def test_ends_are_taken_as_rising_and_within_the_rows(experimental):
+def test_ends_are_taken_as_rising_and_within_the_rows(on_hopper):
     x, w, v, ends = tensors((-5, 100, 40, 2**31 - 1, 7, -(2**31)))
-    wanted = swiglu(*experimental.place(x, w, v, torch.tensor((0, 100, 100, 300, 300, 300), dtype=torch.int32)))
-    torch.testing.assert_close(experimental.run(swiglu, x, w, v, ends), wanted, atol=0.03, rtol=0.02)
+    wanted = swiglu(*on_hopper.place(x, w, v, torch.tensor((0, 100, 100, 300, 300, 300), dtype=torch.int32)))
+    torch.testing.assert_close(on_hopper.run(swiglu, x, w, v, ends), wanted, atol=0.03, rtol=0.02)
 
 
 @pytest.mark.gpu
 def test_a_cuda_graph_replays_under_new_routing():
     x, w, v, ends = (tensor.cuda() for tensor in tensors())
-    compiled = torch.compile(swiglu, backend="fxfuse", options={"force": True, "experimental": True})
+    compiled = torch.compile(swiglu, backend=backend, options={"force": True})
     compiled(x, w, v, ends)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = compiled(x, w, v, ends)
@@ -134,22 +132,22 @@ def layer():
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
-def test_training(experimental, checkpointed):
+def test_training(on_hopper, checkpointed):
     def forward(m, x):  # a backward in float64 has no grouped matmul to recompute with
         return checkpoint(m.inner, x, use_reentrant=False) if checkpointed and x.dtype == BF16 else m.inner(x)
 
-    regions = routed(experimental.check(Model(forward, inner=layer()), tensors()[0], train=True, whole=False))
+    regions = routed(on_hopper.check(Model(forward, inner=layer()), tensors()[0], train=True, whole=False))
     assert [region.code for region in regions if not region.fused] == ["not_routed"] * 3
     assert {("forward", "SwiGLU"), ("backward", "SwiGLU")} <= {(region.graph, region.site) for region in regions}
     assert any(region.site.startswith("sum of products") for region in regions)
 
 
-def test_a_mask_of_rows_does_not_part_a_gate_from_its_backward(experimental):
+def test_a_mask_of_rows_does_not_part_a_gate_from_its_backward(on_hopper):
     def masked(x, w, v, ends):
         gate, up = grouped(x, w, ends).masked_fill(x[:, :1] > 0, 0).chunk(2, -1)
         return grouped(F.silu(gate) * up, v[..., :WIDTH].mT, ends)
 
-    regions = routed(experimental.check(masked, *tensors(), train=True, whole=False))
+    regions = routed(on_hopper.check(masked, *tensors(), train=True, whole=False))
     assert regions[0].site == "SwiGLU"
     (backward,) = (x.program for x in regions if x.fused and x.graph == "backward" and "sigmoid" in x.ops)
     assert [(output.half, output.value.op) for output in backward.outputs] == [("first", "where"), ("second", "where")]
@@ -165,13 +163,16 @@ def test_a_mask_of_rows_does_not_part_a_gate_from_its_backward(experimental):
     ],
 )
 def test_other_masks_stay_after_their_cat(masked):
-    tracer = CPU.check(lambda x: (y := masked(x)) @ y.T, torch.randn(40, 16), whole=False, experimental=True)
+    tracer = CPU.check(lambda x: (y := masked(x)) @ y.T, torch.randn(40, 16), whole=False)
     assert "cats" not in {each.name for each in tracer.report.passes}
 
 
-def test_training_under_inductor(experimental):
-    (model,), (x,) = experimental.place(layer()), experimental.place(tensors()[0])
-    compare(model, experimental.compile_with_inductor(model), [x], train=True)
+def test_training_under_inductor(on_hopper):
+    (model,), (x,) = on_hopper.place(layer()), on_hopper.place(tensors()[0])
+    _, codes = run_and_get_code(compare, model, on_hopper.compile_with_inductor(model), [x], train=True)
+    # PyTorch's kernel for a weight's gradient fails on a GPU if the tokens are its operand's contiguous axis.
+    lefts = re.findall(r"= \S*_grouped_mm[.\w]*\((reinterpret_tensor\(\w+, \(\d+, 1200\), \(1, )?", codes[-1])
+    assert len(lefts) == 3 and all(lefts)
 
 
 _SIZES = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 4}
@@ -187,9 +188,9 @@ CONFIGS = {
 
 @pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
 @pytest.mark.parametrize("name", CONFIGS)
-def test_hugging_face_layers(experimental, name):
+def test_hugging_face_layers(on_hopper, name):
     block = hf.AutoModel.from_config(hf.AutoConfig.for_model(name, **_SIZES, **CONFIGS[name]), dtype=BF16).layers[0].mlp
-    tracer = experimental.check(block, torch.randn(2, 40, 64).to(BF16), train=True, whole=False)
+    tracer = on_hopper.check(block, torch.randn(2, 40, 64).to(BF16), train=True, whole=False)
     gate, *_ = regions = routed(tracer)
     assert [region.code for region in regions if not region.fused] == ["not_routed"] * 2
     assert len(gate.program.products) == 2 and {"silu", "sigmoid"} & set(gate.ops)
@@ -213,26 +214,13 @@ def large(rows=65536, experts=128):
     return x, w.mT, x, torch.empty(experts, dtype=torch.int32, device="meta")
 
 
-def test_the_kernel_needs_its_option_even_under_force():
-    (entry,) = trace_on_cuda(swiglu, *large(), force=True).report.regions
-    assert (entry.fused, entry.code, entry.experts) == (False, "experimental", 128)
-    assert "65536 x 2048 x 1536 among 128 experts" in str(entry)
-
-
-def test_a_region_that_is_not_taken_costs_a_dense_one_nothing():
-    def shared_expert(x, w, v, ends):
-        return F.gelu(x @ w[0]) + grouped(x, w, ends)
-
-    dense, _ = trace_on_cuda(shared_expert, *large(), force=True).report.regions
-    assert dense.ops == ("gelu", "add")
-
-
 def test_the_cost_model_takes_a_gate_and_leaves_a_bare_product():
-    (entry,) = trace_on_cuda(swiglu, *large(), experimental=True).report.regions
+    (entry,) = trace_on_cuda(swiglu, *large()).report.regions
     assert entry.fused and entry.stages == ("fxfuse_routes", "fxfuse_linear_silu_mul")
+    assert "65536 x 2048 x 1536 among 128 experts" in str(entry)
     assert entry.fxfuse_us < entry.inductor_us and json.dumps(entry.to_dict())
     torch.compiler.reset()
-    (entry,) = trace_on_cuda(lambda x, w, v, ends: grouped(x, w, ends), *large(), experimental=True).report.regions
+    (entry,) = trace_on_cuda(lambda x, w, v, ends: grouped(x, w, ends), *large()).report.regions
     assert not entry.fused
 
 
@@ -240,12 +228,12 @@ def test_weights_that_the_last_gather_can_apply_are_left_to_it():
     def down(x, w, v, ends):
         return (grouped(x, w, ends) * v[:, :1])[v[:, 0].argsort()].view(-1, 8, w.shape[-1]).sum(1)
 
-    (entry,) = trace_on_cuda(down, *large(), experimental=True).report.regions
+    (entry,) = trace_on_cuda(down, *large()).report.regions
     assert entry.code == "saves_no_traffic"
 
 
 def test_too_many_experts_stay_with_pytorch():
-    (entry,) = trace_on_cuda(swiglu, *large(experts=1025), experimental=True, force=True).report.regions
+    (entry,) = trace_on_cuda(swiglu, *large(experts=1025), force=True).report.regions
     assert entry.code == "too_many_experts"
 
 
@@ -271,5 +259,5 @@ def test_the_operator_checks_its_inputs_and_its_program():
         with pytest.raises(ValueError, match=message):
             torch.ops.fxfuse.reference([*inputs, bad], case.sizes, program.line)
     for change in ({"program": "batch_norm"}, {"samples": 2}, {"operands": (None, torch.int8)}):
-        with pytest.raises(ProgramError, match="a routed Program has"):
+        with pytest.raises(ProgramError, match="a routed or live Program has"):
             replace(case, **change).build("meta")

@@ -26,7 +26,6 @@ RECOMPUTED = ("per-token", "smoothing-weighted", "dpo")  # no one scalar scales 
 @pytest.fixture
 def large(monkeypatch):
     """Makes the tests' head count as a large one, in three chunks of classes of which the last is odd."""
-    monkeypatch.setenv("FXFUSE_EXPERIMENTAL", "1")
     monkeypatch.setattr(schemes, "ELEMENTS", 0)
     monkeypatch.setattr(schemes, "CLASSES", 400)
 
@@ -76,13 +75,6 @@ def test_loss_by_classes(target, name, dtype, large):
     assert "cross-entropy" in tracer.report.regions[-1].site
 
 
-def test_the_forms_that_have_not_run_on_a_gpu_need_their_option(large):
-    tracer = CPU.check(with_head(LOSSES["per-token"]), *head(BF16), train=True, memory="low", experimental=False)
-    calls = [*map(nodes.arguments, calls_in(tracer))]
-    assert [(call["by_class"], call["longest"]) for call in calls] == [(False, 4096)] * 2
-    assert all(len(call["tiles"]) == len(call["factors"]) for call in calls)
-
-
 def test_a_backward_that_needs_whole_rows_goes_by_tokens(large):
     tracer = CPU.check(with_head(LOSSES["smoothing-weighted"]), *head(BF16), train=True, memory="low")
     assert by_class(tracer) == [False, False]
@@ -128,14 +120,13 @@ def test_distillation_holds_neither_heads_logits(target, name, large):
     assert matmuls(tracer, (K, 2 * K)) == ([2, 4] if name == "per-token" else [4, 0])
 
 
-@pytest.mark.parametrize(("dtype", "experimental"), [(FP32, True), (BF16, False)], ids=["other dtype", "no option"])
-def test_a_teacher_that_stays_whole(dtype, experimental):
+def test_a_teacher_that_stays_whole():
     def model(x, w, teachers, v):
         return F.cross_entropy(F.linear(x, w).float(), F.linear(teachers, v).detach().softmax(-1))
 
     with pytest.warns(FxfuseWarning, match="another head reads them"):
-        inputs = *head(BF16)[:2], *head(dtype)[:2]
-        tracer = CPU.check(model, *inputs, train=True, whole=False, memory="low", experimental=experimental)
+        inputs = *head(BF16)[:2], *head(FP32)[:2]
+        tracer = CPU.check(model, *inputs, train=True, whole=False, memory="low")
     assert [nodes.arguments(call)["before"] for call in calls_in(tracer)] == [None]
 
 
@@ -315,9 +306,7 @@ def test_what_a_large_head_allocates_on_an_h100(tokens, trains, expected, mib, m
         x, w, b = (torch.empty(shape, dtype=BF16) for shape in ((tokens, 2048), (128256, 2048), (128256,)))
         floats = x.requires_grad_(), w.requires_grad_(trains), b.requires_grad_()
         model = lambda x, w, b, t: F.cross_entropy(F.linear(x, w, b).float(), t)  # noqa: E731
-        compiled, tracer = CPU.compile(
-            model, memory="low", experimental=True, force=False, joint_graph_constant_folding=False
-        )
+        compiled, tracer = CPU.compile(model, memory="low", force=False, joint_graph_constant_folding=False)
         compiled(*floats, torch.empty(tokens, dtype=torch.long)).backward()
     assert by_class(tracer) == expected
     monkeypatch.setitem(op.IMPLEMENTATIONS, "reference", allocate_as_kernels)
@@ -326,13 +315,13 @@ def test_what_a_large_head_allocates_on_an_h100(tokens, trains, expected, mib, m
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "classes", "experimental"), [(32768, 32000, False), (8192, 128256, True)])
-def test_peak_memory(tokens, classes, experimental):
+@pytest.mark.parametrize(("tokens", "classes"), [(32768, 32000), (8192, 128256)])
+def test_peak_memory(tokens, classes):
     width = 256
     x, w = (torch.randn(rows, width, device="cuda", dtype=BF16, requires_grad=True) for rows in (tokens, classes))
     labels = torch.randint(classes, (tokens,), device="cuda")
     loss = lambda x, w, t: F.cross_entropy(F.linear(x, w).float(), t)  # noqa: E731
-    compiled, _ = Target("cuda", {}).compile(loss, memory="low", experimental=experimental)
+    compiled, _ = Target("cuda", {}).compile(loss, memory="low")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     compiled(x, w, labels).backward()

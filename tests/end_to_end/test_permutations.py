@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._inductor import ir
 
 from fxfuse.patterns import nodes
 from tests.support.target import CPU, compare
@@ -50,6 +51,9 @@ TAKEN = {
 LEFT = {
     "sorted values": lambda order, x, y: put(x, order.remainder(5).sort().values, y, True),
     "a part of the order": lambda order, x, y: put(y, order[:TOKENS], x, True),
+    "for a grouped matmul": lambda order, x, y: torch._grouped_mm(
+        put(y.bfloat16(), order, y.bfloat16()), x[None, :WIDTH].bfloat16(), order.max().int()[None] + 1
+    ),
     "a remainder": lambda order, x, y: put(x, order % TOKENS, y, True),
     "too large a divisor": lambda order, x, y: put(x, order // (K + 1), y, True),
     "a taller base": lambda order, x, y: put(y.repeat(2, 1), order, y),
@@ -69,18 +73,13 @@ def ordered(function):
 
 @pytest.mark.parametrize("name", TAKEN)
 def test_taken(target, name):
-    tracer = target.check(ordered(TAKEN[name]), *tensors(), train=True, whole=False, experimental=True)
+    tracer = target.check(ordered(TAKEN[name]), *tensors(), train=True, whole=False)
     assert changes(tracer) and not scatters(tracer)
 
 
 @pytest.mark.parametrize("name", LEFT)
 def test_left(name):
-    assert not changes(CPU.check(ordered(LEFT[name]), *tensors(), whole=False, experimental=True))
-
-
-def test_it_needs_its_option():
-    tracer = CPU.check(ordered(TAKEN["put back"]), *tensors(), whole=False)
-    assert not changes(tracer) and scatters(tracer)
+    assert not changes(CPU.check(ordered(LEFT[name]), *tensors(), whole=False))
 
 
 def test_any_number_of_tokens(target):
@@ -89,7 +88,18 @@ def test_any_number_of_tokens(target):
         rows = x[order // K].sin()
         return put(torch.empty_like(rows), order, rows)
 
-    compiled, tracer = target.compile(function, experimental=True)
+    compiled, tracer = target.compile(function)
     for tokens in (TOKENS, 40, 7):
         compare(function, compiled, target.place(tensors(tokens)[1]), train=True)
     assert len(tracer.graphs) == 4 and not scatters(tracer)
+
+
+def test_inductor_adds_a_tokens_rows_with_no_reduction(target, monkeypatch):
+    def function(keys, y):
+        return (y * 2)[inverse(keys.argsort(stable=True))].view(TOKENS, 8, WIDTH).sum(1)
+
+    unrolled, unroll = [], ir.Reduction._unroll_reduction_fn
+    monkeypatch.setattr(ir.Reduction, "_unroll_reduction_fn", staticmethod(lambda *x: unrolled.append(x) or unroll(*x)))
+    inputs = target.place(torch.randint(5, (TOKENS * 8,)), torch.randn(TOKENS * 8, WIDTH))
+    compare(function, target.compile_with_inductor(function, {"fx_graph_cache": False}), inputs)
+    assert len(unrolled) == 1

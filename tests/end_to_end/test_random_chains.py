@@ -57,7 +57,7 @@ def test_random_chain_in_eight_bits(on_hopper, seed):
 def test_random_chain_of_experts(on_hopper, seed):
     chain, inputs = draw(seed, routed=True)
     print(chain)
-    tracer = on_hopper.check(chain.function(), *inputs, whole=False, experimental=True)
+    tracer = on_hopper.check(chain.function(), *inputs, whole=False)
     assert_fused(tracer.report)
     stops = {stop.code for region in tracer.report.regions for stop in region.stops}
     assert not leftovers(tracer) or "reduces_experts" in stops, tracer.report

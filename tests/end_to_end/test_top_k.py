@@ -53,9 +53,7 @@ def test_ties_nans_and_infinities_rank_as_in_eager(target, dtype, columns, large
 @pytest.mark.parametrize("memory", ["default", "low"])
 def test_a_batch_under_inductor(target, memory):
     x, w = target.place(on_grid(3, M, K, dtype=BF16), on_grid(3, N + 5, K, dtype=BF16))
-    compiled = target.compile_with_inductor(
-        lambda x, w: (x @ w.mT).relu().topk(4), {"memory": memory, "experimental": True}
-    )
+    compiled = target.compile_with_inductor(lambda x, w: (x @ w.mT).relu().topk(4), {"memory": memory})
     assert_ranks(compiled(x, w), (x @ w.mT).relu(), 4)
     assert torch.equal(compiled(x, w).indices, compiled(x, w).indices)
 
@@ -95,25 +93,21 @@ SCORES = {
 def test_in_low_memory_the_best_groups_are_computed_again(target, name):
     inputs = target.place(on_grid(3, M, K), on_grid(3, N, K), on_grid(N))
     largest = name != "layer"
-    compiled, tracer = target.compile(
-        lambda *x: SCORES[name](*x).topk(5, largest=largest), memory="low", experimental=True
-    )
+    compiled, tracer = target.compile(lambda *x: SCORES[name](*x).topk(5, largest=largest), memory="low")
     assert_ranks(compiled(*inputs), SCORES[name](*inputs), 5, largest)
     assert searches(tracer) == 1 and not stores_a_tile(tracer)
 
 
 @pytest.mark.parametrize(
-    ("k", "depth", "returned", "experimental"),
-    [(5, K, True, True), (8, 128, False, True), (5, K, False, False)],
-    ids=["needed anyway", "costly", "no option"],
+    ("k", "depth", "returned", "memory"),
+    [(5, K, True, "low"), (8, 128, False, "low"), (5, K, False, "default")],
+    ids=["needed anyway", "costly", "costly by default"],
 )
-def test_or_else_the_product_is_stored(k, depth, returned, experimental):
+def test_or_else_the_product_is_stored(k, depth, returned, memory):
     def search(x, w):
         return (y := x @ w.T).topk(k).values, y * 2 if returned else x
 
-    tracer = CPU.check(
-        search, on_grid(M, depth), on_grid(N, depth), whole=False, memory="low", experimental=experimental
-    )
+    tracer = CPU.check(search, on_grid(M, depth), on_grid(N, depth), whole=False, memory=memory)
     assert searches(tracer) == 1 and stores_a_tile(tracer)
 
 
@@ -122,6 +116,12 @@ def test_the_cost_model_finds_the_best_of_each_group_in_the_epilogue(score):
     like = (torch.empty(rows, 512, dtype=BF16, device="meta") for rows in (2048, 65536))
     (region,) = trace_on_cuda(lambda x, w: score(x, w).topk(16), *like).report.regions
     assert region.fused and "max" in region.ops
+
+
+def test_a_search_of_many_short_rows_stores_no_product_by_default():
+    like = (torch.empty(rows, 384, dtype=BF16, device="meta") for rows in (1024, 262144))
+    tracer = trace_on_cuda(lambda x, w: (x @ w.T).topk(10), *like)
+    assert tracer.report.regions[0].fused and not stores_a_tile(tracer)
 
 
 @pytest.mark.parametrize("how", [{"force": False}, {"dynamic": True}], ids=str)

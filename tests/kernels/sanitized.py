@@ -18,7 +18,7 @@ def launches():
     seen = set()
     for case in CASES:
         m, k, n = case.shape
-        swapped, divided = bool(case.tiling and case.tiling.swapped), (bool(case.samples), case.ends)
+        swapped, divided = bool(case.tiling and case.tiling.swapped), (bool(case.samples), case.ends, case.live[0])
         kinds = {(case.tiling, case.dtype.itemsize, divided, case.needs_hopper, case.operands), (case.program, swapped)}
         if not kinds <= seen:
             seen |= kinds

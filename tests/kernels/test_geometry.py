@@ -76,7 +76,8 @@ def drawn_routings():
         m, experts = draw.randint(1, draw.choice([40, 9000])), draw.choice([1, 8, 256])
         ends = sorted(int(m * draw.random() ** draw.choice([1, 9])) for _ in range(experts))
         ends = draw.choice([ends, [*ends[1:], m], [draw.randint(-m, 2 * m) for _ in ends]])
-        case = Case("swiglu", BF16, (m, draw.choice([64, 520]), 8 * draw.randint(1, 300)), ends=tuple(ends))
+        program, n = draw.choice([("swiglu", 8 * draw.randint(1, 300)), ("logsumexp", draw.randint(1, 9000))])
+        case = Case(program, BF16, (m, draw.choice([64, 520]), n), ends=tuple(ends))
         gpu, (program, inputs) = replace(H100, multiprocessors=draw.choice([132, 16])), case.build("meta")
         yield replace(case, tiling=draw.choice(tilings(program, [*map(Layout.of, inputs)], case.sizes, gpu))), gpu
 
@@ -115,7 +116,7 @@ class Host:
     def parts(self, matmul):
         """The warpgroup, sample, first row and first column of each part. A cluster's tile may hang over the edge."""
         parts, (m, n, *_) = self.walk(matmul), matmul.case.sizes
-        return [(warpgroup, sample, row, column) for warpgroup, sample, row, column in parts if row < m and column < n]
+        return [part[:4] for part in parts if part[2] < m and part[3] < n]
 
 
 @pytest.fixture(scope="module")
@@ -145,10 +146,10 @@ def test_the_parts_of_a_tile_cover_k_once_and_helpers_start_before_their_owner(h
     assert helped
 
 
-def test_tiles_that_share_a_slot_belong_to_one_warpgroup_and_come_in_rising_order(host, matmuls):
+def test_tiles_that_share_a_slot_belong_to_one_warpgroup_and_come_in_rising_order(host, matmuls, routed):
     """The warpgroup carries the slot's state from one to the next, with no lock; see TileReduction."""
     shared = 0
-    for matmul in matmuls:
+    for matmul in matmuls + routed:
         if matmul.case.program != "logsumexp" or matmul.case.tiling.row_ctas:
             continue
         (partials,), width = matmul.arguments("Partials"), matmul.case.tiling.warpgroup_shape[1]

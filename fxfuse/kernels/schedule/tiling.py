@@ -285,11 +285,10 @@ class Schedule:
         (m, n), (rows, columns) = self.matmul.shape, self.tiling.warpgroup_shape
         if axis == "ROWS":
             return ceil_div(m, rows)
-        if self.matmul.experts:
-            return ceil_div(n, columns)
         # Along a row, tile numbers rise by the band's height, and a warpgroup takes every `workers`th number.
         workers = self.clusters * (2 if self.tiling.pingpong else 1)
-        period = workers // math.gcd(workers, self.band, self.whole_grid[0] % self.band)
+        heights = (1,) if self.matmul.experts else (self.band, self.whole_grid[0] % self.band)  # routed ones have any
+        period = workers // math.gcd(workers, *heights)
         return min(ceil_div(n, columns), period * self.tiling.cluster_shape[1] // columns)
 
 

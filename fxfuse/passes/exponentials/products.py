@@ -52,7 +52,7 @@ def _over_classes(out: Exit, gradient: Factored, order: Order, calls: Calls, emi
     for share, weights in gradient.shares:
         total = _weighted_sum(out.factor, weights and _turned(weights, emitter), emitter)
         value = apply("add", value, apply("mul", calls.read(share, ROW), calls.read(total, COLUMN)))
-    value, live = ir.cast(value, nodes.dtype_of(out.node)), order.mask and ("rows", order.count)
+    value, live = ir.cast(value, nodes.dtype_of(out.node)), ("rows", order.count) if order.mask else None
     return order.theirs(calls.run(emitter, [Output(value)], shape_of(out.node), live, _REPORT)[value], emitter)
 
 
@@ -75,9 +75,9 @@ def _over_tokens(
     for share, weights in gradient.shares:
         term = along(_weighted_sum(factor, share, emitter), rows=out.is_transposed)
         value = apply("add", value, apply("mul", term, along(weights, not out.is_transposed)) if weights else term)
-    value, live = ir.cast(value, nodes.dtype_of(out.node)), order.mask and ("depth", order.count)
+    value, live = ir.cast(value, nodes.dtype_of(out.node)), ("depth", order.count) if order.mask else None
     shape = shape_of(left)[1], shape_of(right)[1]
-    return calls.run(emitter, [Output(value)], shape, live, out.factor and _REPORT)[value]
+    return calls.run(emitter, [Output(value)], shape, live, _REPORT if out.factor else None)[value]
 
 
 def _weighted_sum(matrix: fx.Node, weights: fx.Node | None, emitter: Emitter) -> fx.Node:

@@ -149,7 +149,7 @@ def _exits(node: fx.Node, wide: fx.Node, rows: Rows) -> list[Exit]:
             "fxfuse.explain names it. If not, make it do so, as fxfuse.compile(model, loss_only=True) does"
         )
     if name == "fxfuse.chunked":
-        raise ProgramError("another head reads them. With experimental=True, two of one dtype are chunked together")
+        raise ProgramError("another head reads them, and only two of one dtype can be chunked together")
     if name in (*OVER_AXES, "aten.gather") and nodes.is_tensor(node) and nodes.source(node) is wide:
         axes = reduced_axes(node)
         if axes == {last} and (name != "aten.gather" or shape_of(node) == (*shape_of(wide)[:-1], 1)):

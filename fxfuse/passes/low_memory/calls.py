@@ -41,7 +41,7 @@ def add_call(head: Head, call: Call, emitter: Emitter, judge: Judge, seed: Seed 
     results, scope = {out: lifter.result(out) for out in exits}, lifter.scope
     # By tokens, a sweep writes the tile over the logits. A Program that sums it too has to keep both.
     totals = [out for out in exits if out.way is Way.PER_CLASS]
-    if chunking.by_class or not judge.options.experimental:
+    if chunking.by_class:
         results |= {out: idioms.reduce("sum", results[out], COLUMN) for out in totals}
         totals = []
     outputs = list(dict.fromkeys(results.values()))

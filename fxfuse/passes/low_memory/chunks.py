@@ -47,7 +47,7 @@ class Chunking(NamedTuple):
 
     @property
     def slabs(self) -> int:
-        """A Program cannot add in place, so a sum is kept in this many parts, one of which exists twice.
+        """A Program cannot add in place, so its sum is kept in this many parts, one of which exists twice.
 
         The input's gradient is the smaller, and a quarter of it would not fill the GPU.
         """
@@ -178,8 +178,7 @@ class _Product(_Parts):
 
     def add(self, chunk: Tensor, part: slice) -> None:
         left = self.multiply.left(chunk)
-        # A weight's gradient is too large to copy for nothing. cuBLAS writes it in place, but is slow at odd sizes.
-        if self.multiply.transposes and left.itemsize == 2 and len(left) % 8 == self.factor.shape[1] % 8 == 0:
+        if self.multiply.transposes and _suits_cublas(left, self.factor):  # a weight's gradient is too large to copy
             torch.mm(left, self.factor, out=self.place(part, self.factor))
         else:
             super().add(self.multiply(left, self.factor, dtype=chunk.dtype), part)
@@ -192,12 +191,23 @@ class _SummedProduct(_Sum):
 
     def add(self, chunk: Tensor, part: slice) -> None:
         left = self.multiply.left(chunk)
+        if left.is_cuda and _suits_cublas(left, self.factor):
+            if self.total is None:
+                self.total = torch.mm(left, self.factor[part], out_dtype=torch.float32)
+            else:
+                torch.addmm(self.total, left, self.factor[part], out_dtype=torch.float32, out=self.total)
+            return
         for i, rows in enumerate(left.split(_part(len(left), self.count))):
             so_far = [self.slabs.pop(i)] if i in self.slabs else []
             self.slabs[i] = self.multiply(rows, self.factor[part], *so_far, dtype=torch.float32)
 
     def finish(self) -> Tensor:
-        return torch.cat([self.slabs.pop(i) for i in sorted(self.slabs)])
+        return torch.cat([self.slabs.pop(i) for i in sorted(self.slabs)]) if self.slabs else super().finish()
+
+
+def _suits_cublas(left: Tensor, right: Tensor) -> bool:
+    """It can write in place, but is slow in float32 and at odd sizes."""
+    return left.itemsize == 2 and len(left) % 8 == right.shape[1] % 8 == 0
 
 
 @functools.cache

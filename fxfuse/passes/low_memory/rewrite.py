@@ -38,7 +38,7 @@ def run(joint: fx.Graph, job: Job) -> int:
     heads = heads_in(joint, symbols)
     for node in filter(lambda node: node.users, heads):  # chunking one head may have erased another
         try:
-            found = _with_second(node, heads if job.judge.options.experimental else ())
+            found = _with_second(node, heads)
             _first_that_works(functools.partial(_chunk, head, symbols, job.judge) for head in found)
         except ProgramError as error:
             _warn(node, str(error))
@@ -90,7 +90,7 @@ def _chunk(head: Head, symbols: Symbols, judge: Judge) -> None:
         return
     # Float16 is too narrow for gradients at any scale but the one that the user's GradScaler has chosen.
     seed = find_seed([out.node for out in late], backward) if late and matmul.left.dtype != torch.float16 else None
-    schemes = ranked(head, early, late, seed, symbols, judge.options.experimental)
+    schemes = ranked(head, early, late, seed, symbols)
     if not judge.options.force and all(isinstance(size, int) for size in matmul.left.shape):
         schemes = [scheme for scheme in schemes if share_held(head, scheme, symbols) < 1]
     if schemes and head.refusal:

@@ -33,20 +33,15 @@ class Scheme(NamedTuple):
     seed: Seed | None = None
 
 
-def ranked(
-    head: Head, early: list[Exit], late: list[Exit], seed: Seed | None, symbols: Symbols, experimental: bool
-) -> list[Scheme]:
-    """The best comes first. `early` are the forward's exits, and `late` the backward's.
-
-    Only chunks of TOKENS have run on a GPU, so any others need `experimental`.
-    """
+def ranked(head: Head, early: list[Exit], late: list[Exit], seed: Seed | None, symbols: Symbols) -> list[Scheme]:
+    """The best comes first. `early` are the forward's exits, and `late` the backward's."""
     m, n = symbols.example(head.matmul.m), symbols.example(head.matmul.n)
     sums = any(out.way is Way.SUMMED_PRODUCT for out in late)
-    by_token = Chunking(False, FEW_TOKENS if experimental and (head.second or not sums) else TOKENS)
+    by_token = Chunking(False, FEW_TOKENS if head.second or not sums else TOKENS)
     forward = Call(early, Chunking(False, FEW_TOKENS if head.second else TOKENS))  # one head alone stores no tile
     schemes = [Scheme((Call(head.exits, by_token),), seed)] if seed else []
     schemes.append(Scheme((forward, Call(late, by_token))))
-    if experimental and m * n > ELEMENTS:
+    if m * n > ELEMENTS:
         longest = max(CLASSES, ELEMENTS // m) if isinstance(head.matmul.m, int) else CLASSES
         schemes.append(Scheme((forward, Call(late, Chunking(True, longest)))))
 
