@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 _GROUPS = {
     "transformers": "Transformers, as people run them",
+    "experts": "Mixtures of experts",
     "batches": "Batched products",
     "blocks": "Blocks and vocabulary heads",
     "searches": "Searches, and heads for reinforcement learning",

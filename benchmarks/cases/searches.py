@@ -58,6 +58,13 @@ def knn(m: int, k: int, n: int) -> Workload:
     return Workload(model, (torch.randn(m, k),), pieces=4)
 
 
+def knn_in_order(m: int, k: int, n: int, step: float) -> Workload:
+    """Each row of scores rises from its start to its end, or with no `step` is all equal."""
+    data = torch.ones(n, k).mul_(1 + step * torch.arange(n, dtype=torch.float32)[:, None] / n)
+    model = Model(lambda p, queries: (queries @ p.data.T).topk(10).values, data=nn.Parameter(data))
+    return Workload(model, (torch.rand(m, k),), pieces=4)
+
+
 def sae_topk(m: int, k: int, n: int) -> Workload:
     model = Model(lambda p, x: p.linear(x).relu().topk(32).values, linear=nn.Linear(k, n))
     return Workload(model, (torch.randn(m, k),), pieces=4)
@@ -67,6 +74,8 @@ _BLOCKS: list[tuple[str, Block, tuple[int, int, int], Must]] = [
     ("logprob-entropy", logprob_entropy, (8192, 1536, 151936), Must(1.6, peak_mib=64)),
     ("head-upcast", head_upcast, (4096, 1536, 151936), Must(10, peak_mib=64)),
     ("knn", knn, (4096, 384, 262144), Must(4, peak_mib=128)),
+    ("knn-sorted", functools.partial(knn_in_order, step=100), (4096, 384, 262144), Must(0.97)),
+    ("knn-equal", functools.partial(knn_in_order, step=0), (4096, 384, 262144), Must(0.97)),
     ("sae-topk", sae_topk, (8192, 768, 65536), Must(3)),
     ("head-masked-train", head_masked, (8192, 2048, 128256), Must(1.8)),
     ("head-low-train", head, (8192, 2048, 128256), Must(0.85, peak_mib=700 - 533)),  # peaks leave out the gradients

@@ -162,8 +162,12 @@ class _Rewriter:
         least = apply("mul", apply("abs", parts.at_label), _LEAST_SCALE)
         scale = apply("where", apply("lt", apply("abs", parts.scale), least), least, parts.scale)
         unshift = apply("exp", apply("sub", calls.read(shift, ROW), top))
-        patch = apply("where", apply("eq", scale, 0.0), 0.0, apply("div", apply("div", parts.at_label, scale), unshift))
-        values = [patch, scale, unshift, *parts.shares.values()]
+        exact = apply("where", apply("eq", scale, 0.0), 0.0, apply("div", apply("div", parts.at_label, scale), unshift))
+        # The label's element is usually the row's largest, so the whole row takes on its rounding, and it is exact.
+        patch = ir.rounded(exact, torch.bfloat16)
+        excess = apply("div", exact, patch)
+        excess = apply("where", apply("lt", apply("abs", apply("sub", excess, 1.0)), 2.0**-7), excess, 1.0)
+        values = [patch, scale, apply("mul", unshift, excess), *parts.shares.values()]
         values = ir.transform(values, lambda x: calls.read(stored.rows[x], ROW) if x.op in REDUCTIONS else x)
         if order.live is not None:
             values = [apply("where", calls.read(order.live, ROW), x, 0.0) for x in values]
