@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from fxfuse.debug.numerics import relative_error
 from fxfuse.patterns import nodes
 from fxfuse.patterns.sizes import shape_of
-from tests.support.losses import LOSSES, VOCABULARY, head, with_head
+from tests.support.losses import BATCH, LOSSES, VOCABULARY, head, with_head
 from tests.support.target import Target, compare
 
 BF16 = torch.bfloat16
@@ -97,6 +97,27 @@ class _Injects(torch.autograd.Function):
         return gradient, gradient.expand(ctx.shape) * 0.01
 
 
+class _Centres(torch.autograd.Function):
+    """Gives each token a share of its sequence's gradient."""
+
+    @staticmethod
+    def forward(ctx, values):
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient - gradient.sum(1, keepdim=True) / 32
+
+
+def _by_sequence(y, t, c):
+    y, t = y.view(BATCH, -1, VOCABULARY)[:, :-1], t.view(BATCH, -1)[:, 1:]
+    return torch.where(t[:, :1] != -100, _by_hand(y.flatten(0, 1), t.flatten()).view_as(t), 0).sum()
+
+
+def _centred(y, t, c):
+    return torch.where(t.view(BATCH, -1) != -100, _Centres.apply(_by_hand(y, t).view(BATCH, -1)), 0).sum()
+
+
 def _by_hand(y, t):
     return y.float().log_softmax(-1).gather(1, t.clamp(min=0)[:, None])[:, 0]
 
@@ -105,6 +126,9 @@ MASKS = {
     "by-hand": (lambda y, t, c: torch.where(t != -100, _by_hand(y, t), 0).sum(), SKIPS),
     "the-other-branch": (lambda y, t, c: torch.where(t != -100, 0, _by_hand(y, t)).sum(), KEEPS_EVERY_TOKEN),
     "other-tokens": (lambda y, t, c: torch.where(t.flip(0) != -100, (p := _by_hand(y, t)), p * 2), KEEPS_EVERY_TOKEN),
+    "whole-sequences": (_by_sequence, KEEPS_EVERY_TOKEN),
+    "centred": (_centred, KEEPS_EVERY_TOKEN),
+    "its-own-result": (lambda y, t, c: torch.where((p := _by_hand(y, t)) != -torch.inf, p, 0), KEEPS_EVERY_TOKEN),
     "returned": (
         lambda y, t, c: (torch.where(t != -100, (p := _by_hand(y, t)), 0).sum(), p.detach()),
         KEEPS_EVERY_TOKEN,

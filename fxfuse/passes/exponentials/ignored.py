@@ -11,7 +11,7 @@ from torch import fx
 
 from fxfuse.ir.program import LIVE_STEP
 from fxfuse.passes.heads.head import Exit, Head, reduced_axes
-from fxfuse.passes.heads.rows import spread
+from fxfuse.passes.heads.rows import Rows, slice_of, spread
 from fxfuse.patterns import nodes
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.rewrite import Emitter
@@ -40,19 +40,25 @@ def live_tokens(head: Head, early: Sequence[Exit], late: Sequence[Exit], emitter
     slicings = {rows for rows in head.wide.values() if rows}
     if len(slicings) > 1:  # two runs of tokens could be as long as each other
         return None
+    runs: dict[Size, Rows] = {product((x.outer, x.count, x.inner)): (x,) for (x,) in slicings} | {head.matmul.m: ()}
+    later = nodes.descendants(out.node for out in early)
     for test in emitter.graph.find_nodes(op="call_function", target=aten.ne.Scalar):
-        whole, proof = product(shape_of(test)) == head.matmul.m, _Proof(head, test)
-        dropped = all(proof.is_dropped(out.node) for out in early)
-        if dropped and (whole or slicings) and all(proof.is_zero(out.wide) for out in late):
-            return emitter.operand(spread(emitter, Operand.of(test), () if whole else slicings.pop()))
+        if test in later or (rows := runs.get(product(shape_of(test)))) is None:
+            continue
+        proof = _Proof(head, test, rows)
+        if all(proof.is_dropped(out.node) for out in early) and all(proof.is_zero(out.wide) for out in late):
+            return emitter.operand(spread(emitter, Operand.of(test), rows))
     return None
 
 
 class _Proof:
-    """Its questions are about the tokens for which `test` is false. A tensor has one element or one row for each."""
+    """Its questions are about the tokens for which `test` is false. A tensor has one element or one row for each.
 
-    def __init__(self, head: Head, test: fx.Node) -> None:
-        self.head, self.test = head, test
+    The test has an element for each token of `rows`, and counts as false for the others.
+    """
+
+    def __init__(self, head: Head, test: fx.Node, rows: Rows) -> None:
+        self.head, self.test, self.rows = head, test, rows
         self.is_dropped, self.is_zero = functools.cache(self._is_dropped), functools.cache(self._is_zero)
 
     def _is_dropped(self, node: fx.Node) -> bool:
@@ -81,9 +87,12 @@ class _Proof:
         if scatter := nodes.one_hot(node):
             return zero(scatter[1])
         if name == "aten.sum":
-            return reduced_axes(node) == {len(shape_of(nodes.source(node))) - 1} and self.is_zero(nodes.source(node))
+            *tokens, _ = shape_of(nodes.source(node)) or (1,)
+            apart = product(tokens) in (self.head.matmul.m, product(shape_of(self.test)))
+            return apart and reduced_axes(node) == {len(tokens)} and self.is_zero(nodes.source(node))
         if name == "aten.slice_scatter":
-            return zero(node.args[0]) and self.is_zero(nodes.arguments(node)["src"])
+            same = shape[-1] == self.head.matmul.n and (slice_of(node, wide=True),) == self.rows
+            return same and zero(node.args[0]) and self.is_zero(nodes.arguments(node)["src"])
         if name in ("aten.add", "aten.sub", "aten.mul"):
             return (any if name == "aten.mul" else all)(map(zero, node.args[:2]))
         return name in ("aten.neg", "aten.div", "aten.expand", nodes.CAST) and zero(node.args[0])
