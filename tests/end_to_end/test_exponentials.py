@@ -47,6 +47,15 @@ def test_a_weight_that_is_stored_the_other_way_round_and_classes_that_are_masked
     assert counts_in(on_hopper.check(loss, x, w.T.contiguous(), labels, train=True)) == ["rows", "depth", "rows"]
 
 
+def test_skipped_tokens_under_a_slope_that_is_infinite_at_zero(on_hopper):
+    def loss(x, w, labels):
+        return F.cross_entropy(F.linear(x, w).float().sqrt(), labels)
+
+    x, w, _, labels = head(BF16)
+    tracer = on_hopper.check(loss, x.abs(), w.abs(), labels.masked_fill(labels % 3 == 0, -100), train=True)
+    assert counts_in(tracer) == SKIPS
+
+
 def test_one_graph_serves_any_labels_and_any_logits(on_hopper):
     """The last four have a maximum so far from the first classes' that the backward stores the tile again."""
     x, w, b, labels = on_hopper.place(*head(BF16))

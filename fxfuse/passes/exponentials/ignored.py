@@ -120,7 +120,9 @@ class Order:
     mask: fx.Node | None = None  # in the graph's order
     live: fx.Node | None = None  # the same in ours
     places: fx.Node | None = None  # ours for each of the graph's
-    tokens: fx.Node | None = None  # the inverse
+    # The inverse, but the first token stands in for all that do not count. Those up to `count` are computed and then
+    # multiplied by zero, so they must be finite. Their own operands may not be, nor a loss's slope at logits of zero.
+    tokens: fx.Node | None = None
 
     @staticmethod
     def of(mask: fx.Node | None, m: Size, emitter: Emitter) -> Order:
@@ -137,22 +139,17 @@ class Order:
         places = call(aten.where.self, flat, call(aten.sub.Tensor, seen, 1), behind)
         steps = call(aten.add.Tensor, call(aten.clamp_min.default, total, 1), LIVE_STEP - 1)
         count = call(prims.convert_element_type.default, call(aten.bitwise_and.Scalar, steps, -LIVE_STEP), torch.int32)
-        tokens = call(aten.scatter.src, numbers, 0, places, numbers)
-        live = call(aten.lt.Tensor, column, total)
+        tokens, live = call(aten.scatter.src, numbers, 0, places, numbers), call(aten.lt.Tensor, column, total)
+        first = call(aten.slice.Tensor, tokens, 0, 0, 1)
+        tokens = call(aten.where.self, call(aten.reshape.default, live, [length]), tokens, first)
         return Order(call(aten.reshape.default, count, [1, 1]), column, mask, live, places, tokens)
 
-    def ours(self, rows: fx.Node, emitter: Emitter, zeroes: bool) -> fx.Node:
-        """With `zeroes`, the tokens that do not count get those."""
-        return _reordered(rows, self.tokens, self.live if zeroes else None, emitter)
+    def ours(self, rows: fx.Node, emitter: Emitter) -> fx.Node:
+        return rows if self.mask is None else emitter.call(aten.index.Tensor, rows, [self.tokens])
 
     def theirs(self, rows: fx.Node, emitter: Emitter) -> fx.Node:
-        return _reordered(rows, self.places, self.mask, emitter)
-
-
-def _reordered(rows: fx.Node, index: fx.Node | None, kept: fx.Node | None, emitter: Emitter) -> fx.Node:
-    if index is not None:
-        rows = emitter.call(aten.index.Tensor, rows, [index])
-    if kept is None:
-        return rows
-    zero = emitter.call(aten.full.default, [], 0, dtype=nodes.dtype_of(rows), device=rows.meta["val"].device)
-    return emitter.call(aten.where.self, kept, rows, zero)
+        """The tokens that do not count get zeros."""
+        if self.mask is None:
+            return rows
+        zero = emitter.call(aten.full.default, [], 0, dtype=nodes.dtype_of(rows), device=rows.meta["val"].device)
+        return emitter.call(aten.where.self, self.mask, emitter.call(aten.index.Tensor, rows, [self.places]), zero)

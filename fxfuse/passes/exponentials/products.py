@@ -38,7 +38,7 @@ def multiply(out: Exit, gradient: Factored, order: Order, calls: Calls, emitter:
         return _over_classes(out, gradient, order, calls, emitter)
     if out.factor is not None:
         factor = Operand.of(out.factor).permute((1, 0) if out.is_transposed else (0, 1))
-        ordered = order.ours(emitter.operand(factor), emitter, zeroes=True)
+        ordered = order.ours(emitter.operand(factor), emitter)
         return _over_tokens(out, ordered, gradient, order, calls, emitter)
     shape, device = [emitter.size(shape_of(gradient.tile)[0]), _NARROWEST], calls.scope.device
     ones = emitter.call(aten.full.default, shape, 1, dtype=torch.float32, device=device)

@@ -14,7 +14,7 @@ from torch import fx
 from fxfuse.host import partitioner
 from fxfuse.ir import idioms
 from fxfuse.ir import value as ir
-from fxfuse.ir.extent import COLUMN, LEFT, RIGHT, ROW, SCALAR, TILE, ProgramError
+from fxfuse.ir.extent import COLUMN, RIGHT, ROW, SCALAR, TILE, ProgramError
 from fxfuse.ir.idioms import apply
 from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.program import Output
@@ -188,7 +188,7 @@ class _Rewriter:
         emitter = self.after if operand.node in nodes.backward_of(self.emitter.graph) else self.emitter
         node = emitter.operand(operand)
         if (key := (identity(node), value.extent)) not in self._alike:
-            self._alike[key] = self.calls.read(self.order.ours(node, emitter, value.extent == LEFT), value.extent)
+            self._alike[key] = self.calls.read(self.order.ours(node, emitter), value.extent)
         return self._alike[key]
 
     def _late_inputs(self) -> Container[Value]:
