@@ -114,6 +114,8 @@ class _Rewriter:
         if not len(gradients) == len(tops) == len(labels) == 1:
             raise ProgramError("it has more than one softmax, gradient or label")
         (top,), (label,), (gradient, product) = tops, labels, self._ordered(*gradients, *self.first.products)
+        if label.op != "input" or label.extent != ROW:
+            raise ProgramError("its tokens do not each have a label of their own")
         late = self._late_inputs()
         if label in late or any(x.op in REDUCTIONS for x in ir.ancestry(top.args)):
             raise ProgramError("its logits or its labels need the forward's results")
