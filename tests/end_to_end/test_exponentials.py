@@ -93,6 +93,15 @@ def test_a_gradient_at_the_label_alone_and_a_second_backward(on_hopper):
     assert counts_in(tracer) == KEEPS_EVERY_TOKEN
 
 
+def test_two_equal_heads_have_a_tile_each(on_hopper):
+    def twice(x, w, b, labels):
+        logits = [F.linear(x, w, b).float() for _ in range(2)]
+        return [(y.logsumexp(1), y.gather(1, labels[:, None])) for y in logits]
+
+    backward = on_hopper.check(twice, *head(BF16), train=True).graphs[1].graph
+    assert len({nodes.arguments(x)["tile"] for x in backward.nodes if nodes.name(x) == "fxfuse.mend"}) == 2
+
+
 class _Injects(torch.autograd.Function):
     """Gives a value a gradient though no result depends on it, as auxiliary losses are often added."""
 

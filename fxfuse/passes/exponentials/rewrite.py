@@ -53,7 +53,7 @@ def run(joint: fx.Graph, job: Job) -> int:
         with contextlib.suppress(ProgramError):
             if _is_candidate(node, symbols, job.judge):
                 detach_sizes(joint, late=gradients)
-                _rewrite(find(recognise(node)), symbols, job.judge)
+                _rewrite(find(recognise(node)), symbols, job.judge, changed)
                 changed += 1
     return changed
 
@@ -65,8 +65,8 @@ def _is_candidate(node: fx.Node, symbols: Symbols, judge: Judge) -> bool:
     return large and nodes.dtype_of(node) == torch.bfloat16 and not partitioner.is_checkpointed(node)
 
 
-def _rewrite(head: Head, symbols: Symbols, judge: Judge) -> None:
-    """If this raises ProgramError, the graph is as it was."""
+def _rewrite(head: Head, symbols: Symbols, judge: Judge, number: int) -> None:
+    """`number` counts the graph's heads before it. If this raises ProgramError, the graph is as it was."""
     matmul, graph = head.matmul, head.matmul.node.graph
     backward = nodes.backward_of(graph)
     early, late = ([out for out in head.exits if (out.node in backward) == side] for side in (False, True))
@@ -76,7 +76,7 @@ def _rewrite(head: Head, symbols: Symbols, judge: Judge) -> None:
     with all_or_nothing(graph) as made, graph.inserting_before(graph.output_node()):
         emitter = Emitter(graph, symbols, matmul.node, made)
         rewriter = _Rewriter(head, early, late, emitter, judge)
-        replacements = rewriter.replacements()
+        replacements = rewriter.replacements(number)
         calls, tile = rewriter.calls, Layout.of_example(matmul.left.example(symbols)[0])
         if gpu := judge.gpu or judge.gpu_for(None, calls.scope.device):
             logits = Layout((tile.shape[0], matmul.n), (matmul.n, 1), torch.bfloat16)
@@ -106,7 +106,7 @@ class _Rewriter:
         self._alike: dict[object, Value] = {}
         self._in_order = functools.cache(self._reordered)
 
-    def replacements(self) -> dict[fx.Node, fx.Node]:
+    def replacements(self, number: int) -> dict[fx.Node, fx.Node]:
         results = self._ordered(*map(self.first.result, self.early))
         gradients = {idioms.uncast(self.second.result(out)) for out in self.late}
         tops = [x for x in ir.ancestry(results) if x.op == "max" and x.extent == ROW]
@@ -121,7 +121,7 @@ class _Rewriter:
             raise ProgramError("its logits or its labels need the forward's results")
         hits, at_labels = self._ordered(*self.second.hits), functools.partial(self._at_labels, label)
         parts = Gradient(top, product, label, hits, late, at_labels, self._total).parts(gradient)
-        stored = self._forward(results, top, parts)
+        stored = self._forward(results, top, parts, number)
         factored = self._mended(stored, top, label, parts)
         found = [self.order.theirs(stored.rows[value], self.emitter) for value in results]
         replacements = {out.node: finish(out, x, self.emitter) for out, x in zip(self.early, found, strict=True)}
@@ -130,7 +130,7 @@ class _Rewriter:
             replacements[out.node] = finish(out, multiply(out, factored, self.order, self.calls, emitter), emitter)
         return replacements
 
-    def _forward(self, results: list[Value], top: Value, parts: Parts) -> _Stored:
+    def _forward(self, results: list[Value], top: Value, parts: Parts, number: int) -> _Stored:
         calls, emitter = self.calls, self.emitter
 
         def sampled(x: Value) -> Value:
@@ -140,6 +140,8 @@ class _Rewriter:
 
         guess = apply("add", *ir.transform([top], sampled), _AHEAD)
         shift = calls.run(emitter, [Output(guess)], (self.shape[0], _SAMPLE))[guess]
+        if number:  # the partitioner merges equal calls, and each backward needs a tile of its own to write to
+            shift = emitter.call(aten.sub.Tensor, shift, number * 2.0**-10)
         tile = self._tile(top, parts, shift)
         wanted = ir.ancestry([top, parts.scale, parts.at_label, *parts.shares.values()])
         rows = [Output(x) for x in (*results, *(x for x in wanted if x.op in REDUCTIONS))]
