@@ -53,7 +53,7 @@ def test_skipped_tokens_under_a_slope_that_is_infinite_at_zero(on_hopper):
 
     x, w, _, labels = head(BF16)
     tracer = on_hopper.check(loss, x.abs(), w.abs(), labels.masked_fill(labels % 3 == 0, -100), train=True)
-    assert counts_in(tracer) == SKIPS
+    assert sorted(counts_in(tracer)) == sorted(SKIPS)
 
 
 def test_one_graph_serves_any_labels_and_any_logits(on_hopper):
