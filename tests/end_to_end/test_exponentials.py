@@ -102,6 +102,20 @@ def test_two_equal_heads_have_a_tile_each(on_hopper):
     assert len({nodes.arguments(x)["tile"] for x in backward.nodes if nodes.name(x) == "fxfuse.mend"}) == 2
 
 
+def test_a_bias_that_is_updated_after_the_loss(on_hopper):
+    def step(x, w, labels):
+        loss = F.cross_entropy(F.linear(x, w, prior).float(), labels)
+        prior.mul_(0.5)
+        return loss
+
+    x, w, b, labels = on_hopper.place(*head(BF16))
+    results = []
+    for function in (on_hopper.compile(step)[0], step):
+        prior = b + 90 * (torch.arange(VOCABULARY, device=b.device) > 300)  # the backward would store the tile again
+        results += torch.autograd.grad(function(x.requires_grad_(), w, labels), x)
+    assert relative_error(results[0], results[1].double()) < 2**-7
+
+
 class _Injects(torch.autograd.Function):
     """Gives a value a gradient though no result depends on it, as auxiliary losses are often added."""
 

@@ -86,6 +86,12 @@ def _rewrite(head: Head, symbols: Symbols, judge: Judge, number: int) -> None:
     splice(graph, replacements, made, backward)
 
 
+def _may_change(inputs: list[fx.Node]) -> bool:
+    """Whether the graph overwrites one, or a tensor from which the partitioner could compute one again."""
+    cheap = {x for x in inputs[0].graph.nodes if x.op == "placeholder" or nodes.is_pointwise(x) or nodes.is_part(x)}
+    return any(map(nodes.is_overwritten, nodes.ancestors(inputs, cheap)))
+
+
 class _Stored(NamedTuple):
     """What the forward leaves for the backward."""
 
@@ -109,6 +115,8 @@ class _Rewriter:
     def replacements(self, number: int) -> dict[fx.Node, fx.Node]:
         results = self._ordered(*map(self.first.result, self.early))
         gradients = {idioms.uncast(self.second.result(out)) for out in self.late}
+        if _may_change([operand.node for operand in self.calls.scope.operands().values()]):
+            raise ProgramError("the graph overwrites a tensor that its backward would read again")
         tops = [x for x in ir.ancestry(results) if x.op == "max" and x.extent == ROW]
         labels = {*self._ordered(*self.second.hits.values())}
         if not len(gradients) == len(tops) == len(labels) == 1:
