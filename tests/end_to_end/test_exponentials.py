@@ -182,7 +182,7 @@ def test_a_token_is_skipped_only_if_nothing_depends_on_it(on_hopper, name):
 OTHERS = {
     "entropy": lambda y, t, c: F.cross_entropy(y.float(), t) + (y.float().softmax(1) * y.float()).sum(1).mean(),
     "two-labels": lambda y, t, c: F.cross_entropy(y.float(), t) + F.cross_entropy(y.float(), t.flip(0)),
-    "constant-label": lambda y, t, c: y.float().log_softmax(1).gather(1, torch.zeros_like(t)[:, None]),
+    "constant-label": lambda y, t, c: y.float().log_softmax(1).gather(1, t.new_zeros(len(t), 1)),
     "shared-label": lambda y, t, c: y.float().log_softmax(1).gather(1, t[:1, None].expand(len(t), 1)),
     "returned-logits": lambda y, t, c: (F.cross_entropy(y.float(), t), y),
 }
