@@ -111,7 +111,8 @@ class _Summer:
         """Has a sum of the forward go by way of the sums of its rows, which the partitioner then saves."""
         call, count = self.emitter.call, len(self.emitter.made)
         with loss.graph.inserting_before(loss):
-            rows = call(aten.sum.dim_IntList, self.cast(nodes.source(loss)), [-1], True)
+            exact = torch.promote_types(nodes.dtype_of(loss), torch.float32)  # the backward's sum may have 16 bits
+            rows = call(aten.sum.dim_IntList, self.cast(nodes.source(loss), exact), [-1], True)
             assert callable(loss.target)
             self.respelt[loss] = self.cast(call(loss.target, rows, *loss.args[1:]), nodes.dtype_of(loss))
         self.early.update(list(self.emitter.made)[count:])

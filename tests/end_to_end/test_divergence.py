@@ -81,6 +81,16 @@ def test_masks_give_what_eager_does(target, rows):
     assert sweeps_a_tile(tracer.report.regions[1]) == (rows > 1)
 
 
+def test_a_float32_loss_over_16_bit_probabilities_keeps_its_precision(target):
+    def expectation(logits, rewards):
+        return ((logits - logits.logsumexp(1, keepdim=True)).exp().float() * rewards).sum(1)
+
+    logits, rewards = target.place(torch.randn(M, N, dtype=BF16, requires_grad=True), torch.randn(M, N))
+    (ours, tracer), (plain, _) = target.compile(expectation), target.compile(expectation, disable=["divergence"])
+    torch.testing.assert_close(ours(logits, rewards), plain(logits, rewards))
+    assert "divergence" in [each.name for each in tracer.report.passes]
+
+
 @pytest.mark.skipif(unavailable() is not None, reason=str(unavailable()))
 def test_a_large_head_pays_and_spills_nothing():
     from fxfuse.runtime.compiler import build
