@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from fxfuse.debug.numerics import relative_error
 from fxfuse.patterns import nodes
 from fxfuse.patterns.sizes import shape_of
-from tests.support.losses import LOSSES, VOCABULARY, head, with_head
+from tests.support.losses import BATCH, LOSSES, VOCABULARY, head, with_head
 from tests.support.target import Target, compare
 
 BF16 = torch.bfloat16
@@ -47,6 +47,15 @@ def test_a_weight_that_is_stored_the_other_way_round_and_classes_that_are_masked
     assert counts_in(on_hopper.check(loss, x, w.T.contiguous(), labels, train=True)) == ["rows", "depth", "rows"]
 
 
+def test_skipped_tokens_under_a_slope_that_is_infinite_at_zero(on_hopper):
+    def loss(x, w, labels):
+        return F.cross_entropy(F.linear(x, w).float().sqrt(), labels)
+
+    x, w, _, labels = head(BF16)
+    tracer = on_hopper.check(loss, x.abs(), w.abs(), labels.masked_fill(labels % 3 == 0, -100), train=True)
+    assert sorted(counts_in(tracer)) == sorted(SKIPS)
+
+
 def test_one_graph_serves_any_labels_and_any_logits(on_hopper):
     """The last four have a maximum so far from the first classes' that the backward stores the tile again."""
     x, w, b, labels = on_hopper.place(*head(BF16))
@@ -84,6 +93,29 @@ def test_a_gradient_at_the_label_alone_and_a_second_backward(on_hopper):
     assert counts_in(tracer) == KEEPS_EVERY_TOKEN
 
 
+def test_two_equal_heads_have_a_tile_each(on_hopper):
+    def twice(x, w, b, labels):
+        logits = [F.linear(x, w, b).float() for _ in range(2)]
+        return [(y.logsumexp(1), y.gather(1, labels[:, None])) for y in logits]
+
+    backward = on_hopper.check(twice, *head(BF16), train=True).graphs[1].graph
+    assert len({nodes.arguments(x)["tile"] for x in backward.nodes if nodes.name(x) == "fxfuse.mend"}) == 2
+
+
+def test_a_bias_that_is_updated_after_the_loss(on_hopper):
+    def step(x, w, labels):
+        loss = F.cross_entropy(F.linear(x, w, prior).float(), labels)
+        prior.mul_(0.5)
+        return loss
+
+    x, w, b, labels = on_hopper.place(*head(BF16))
+    results = []
+    for function in (on_hopper.compile(step)[0], step):
+        prior = b + 90 * (torch.arange(VOCABULARY, device=b.device) > 300)  # the backward would store the tile again
+        results += torch.autograd.grad(function(x.requires_grad_(), w, labels), x)
+    assert relative_error(results[0], results[1].double()) < 2**-7
+
+
 class _Injects(torch.autograd.Function):
     """Gives a value a gradient though no result depends on it, as auxiliary losses are often added."""
 
@@ -97,6 +129,27 @@ class _Injects(torch.autograd.Function):
         return gradient, gradient.expand(ctx.shape) * 0.01
 
 
+class _Centres(torch.autograd.Function):
+    """Gives each token a share of its sequence's gradient."""
+
+    @staticmethod
+    def forward(ctx, values):
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient - gradient.sum(1, keepdim=True) / 32
+
+
+def _by_sequence(y, t, c):
+    y, t = y.view(BATCH, -1, VOCABULARY)[:, :-1], t.view(BATCH, -1)[:, 1:]
+    return torch.where(t[:, :1] != -100, _by_hand(y.flatten(0, 1), t.flatten()).view_as(t), 0).sum()
+
+
+def _centred(y, t, c):
+    return torch.where(t.view(BATCH, -1) != -100, _Centres.apply(_by_hand(y, t).view(BATCH, -1)), 0).sum()
+
+
 def _by_hand(y, t):
     return y.float().log_softmax(-1).gather(1, t.clamp(min=0)[:, None])[:, 0]
 
@@ -105,6 +158,9 @@ MASKS = {
     "by-hand": (lambda y, t, c: torch.where(t != -100, _by_hand(y, t), 0).sum(), SKIPS),
     "the-other-branch": (lambda y, t, c: torch.where(t != -100, 0, _by_hand(y, t)).sum(), KEEPS_EVERY_TOKEN),
     "other-tokens": (lambda y, t, c: torch.where(t.flip(0) != -100, (p := _by_hand(y, t)), p * 2), KEEPS_EVERY_TOKEN),
+    "whole-sequences": (_by_sequence, KEEPS_EVERY_TOKEN),
+    "centred": (_centred, KEEPS_EVERY_TOKEN),
+    "its-own-result": (lambda y, t, c: torch.where((p := _by_hand(y, t)) != -torch.inf, p, 0), KEEPS_EVERY_TOKEN),
     "returned": (
         lambda y, t, c: (torch.where(t != -100, (p := _by_hand(y, t)), 0).sum(), p.detach()),
         KEEPS_EVERY_TOKEN,
@@ -126,6 +182,8 @@ def test_a_token_is_skipped_only_if_nothing_depends_on_it(on_hopper, name):
 OTHERS = {
     "entropy": lambda y, t, c: F.cross_entropy(y.float(), t) + (y.float().softmax(1) * y.float()).sum(1).mean(),
     "two-labels": lambda y, t, c: F.cross_entropy(y.float(), t) + F.cross_entropy(y.float(), t.flip(0)),
+    "constant-label": lambda y, t, c: y.float().log_softmax(1).gather(1, t.new_zeros(len(t), 1)),
+    "shared-label": lambda y, t, c: y.float().log_softmax(1).gather(1, t[:1, None].expand(len(t), 1)),
     "returned-logits": lambda y, t, c: (F.cross_entropy(y.float(), t), y),
 }
 

@@ -11,7 +11,7 @@ from torch import fx
 
 from fxfuse.ir.program import LIVE_STEP
 from fxfuse.passes.heads.head import Exit, Head, reduced_axes
-from fxfuse.passes.heads.rows import spread
+from fxfuse.passes.heads.rows import Rows, slice_of, spread
 from fxfuse.patterns import nodes
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.rewrite import Emitter
@@ -40,19 +40,25 @@ def live_tokens(head: Head, early: Sequence[Exit], late: Sequence[Exit], emitter
     slicings = {rows for rows in head.wide.values() if rows}
     if len(slicings) > 1:  # two runs of tokens could be as long as each other
         return None
+    runs: dict[Size, Rows] = {product((x.outer, x.count, x.inner)): (x,) for (x,) in slicings} | {head.matmul.m: ()}
+    later = nodes.descendants(out.node for out in early)
     for test in emitter.graph.find_nodes(op="call_function", target=aten.ne.Scalar):
-        whole, proof = product(shape_of(test)) == head.matmul.m, _Proof(head, test)
-        dropped = all(proof.is_dropped(out.node) for out in early)
-        if dropped and (whole or slicings) and all(proof.is_zero(out.wide) for out in late):
-            return emitter.operand(spread(emitter, Operand.of(test), () if whole else slicings.pop()))
+        if test in later or (rows := runs.get(product(shape_of(test)))) is None:
+            continue
+        proof = _Proof(head, test, rows)
+        if all(proof.is_dropped(out.node) for out in early) and all(proof.is_zero(out.wide) for out in late):
+            return emitter.operand(spread(emitter, Operand.of(test), rows))
     return None
 
 
 class _Proof:
-    """Its questions are about the tokens for which `test` is false. A tensor has one element or one row for each."""
+    """Its questions are about the tokens for which `test` is false. A tensor has one element or one row for each.
 
-    def __init__(self, head: Head, test: fx.Node) -> None:
-        self.head, self.test = head, test
+    The test has an element for each token of `rows`, and counts as false for the others.
+    """
+
+    def __init__(self, head: Head, test: fx.Node, rows: Rows) -> None:
+        self.head, self.test, self.rows = head, test, rows
         self.is_dropped, self.is_zero = functools.cache(self._is_dropped), functools.cache(self._is_zero)
 
     def _is_dropped(self, node: fx.Node) -> bool:
@@ -81,9 +87,12 @@ class _Proof:
         if scatter := nodes.one_hot(node):
             return zero(scatter[1])
         if name == "aten.sum":
-            return reduced_axes(node) == {len(shape_of(nodes.source(node))) - 1} and self.is_zero(nodes.source(node))
+            *tokens, _ = shape_of(nodes.source(node)) or (1,)
+            apart = product(tokens) in (self.head.matmul.m, product(shape_of(self.test)))
+            return apart and reduced_axes(node) == {len(tokens)} and self.is_zero(nodes.source(node))
         if name == "aten.slice_scatter":
-            return zero(node.args[0]) and self.is_zero(nodes.arguments(node)["src"])
+            same = shape[-1] == self.head.matmul.n and (slice_of(node, wide=True),) == self.rows
+            return same and zero(node.args[0]) and self.is_zero(nodes.arguments(node)["src"])
         if name in ("aten.add", "aten.sub", "aten.mul"):
             return (any if name == "aten.mul" else all)(map(zero, node.args[:2]))
         return name in ("aten.neg", "aten.div", "aten.expand", nodes.CAST) and zero(node.args[0])
@@ -111,7 +120,9 @@ class Order:
     mask: fx.Node | None = None  # in the graph's order
     live: fx.Node | None = None  # the same in ours
     places: fx.Node | None = None  # ours for each of the graph's
-    tokens: fx.Node | None = None  # the inverse
+    # The inverse, but the first token stands in for all that do not count. Those up to `count` are computed and then
+    # multiplied by zero, so they must be finite. Their own operands may not be, nor a loss's slope at logits of zero.
+    tokens: fx.Node | None = None
 
     @staticmethod
     def of(mask: fx.Node | None, m: Size, emitter: Emitter) -> Order:
@@ -128,22 +139,17 @@ class Order:
         places = call(aten.where.self, flat, call(aten.sub.Tensor, seen, 1), behind)
         steps = call(aten.add.Tensor, call(aten.clamp_min.default, total, 1), LIVE_STEP - 1)
         count = call(prims.convert_element_type.default, call(aten.bitwise_and.Scalar, steps, -LIVE_STEP), torch.int32)
-        tokens = call(aten.scatter.src, numbers, 0, places, numbers)
-        live = call(aten.lt.Tensor, column, total)
+        tokens, live = call(aten.scatter.src, numbers, 0, places, numbers), call(aten.lt.Tensor, column, total)
+        first = call(aten.slice.Tensor, tokens, 0, 0, 1)
+        tokens = call(aten.where.self, call(aten.reshape.default, live, [length]), tokens, first)
         return Order(call(aten.reshape.default, count, [1, 1]), column, mask, live, places, tokens)
 
-    def ours(self, rows: fx.Node, emitter: Emitter, zeroes: bool) -> fx.Node:
-        """With `zeroes`, the tokens that do not count get those."""
-        return _reordered(rows, self.tokens, self.live if zeroes else None, emitter)
+    def ours(self, rows: fx.Node, emitter: Emitter) -> fx.Node:
+        return rows if self.mask is None else emitter.call(aten.index.Tensor, rows, [self.tokens])
 
     def theirs(self, rows: fx.Node, emitter: Emitter) -> fx.Node:
-        return _reordered(rows, self.places, self.mask, emitter)
-
-
-def _reordered(rows: fx.Node, index: fx.Node | None, kept: fx.Node | None, emitter: Emitter) -> fx.Node:
-    if index is not None:
-        rows = emitter.call(aten.index.Tensor, rows, [index])
-    if kept is None:
-        return rows
-    zero = emitter.call(aten.full.default, [], 0, dtype=nodes.dtype_of(rows), device=rows.meta["val"].device)
-    return emitter.call(aten.where.self, kept, rows, zero)
+        """The tokens that do not count get zeros."""
+        if self.mask is None:
+            return rows
+        zero = emitter.call(aten.full.default, [], 0, dtype=nodes.dtype_of(rows), device=rows.meta["val"].device)
+        return emitter.call(aten.where.self, self.mask, emitter.call(aten.index.Tensor, rows, [self.places]), zero)

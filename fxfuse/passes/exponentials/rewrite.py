@@ -14,7 +14,7 @@ from torch import fx
 from fxfuse.host import partitioner
 from fxfuse.ir import idioms
 from fxfuse.ir import value as ir
-from fxfuse.ir.extent import COLUMN, LEFT, RIGHT, ROW, SCALAR, TILE, ProgramError
+from fxfuse.ir.extent import COLUMN, RIGHT, ROW, SCALAR, TILE, ProgramError
 from fxfuse.ir.idioms import apply
 from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.program import Output
@@ -53,7 +53,7 @@ def run(joint: fx.Graph, job: Job) -> int:
         with contextlib.suppress(ProgramError):
             if _is_candidate(node, symbols, job.judge):
                 detach_sizes(joint, late=gradients)
-                _rewrite(find(recognise(node)), symbols, job.judge)
+                _rewrite(find(recognise(node)), symbols, job.judge, changed)
                 changed += 1
     return changed
 
@@ -65,8 +65,8 @@ def _is_candidate(node: fx.Node, symbols: Symbols, judge: Judge) -> bool:
     return large and nodes.dtype_of(node) == torch.bfloat16 and not partitioner.is_checkpointed(node)
 
 
-def _rewrite(head: Head, symbols: Symbols, judge: Judge) -> None:
-    """If this raises ProgramError, the graph is as it was."""
+def _rewrite(head: Head, symbols: Symbols, judge: Judge, number: int) -> None:
+    """`number` counts the graph's heads before it. If this raises ProgramError, the graph is as it was."""
     matmul, graph = head.matmul, head.matmul.node.graph
     backward = nodes.backward_of(graph)
     early, late = ([out for out in head.exits if (out.node in backward) == side] for side in (False, True))
@@ -76,7 +76,7 @@ def _rewrite(head: Head, symbols: Symbols, judge: Judge) -> None:
     with all_or_nothing(graph) as made, graph.inserting_before(graph.output_node()):
         emitter = Emitter(graph, symbols, matmul.node, made)
         rewriter = _Rewriter(head, early, late, emitter, judge)
-        replacements = rewriter.replacements()
+        replacements = rewriter.replacements(number)
         calls, tile = rewriter.calls, Layout.of_example(matmul.left.example(symbols)[0])
         if gpu := judge.gpu or judge.gpu_for(None, calls.scope.device):
             logits = Layout((tile.shape[0], matmul.n), (matmul.n, 1), torch.bfloat16)
@@ -84,6 +84,12 @@ def _rewrite(head: Head, symbols: Symbols, judge: Judge) -> None:
                 raise ProgramError("it does not pay")
     calls.start_building()
     splice(graph, replacements, made, backward)
+
+
+def _may_change(inputs: list[fx.Node]) -> bool:
+    """Whether the graph overwrites one, or a tensor from which the partitioner could compute one again."""
+    cheap = {x for x in inputs[0].graph.nodes if x.op == "placeholder" or nodes.is_pointwise(x) or nodes.is_part(x)}
+    return any(map(nodes.is_overwritten, nodes.ancestors(inputs, cheap)))
 
 
 class _Stored(NamedTuple):
@@ -106,20 +112,24 @@ class _Rewriter:
         self._alike: dict[object, Value] = {}
         self._in_order = functools.cache(self._reordered)
 
-    def replacements(self) -> dict[fx.Node, fx.Node]:
+    def replacements(self, number: int) -> dict[fx.Node, fx.Node]:
         results = self._ordered(*map(self.first.result, self.early))
         gradients = {idioms.uncast(self.second.result(out)) for out in self.late}
+        if _may_change([operand.node for operand in self.calls.scope.operands().values()]):
+            raise ProgramError("the graph overwrites a tensor that its backward would read again")
         tops = [x for x in ir.ancestry(results) if x.op == "max" and x.extent == ROW]
         labels = {*self._ordered(*self.second.hits.values())}
         if not len(gradients) == len(tops) == len(labels) == 1:
             raise ProgramError("it has more than one softmax, gradient or label")
         (top,), (label,), (gradient, product) = tops, labels, self._ordered(*gradients, *self.first.products)
+        if label.op != "input" or label.extent != ROW:
+            raise ProgramError("its tokens do not each have a label of their own")
         late = self._late_inputs()
         if label in late or any(x.op in REDUCTIONS for x in ir.ancestry(top.args)):
             raise ProgramError("its logits or its labels need the forward's results")
         hits, at_labels = self._ordered(*self.second.hits), functools.partial(self._at_labels, label)
         parts = Gradient(top, product, label, hits, late, at_labels, self._total).parts(gradient)
-        stored = self._forward(results, top, parts)
+        stored = self._forward(results, top, parts, number)
         factored = self._mended(stored, top, label, parts)
         found = [self.order.theirs(stored.rows[value], self.emitter) for value in results]
         replacements = {out.node: finish(out, x, self.emitter) for out, x in zip(self.early, found, strict=True)}
@@ -128,7 +138,7 @@ class _Rewriter:
             replacements[out.node] = finish(out, multiply(out, factored, self.order, self.calls, emitter), emitter)
         return replacements
 
-    def _forward(self, results: list[Value], top: Value, parts: Parts) -> _Stored:
+    def _forward(self, results: list[Value], top: Value, parts: Parts, number: int) -> _Stored:
         calls, emitter = self.calls, self.emitter
 
         def sampled(x: Value) -> Value:
@@ -138,6 +148,8 @@ class _Rewriter:
 
         guess = apply("add", *ir.transform([top], sampled), _AHEAD)
         shift = calls.run(emitter, [Output(guess)], (self.shape[0], _SAMPLE))[guess]
+        if number:  # the partitioner merges equal calls, and each backward needs a tile of its own to write to
+            shift = emitter.call(aten.sub.Tensor, shift, number * 2.0**-10)
         tile = self._tile(top, parts, shift)
         wanted = ir.ancestry([top, parts.scale, parts.at_label, *parts.shares.values()])
         rows = [Output(x) for x in (*results, *(x for x in wanted if x.op in REDUCTIONS))]
@@ -192,7 +204,7 @@ class _Rewriter:
         emitter = self.after if operand.node in nodes.backward_of(self.emitter.graph) else self.emitter
         node = emitter.operand(operand)
         if (key := (identity(node), value.extent)) not in self._alike:
-            self._alike[key] = self.calls.read(self.order.ours(node, emitter, value.extent == LEFT), value.extent)
+            self._alike[key] = self.calls.read(self.order.ours(node, emitter), value.extent)
         return self._alike[key]
 
     def _late_inputs(self) -> Container[Value]:
