@@ -116,6 +116,16 @@ def test_a_bias_that_is_updated_after_the_loss(on_hopper):
     assert relative_error(results[0], results[1].double()) < 2**-7
 
 
+def test_an_aligned_tile_can_be_offloaded(on_hopper):
+    def loss(x, w, labels):
+        return F.cross_entropy(F.linear(x, w).float(), labels)
+
+    x, w, _, labels = head(BF16)
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.cpu().clone(), lambda x: x.to(on_hopper.device)):
+        tracer = on_hopper.check(loss, x, w[:1000], labels % 1000, train=True)
+    assert sorted(counts_in(tracer)) == sorted(SKIPS)
+
+
 class _Injects(torch.autograd.Function):
     """Gives a value a gradient though no result depends on it, as auxiliary losses are often added."""
 

@@ -17,7 +17,7 @@ from fxfuse.ir import value as ir
 from fxfuse.ir.extent import COLUMN, RIGHT, ROW, SCALAR, TILE, ProgramError
 from fxfuse.ir.idioms import apply
 from fxfuse.ir.ops import REDUCTIONS
-from fxfuse.ir.program import Output
+from fxfuse.ir.program import ROW_PADDING, Output
 from fxfuse.ir.value import Value
 from fxfuse.kernels.target import Layout
 from fxfuse.passes.exponentials.calls import Calls
@@ -38,6 +38,7 @@ from fxfuse.patterns.sizes import Symbols
 aten, convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
 
 _SAMPLE = 256  # the classes whose maximum is the guess
+_ALIGNED = 8  # elements in 16 bytes
 _MIN_LOGITS = 1 << 25  # a pass over fewer is shorter than the launches that are added
 # The shift is the guess plus _AHEAD, and will do if the true maximum is within _REACH of it. A row's largest element is
 # then within e⁴⁰ of 1, which leaves twenty decades of bfloat16's range for the others, and for the other operand.
@@ -160,7 +161,10 @@ class _Rewriter:
 
     def _tile(self, top: Value, parts: Parts, shift: fx.Node) -> Output:
         value = apply("exp", apply("sub", top.args[0], self.calls.read(shift, ROW)))
-        return Output(ir.cast(value if parts.slope is ONE else apply("mul", value, parts.slope), torch.bfloat16), True)
+        value = ir.cast(value if parts.slope is ONE else apply("mul", value, parts.slope), torch.bfloat16)
+        # Hooks that offload saved tensors drop the gaps between rows, so rows that TMA can read get none.
+        needless_gaps = self.shape[1] % _ALIGNED == 0 and self.shape[1] % ROW_PADDING != 0
+        return Output(value, padded=not needless_gaps)
 
     def _mended(self, stored: _Stored, top: Value, label: Value, parts: Parts) -> Factored:
         calls, order, call = self.calls, self.order, self.after.call
