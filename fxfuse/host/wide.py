@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
+from unittest import mock
 
-from torch import fx
+from torch import Tensor, fx
 
 from fxfuse.failure import tolerated
 
 _WIDE, _UNROLLED = "fxfuse_wide", "fxfuse_unrolled"
 _WIDE_LAUNCH = {"XBLOCK": 1024, "num_warps": 4, "num_stages": 1}  # eight elements for each thread
+_LONG_EXPRESSIONS = {"realize_opcount_threshold": 100, "realize_acc_reads_threshold": 16}
 
 
 def launch_wide(node: fx.Node) -> None:
@@ -33,16 +35,36 @@ def unroll(reduction: fx.Node, terms: int) -> None:
 def applied(graph: fx.Graph) -> Iterator[None]:
     """Inductor must compile the graph within this."""
     with contextlib.ExitStack() as stack:
-        if any(_WIDE in node.meta for node in graph.nodes):
+        if sizes := {_size_of(node) for node in graph.nodes if _WIDE in node.meta}:
             from torch._inductor.virtualized import V
 
             stack.enter_context(V.set_choices_handler(cast(Any, _WideChoices(V.choices))))
+            stack.enter_context(_in_one_expression(sizes))
         if terms := max(node.meta.get(_UNROLLED, 0) for node in graph.nodes):
             from torch._inductor import config
 
             threshold = max(terms + 1, config.unroll_reductions_threshold)
             stack.enter_context(config.patch(unroll_reductions_threshold=threshold))
         yield
+
+
+def _size_of(node: fx.Node) -> str | None:
+    example = node.meta.get("val")
+    return str(example.numel()) if isinstance(example, Tensor) else None
+
+
+def _in_one_expression(sizes: Container[str | None]) -> contextlib.AbstractContextManager[object]:
+    """Inductor cuts a long expression at a float32 value. The rest reads no logits, so it cannot take their memory."""
+    from torch._inductor import config
+    from torch._inductor.graph import GraphLowering
+
+    run_node = GraphLowering.run_node
+
+    def run(lowering: Any, node: fx.Node) -> object:
+        with config.patch(_LONG_EXPRESSIONS if _size_of(node) in sizes else {}):
+            return run_node(lowering, node)
+
+    return mock.patch.object(GraphLowering, "run_node", run)
 
 
 @dataclass

@@ -1,10 +1,12 @@
 """Distillation: each head's logits are stored once, and only the kernel for their gradient reads them back."""
 
 import math
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 
 from fxfuse.ir.extent import TILE
 from fxfuse.kernels.planner import plan
@@ -89,6 +91,13 @@ def test_a_float32_loss_over_16_bit_probabilities_keeps_its_precision(target):
     (ours, tracer), (plain, _) = target.compile(expectation), target.compile(expectation, disable=["divergence"])
     torch.testing.assert_close(ours(logits, rewards), plain(logits, rewards))
     assert "divergence" in [each.name for each in tracer.report.passes]
+
+
+def test_the_gradient_takes_the_memory_of_some_logits(target):
+    x, w, y, v = target.place(*heads())
+    compiled = target.compile_with_inductor(lambda x, w, y, v: kl(x @ w.T, y @ v.T))
+    _, (_, backward) = run_and_get_code(lambda: compiled(x.requires_grad_(), w.requires_grad_(), y, v).backward())
+    assert "# reuse" in backward and not re.search(rf"empty_strided_\w+\(\({len(x)}, {len(w)}\)", backward)
 
 
 @pytest.mark.skipif(unavailable() is not None, reason=str(unavailable()))

@@ -46,7 +46,7 @@ def test_training_with_dynamic_shapes_and_a_padded_head(target):
             return F.cross_entropy(self.out(F.gelu(self.hidden(x))).float(), labels)
 
     (model,) = target.place(Head().bfloat16())
-    compiled = target.compile_with_inductor(model, dynamic=True)
+    compiled = target.compile_with_inductor(model, {"disable": ["exponentials"]}, dynamic=True)
     batches = [target.place(torch.randn(m, K).bfloat16(), torch.randint(1003, (m,))) for m in (M, 40)]
     assert count_regions(lambda x, t: compiled(x.clone().requires_grad_(), t).backward(), *batches[0]) == [2, 4]
     for batch in batches:

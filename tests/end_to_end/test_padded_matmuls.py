@@ -52,13 +52,13 @@ def test_unaligned_rows_keep_their_padded_copy(target):
 
 
 def test_a_training_head_still_fuses_its_loss(target):
-    region = target.check(loss, *head(), train=True).report.regions[0]
+    region = target.check(loss, *head(), train=True, disable=["exponentials"]).report.regions[0]
     assert "sumexp" in region.ops and region.layouts[1].shape == (K, VOCABULARY)
     assert [output.padded for output in region.program.outputs if output.value.extent == TILE] == [True]
 
 
 def test_both_gradients_read_one_aligned_gradient_of_the_logits(target):
-    tracer = target.check(loss, *head(), train=True)
+    tracer = target.check(loss, *head(), train=True, disable=["exponentials"])
     backward = tracer.graphs[1].graph
     assert not backward.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)
     assert len(backward.find_nodes(op="call_function", target=SPACED)) == 1

@@ -26,6 +26,7 @@ _COSTS = {op.name: op.cost for table in (POINTWISE, REDUCTIONS) for op in table.
 _FULL_TILE = 128 * 256
 _DRIFTING_WAVES = 48
 _AT_ONCE = 256  # samples that are each reduced to a scalar
+_ROWS_IN_FLIGHT = 264  # long ones, in a sweep: two CTAs on each multiprocessor
 _INSTRUCTION_CACHE_KIB = 24  # what the main loop and the stores leave of 32
 
 
@@ -221,6 +222,12 @@ def _epilogue_work(
     return work
 
 
+def _share_evicted(sweep: Sweep, sizes: Dimensions) -> float:
+    """Of a row, between a sweep's two passes. A vocabulary's rows are so long that those in flight overflow L2."""
+    row = sizes.n * sum(value.dtype.itemsize for value in sweep.loads if is_element(value)) * (sweep.segment == ROW)
+    return min(max(row * min(sizes.m * sizes.samples, _ROWS_IN_FLIGHT) / (CACHE_MEGABYTES * 1e6) - 0.5, 0), 1)
+
+
 def sweep_us(sweep: Sweep, sizes: Dimensions, alignments: Alignments, rates: Rates) -> float:
     work, longest = 0.0, 0
     for value in (value for value in sweep.values if value not in sweep.merges):
@@ -229,9 +236,10 @@ def sweep_us(sweep: Sweep, sizes: Dimensions, alignments: Alignments, rates: Rat
         longest = max(longest, elements // min(sizes.samples, _AT_ONCE))
     tiles = [value for value in (*sweep.loads, *sweep.stores) if is_element(value)]
     one_by_one = any(alignments.get(value, LINE_BYTES) < VECTOR_BYTES for value in tiles)
-    # Each pass over a row reads it again, though mostly from L1.
+    # Each pass over a row reads it again, though mostly from a cache.
     passes = bool(tiles) * (bool(sweep.reductions) + any(map(is_element, sweep.stores)))
-    moved = rates.streaming * sizes.megabytes([*sweep.loads, *sweep.stores]) * (1 + rates.scalar * one_by_one)
+    again = (passes > 1) * _share_evicted(sweep, sizes) * sizes.megabytes(filter(is_element, sweep.loads))
+    moved = rates.streaming * (sizes.megabytes([*sweep.loads, *sweep.stores]) + again) * (1 + rates.scalar * one_by_one)
     # No segment is shared by CTAs, so a few long ones leave most of the GPU idle.
     serial = rates.serial * longest / 1e3 * (sweep.segment == SCALAR)
     row = rates.row * passes * sizes.n / 1e3 * (1 + rates.scalar * one_by_one) * (sweep.segment == ROW)
