@@ -33,10 +33,11 @@ class Judge:
     """With `gpu`, it judges as if every tensor were on that GPU, and prepares nothing."""
 
     def __init__(self, options: Options, may_pad: bool = True, gpu: Gpu | None = None) -> None:
-        self.options, self.may_pad, self.gpu = options, may_pad, gpu
+        self.options, self.gpu = options, gpu
         self.uses_kernels = options.executor != "reference"
         # A backward is compiled later, but is cached under its forward's key. So it is judged by the same settings.
         self.settings = Settings.now()
+        self.may_pad = may_pad and not self.settings.offloads
         # Equal layers ask the same questions. That of other sizes takes about 0.1 s.
         self._estimate = functools.cache(estimate)
         self._losses: dict[object, str | None] = {}

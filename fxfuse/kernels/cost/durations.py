@@ -95,13 +95,7 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
     else:
         # All CTAs reach their epilogues together, and then wait for memory together.
         spared = loop * schedule.jobs.each * schedule.jobs.blocks / schedule.blocks
-        busy = (
-            waves * loop
-            - spared
-            + rates.handover * area * schedule.jobs.each
-            + slowest(waves * finish, rates.burst * written)
-            + rates.wait * read
-        )
+        busy = waves * loop - spared + slowest(waves * finish, rates.burst * written) + rates.wait * read
     if tiling.multicast == 1 and not tiling.swapped and tiling.warpgroups * tiling.slabs > 1:
         # Wave by wave, CTAs that read the same operands fall out of step, and find less of them in L2.
         busy = busy + rates.drift * min((waves - 1) / _DRIFTING_WAVES, 1) * waves * loop * 256 / tiling.width
@@ -115,6 +109,9 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
         tiling.relayed or tiling.helped or matmul.experts > 0
     )
     gathering = rates.gather * (tiling.k_ctas > 1) + rates.partial * tiling.gathered_bytes / 1e3
+    gathering = (
+        gathering + rates.handover * area * schedule.jobs.each
+    )  # it follows the last load
     # The sweep's threads merge a column's partial states a few at a time, and there is one for each row of tiles.
     gathering = gathering + sum(
         rates.slot * schedule.slots("ROWS") for each in epilogue.reductions if each.axis == "ROWS"

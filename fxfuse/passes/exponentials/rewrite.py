@@ -17,7 +17,7 @@ from fxfuse.ir import value as ir
 from fxfuse.ir.extent import COLUMN, RIGHT, ROW, SCALAR, TILE, ProgramError
 from fxfuse.ir.idioms import apply
 from fxfuse.ir.ops import REDUCTIONS
-from fxfuse.ir.program import ROW_PADDING, Output
+from fxfuse.ir.program import Output
 from fxfuse.ir.value import Value
 from fxfuse.kernels.target import Layout
 from fxfuse.passes.exponentials.calls import Calls
@@ -74,6 +74,8 @@ def _rewrite(head: Head, symbols: Symbols, judge: Judge, number: int) -> None:
     sides = all((out.way in (Way.PER_TOKEN, Way.TOTAL)) == (out in early) for out in head.exits)
     if head.refusal or not (sides and early and late and isinstance(matmul.n, int) and matmul.n > _SAMPLE):
         raise ProgramError(head.refusal or "its forward is not rows' results, or its backward not products")
+    if matmul.n % _ALIGNED and not judge.may_pad:
+        raise ProgramError("its tile needs gaps between its rows")
     with all_or_nothing(graph) as made, graph.inserting_before(graph.output_node()):
         emitter = Emitter(graph, symbols, matmul.node, made)
         rewriter = _Rewriter(head, early, late, emitter, judge)
@@ -162,9 +164,7 @@ class _Rewriter:
     def _tile(self, top: Value, parts: Parts, shift: fx.Node) -> Output:
         value = apply("exp", apply("sub", top.args[0], self.calls.read(shift, ROW)))
         value = ir.cast(value if parts.slope is ONE else apply("mul", value, parts.slope), torch.bfloat16)
-        # Hooks that offload saved tensors drop the gaps between rows, so rows that TMA can read get none.
-        needless_gaps = self.shape[1] % _ALIGNED == 0 and self.shape[1] % ROW_PADDING != 0
-        return Output(value, padded=not needless_gaps)
+        return Output(value, padded=self.shape[1] % _ALIGNED != 0)
 
     def _mended(self, stored: _Stored, top: Value, label: Value, parts: Parts) -> Factored:
         calls, order, call = self.calls, self.order, self.after.call
