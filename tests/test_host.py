@@ -93,7 +93,7 @@ def test_private_names_are_imported_only_in_the_functions_of_host():
 def test_the_backend_loads_without_inductor(pytestconfig):
     script = """
 import sys, torch, fxfuse
-for name in "fused", "tuned", "reference", "verified", "chunked", "spaced":
+for name in "fused", "tuned", "reference", "verified", "chunked", "mend", "spaced":
     getattr(torch.ops.fxfuse, name)
 import fxfuse.backend, fxfuse.explainer
 assert callable(fxfuse.explain) and "torch._inductor" not in sys.modules

@@ -21,7 +21,7 @@ from tests.support.target import Target
 CPU = Target("cpu", {"executor": "reference", "force": True, "shape_padding": False})
 LENGTH, WIDTH = 8, 16
 SHOWN = tuple(name for name in NAMES if name != "exponentials")  # `low_memory` takes its heads first
-NEEDED_BY = {"ties": {"saving", "fusion"}, "fusion": {"ties", "saving"}}
+NEEDED_BY = {"ties": {"saving", "fusion", "exponentials"}, "fusion": {"ties", "saving", "exponentials"}}
 
 
 @pytest.fixture(autouse=True)

@@ -98,10 +98,13 @@ class RegionReport:
     baseline: Baseline = field(default=Baseline(), repr=False)  # what Inductor would do around the region
     example: tuple[int, ...] = field(default=(), repr=False)  # `batch` and `shape` in the call that was traced
     experts: int | str = 0  # among which a grouped matmul divides one of its axes
+    pass_us: float = field(default=0, repr=False)  # in a head's backward, its share of the pass that is spared
 
     @property
     def site(self) -> str:
         """What the Program computes, in the words of layers."""
+        if self.pass_us:
+            return "cross-entropy"
         return sites.name_of(self.program, self.graph == "backward") if self.program else "matmul"
 
     @property
@@ -123,7 +126,7 @@ class RegionReport:
             return "memory: it works in chunks"
         if self._region_times and self._region_times.fxfuse_us >= self._region_times.inductor_us:
             return "none predicted"
-        return times.source_of_gain(self.program, self.baseline)
+        return "fusion" if self.pass_us else times.source_of_gain(self.program, self.baseline)
 
     @property
     def _times(self) -> times.Times | None:
@@ -139,7 +142,8 @@ class RegionReport:
     def _region_times(self) -> times.Times | None:
         if self.program is None or not self.layouts:
             return None
-        return times.of_region(self.program, self.layouts, self.sizes, self.gpu, self.baseline)
+        found = times.of_region(self.program, self.layouts, self.sizes, self.gpu, self.baseline)
+        return found and times.Times(found.inductor_us + self.pass_us, found.fxfuse_us)
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:

@@ -35,6 +35,7 @@ _RULES = (
     Rule("cross-entropy", "sumexp pick", "max log exp sum mean"),
     Rule("softmax", "sumexp exp spread", "max"),
     Rule("log-softmax", "sumexp log spread", "max"),
+    Rule("divergence", "sumexp sum exp", "max log mean"),
     Rule("log-sum-exp", "sumexp log", "max"),
     Rule("group norm", "deviation rsqrt groups", "mean"),
     Rule("batch norm", "deviation rsqrt columns", "mean"),

@@ -108,5 +108,6 @@ def test_a_large_head_pays_and_spills_nothing():
     like = (torch.empty(shape, dtype=BF16, device="meta") for shape in shapes)
     teacher, student = trace_on_cuda(lambda x, w, y, v: kl(x @ w.T, y @ v.T), *like).report.regions
     assert teacher.fused and student.fused and not any(value.extent == TILE for value in student.program.results)
+    assert student.site == "divergence"
     matmul, *_ = plan(student.program, student.layouts, student.sizes, H100).launches
     assert not build(matmul.kernel, H100.architecture).spill_bytes

@@ -36,6 +36,7 @@ def gradients(function, *inputs, scale=1.0):
 def test_losses(on_hopper, name):
     tracer = on_hopper.check(with_head(LOSSES[name]), *head(BF16), train=True, verify=on_hopper.device == "cuda")
     assert counts_in(tracer) == (KEEPS_EVERY_TOKEN if name in ("z-loss", "dpo", "grpo") else SKIPS)
+    assert all(region.site == "cross-entropy" and region.pass_us for region in tracer.report.regions[1:])
 
 
 def test_a_weight_that_is_stored_the_other_way_round_and_classes_that_are_masked(on_hopper):

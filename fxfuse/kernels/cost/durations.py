@@ -109,9 +109,7 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
         tiling.relayed or tiling.helped or matmul.experts > 0
     )
     gathering = rates.gather * (tiling.k_ctas > 1) + rates.partial * tiling.gathered_bytes / 1e3
-    gathering = (
-        gathering + rates.handover * area * schedule.jobs.each
-    )  # it follows the last load
+    gathering = gathering + rates.handover * area * schedule.jobs.each  # it follows the last load
     # The sweep's threads merge a column's partial states a few at a time, and there is one for each row of tiles.
     gathering = gathering + sum(
         rates.slot * schedule.slots("ROWS") for each in epilogue.reductions if each.axis == "ROWS"

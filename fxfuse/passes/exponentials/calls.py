@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,20 +12,20 @@ from torch import fx
 from fxfuse.debug import verify
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import Extent
-from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Output, Program, parse
 from fxfuse.ir.value import Value
 from fxfuse.kernels.cost.estimate import estimate
 from fxfuse.kernels.cost.rates import rates_of, speeds_of
 from fxfuse.kernels.cost.rival import copy_us, cublas_us
 from fxfuse.kernels.target import Gpu, Layout
+from fxfuse.passes.heads.report import describe_call
 from fxfuse.passes.judge import Judge
 from fxfuse.patterns import nodes
 from fxfuse.patterns.operand import Operand
 from fxfuse.patterns.rewrite import Emitter
 from fxfuse.patterns.scope import Scope
-from fxfuse.patterns.sizes import Size, shape_of
-from fxfuse.report.entry import RegionReport, gpu_for, module_of, source_of
+from fxfuse.patterns.sizes import Size
+from fxfuse.report.entry import RegionReport, gpu_for
 
 _STANDS_FOR = "fxfuse_stands_for"  # in a call's metadata: what its report says, if it replaces a matmul of the graph
 _GLUE_US, _GLUE_PASSES = 100.0, 8  # the small kernels between the matmuls, and their passes over the left operand
@@ -106,23 +107,10 @@ class Calls:
 
 
 def describe_calls(graph: fx.Graph, kind: str, gpu: Gpu | None) -> Iterator[RegionReport]:
-    """These matmuls have left the graph before the matcher sees it."""
-    for node in graph.nodes:
-        if _STANDS_FOR in node.meta:
-            (reason, layouts, sizes), named = node.meta[_STANDS_FOR], nodes.arguments(node)
-            program = parse(named["program"])
-            left, right = (named["inputs"][operand.position] for operand in program.terms[0])
-            yield RegionReport(
-                graph=kind,
-                module=module_of(node),
-                source=source_of(node),
-                shape=tuple(x if isinstance(x, int) else str(x) for x in (*shape_of(left), shape_of(right)[1])),
-                dtype=str(nodes.dtype_of(left)).removeprefix("torch."),
-                fused=True,
-                reason=reason,
-                ops=tuple(value.op for value in program.values if value.op in (*POINTWISE, *REDUCTIONS)),
-                program=program,
-                layouts=layouts,
-                sizes=sizes,
-                gpu=gpu or gpu_for(node.meta["val"][0].device),
-            )
+    calls = [node for node in graph.nodes if _STANDS_FOR in node.meta]
+    for node in calls:
+        (reason, layouts, sizes), named = node.meta[_STANDS_FOR], nodes.arguments(node)
+        entry = describe_call(node, kind, parse(named["program"]), named["inputs"], reason)
+        card, tile = gpu or gpu_for(node.meta["val"][0].device), max(layouts, key=lambda layout: layout.bytes)
+        pass_us = copy_us(tile, 2, rates_of(card)) / len(calls) * (kind == "backward")
+        yield dataclasses.replace(entry, layouts=layouts, sizes=sizes, gpu=card, pass_us=pass_us)
