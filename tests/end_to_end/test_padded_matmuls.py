@@ -1,11 +1,15 @@
 """Inductor pads a matmul with odd sizes on the GPU, when that is faster. Regions must see through it."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor.fx_passes import pad_mm
+from torch._inductor.utils import run_and_get_code
 
 from fxfuse.ir.extent import TILE
+from fxfuse.passes.judge import Judge
 from fxfuse.patterns.alignment import SPACED
 from tests.support.data import K, linear
 from tests.support.target import compare
@@ -81,3 +85,16 @@ def test_the_backward_leaves_returned_logits_alone(target):
 def test_a_head_that_is_declined_runs_in_inductor(target):
     compiled = target.compile_with_inductor(loss, {"fp32": "native"})
     compare(loss, compiled, target.place(*linear(n=VOCABULARY), torch.randint(VOCABULARY, (150,))), train=True)
+
+
+def test_a_matmul_that_stays_with_inductor_reads_the_spaced_rows_too(target, monkeypatch):
+    def squared_error(x, w, wanted):
+        return F.mse_loss(F.linear(x, w), wanted)
+
+    refusal = Judge.refusal  # of the weight's gradient, whose M is the vocabulary
+    monkeypatch.setattr(Judge, "refusal", lambda *x: "a test's" if x[1].sizes[0] == VOCABULARY else refusal(*x))
+    monkeypatch.setattr(pad_mm, "should_pad", lambda match, left, *_, **__: left.shape[0] == TOKENS)
+    inputs = target.place(*head()[:2], torch.randn(TOKENS, VOCABULARY).to(BF16))
+    compiled = target.compile_with_inductor(squared_error)
+    _, (_, backward) = run_and_get_code(compare, squared_error, compiled, inputs, train=True)
+    assert re.search(rf"extern_kernels.mm\(reinterpret_tensor\(\w+, \({VOCABULARY}, {TOKENS}\), \(1, 1008\)", backward)
