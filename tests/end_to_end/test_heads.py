@@ -66,6 +66,26 @@ def test_the_mean_logit_of_a_row_that_is_all_masked_is_finite(target):
     torch.testing.assert_close(got, torch.full_like(got, torch.finfo(torch.bfloat16).min))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "columns", "how"),
+    [
+        (torch.float32, 1, {}),
+        (torch.bfloat16, VOCABULARY, {}),
+        (torch.bfloat16, 1, {"train": True}),
+        (torch.bfloat16, 1, {"train": True, "memory": "low"}),
+    ],
+)
+def test_label_smoothing_on_a_row_that_is_all_masked(target, dtype, columns, how):
+    def loss(x, w, b, hidden, labels):
+        logits = F.linear(x, w, b).masked_fill(hidden, -1e9).float()
+        return F.cross_entropy(logits, labels, reduction="none", label_smoothing=0.1)
+
+    hidden = (torch.arange(M) % 3 == 0)[:, None].repeat(1, columns)
+    inputs = *linear(dtype, n=VOCABULARY), hidden, torch.randint(VOCABULARY, (M,))
+    head = target.check(loss, *inputs, whole=False, **how).report.regions[0]
+    assert head.fused and {"sumexp", "sum"} <= {value.op for value in head.program.values}
+
+
 def test_contrastive_loss_along_rows_and_columns(target):
     def loss(a, b, labels):
         logits = a @ b.T / 0.07

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from fxfuse.ir import value as ir
-from fxfuse.ir.extent import DEPTH, ROW, TILE
+from fxfuse.ir.extent import ROW, TILE
 from fxfuse.ir.idioms.rules import (
     apply,
     is_constant,
@@ -15,7 +15,7 @@ from fxfuse.ir.idioms.rules import (
     uncast,
     widened,
 )
-from fxfuse.ir.idioms.softmax import less, unshifted
+from fxfuse.ir.idioms.softmax import less, may_be_huge, unshifted
 from fxfuse.ir.ops import FLOAT, REDUCTIONS
 from fxfuse.ir.value import Value
 
@@ -73,12 +73,8 @@ def _weighted_log_probabilities(value: Value) -> Value | None:
 
 
 def _may_cancel(x: Value) -> bool:
-    """Whether the logits have lost more to their rounding than two sums of their size lose to each other.
-
-    A mask that differs between rows may make a whole row huge, and only subtracting its maximum cures that.
-    """
-    sides = (each for each in ir.ancestry([x]) if each.op == "input" and each.extent.span != DEPTH)
-    return needs_any(x, "round") and not any(each.extent.rows or each.batched for each in sides)
+    """Whether the logits have lost more to their rounding than two sums of their size lose to each other."""
+    return needs_any(x, "round") and not may_be_huge(x, ROW)
 
 
 def _slope(value: Value, x: Value) -> Value | None:

@@ -6,7 +6,7 @@ import functools
 import math
 
 from fxfuse.ir import value as ir
-from fxfuse.ir.extent import Extent
+from fxfuse.ir.extent import DEPTH, ROW, SCALAR, Extent
 from fxfuse.ir.idioms.rules import (
     apply,
     centered_by,
@@ -105,12 +105,21 @@ def less(value: Value, shifts: list[Value]) -> Value:
     return functools.reduce(lambda a, b: apply("sub", a, b), shifts, value)
 
 
+def may_be_huge(x: Value, to: Extent) -> bool:
+    """Whether a mask that differs between softmaxes may hide all of one's logits.
+
+    Their sum would then be all rounding error, unless their maximum is subtracted first.
+    """
+    sides = (each for each in ir.ancestry([x]) if each.op == "input" and each.extent.span != DEPTH)
+    return any(each.batched or (each.extent.rows if to == ROW else each.extent != SCALAR) for each in sides)
+
+
 @rule("sum", "mean")
 def _sum_of_log_probabilities(value: Value) -> Value | None:
     """Label smoothing sums a log-softmax. Taking the shifts out of the sum saves a second pass over the logits."""
     to = value.extent
     x, shifts = unshifted(value.args[0], to)
-    if not shifts:
+    if not shifts or may_be_huge(x, to):
         return None
     mean = less(reduce("mean", x, to), shifts)
     return mean if value.op == "mean" else apply("mul", mean, length(x.extent, to))
