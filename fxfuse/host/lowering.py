@@ -18,6 +18,7 @@ def lower_to_row_stride(op: Any) -> None:
     restride = ir.ExternKernel.require_exact_strides
 
     def lower(matrix: Any, pitch: int) -> Any:
+        matrix.realize()  # or only a copy would get the stride, and a matmul that stays with cuBLAS its odd rows
         return restride(matrix, [pitch, 1])
 
     register_lowering(op, type_promotion_kind=None)(lower)

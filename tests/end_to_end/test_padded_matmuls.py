@@ -87,7 +87,6 @@ def test_a_head_that_is_declined_runs_in_inductor(target):
     compare(loss, compiled, target.place(*linear(n=VOCABULARY), torch.randint(VOCABULARY, (150,))), train=True)
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="only our own call gets the aligned rows")
 def test_a_matmul_that_stays_with_inductor_reads_the_spaced_rows_too(target, monkeypatch):
     def squared_error(x, w, wanted):
         return F.mse_loss(F.linear(x, w), wanted)
