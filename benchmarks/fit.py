@@ -51,7 +51,8 @@ class Sample:
 def worth_timing(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> dict[Tiling, Plan]:
     ranking = tilings(program, layouts, sizes, H100)
     # Past the favourites, the best of each kind, so that a kind which the present rates misjudge is still timed.
-    kinds = {(t.relayed, t.helped, t.scaled, t.k_ctas > 1, t.pingpong): t for t in reversed(ranking[:_CONTENDERS])}
+    contenders = reversed(ranking[:_CONTENDERS])
+    kinds = {(t.relayed, t.helped, t.scaled, t.prescaled, t.k_ctas > 1, t.pingpong): t for t in contenders}
     chosen = [*ranking[:_FAVOURITES], *kinds.values(), *[t for t in ranking if t.portable][:1]]
     return {tiling: plan(program, layouts, sizes, H100, tiling) for tiling in chosen}
 

@@ -51,7 +51,7 @@ FIRST, SECOND = "first", "second"  # the halves of a tensor that two outputs sha
 Strided = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a shape, its strides and a dtype
 
 _OPS = {"input", "size", "constant", "dot", "dot_sum", "cast", "round", "expand", *halves.OPS, *POINTWISE, *REDUCTIONS}
-_HEAD = re.compile(r"program (\w+)( routed)?(?: live (rows|depth))?( optional)?")
+_HEAD = re.compile(r"program (\w+)( routed)?(?: live (rows|depth))?( optional)?( frugal)?")
 _LINE = re.compile(r"(v\d+) = (\w+) (.+) : (\w+)(\[(?:B,)?(\w,[\w/]+)(?:%(\d+))?\])")
 
 
@@ -83,6 +83,7 @@ class Program:
     optional: bool = False  # whether a call may leave the products to cuBLAS, at sizes where that is faster
     routed: bool = False
     live: str | None = None  # "rows" or "depth"
+    frugal: bool = False  # whether the kernels must not spend memory for speed
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -212,6 +213,7 @@ class Program:
 
     def __str__(self) -> str:
         marks = " routed" * self.routed + f" live {self.live}" * bool(self.live) + " optional" * self.optional
+        marks += " frugal" * self.frugal
         lines = [f"program {self.precision}{marks}"]
         for value, name in self.names.items():
             operands = " ".join(self.names[arg] for arg in value.args) or repr(value.literal)
@@ -243,7 +245,7 @@ def parse(text: str) -> Program:
         outputs = tuple(_output(values[name], " ".join(words)) for name, *words in returned)
         if not (marks := _HEAD.fullmatch(head)):
             raise ValueError(head)
-        return Program(outputs, marks[1], optional=bool(marks[4]), routed=bool(marks[2]), live=marks[3])
+        return Program(outputs, marks[1], bool(marks[4]), routed=bool(marks[2]), live=marks[3], frugal=bool(marks[5]))
     except (ValueError, KeyError, AttributeError) as error:
         raise ProgramError(f"not a Program: {error}") from error
 

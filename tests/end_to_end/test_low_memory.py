@@ -73,6 +73,7 @@ def test_loss_by_classes(target, name, dtype, large):
     tracer = target.check(with_head(LOSSES[name]), *head(dtype), train=True, memory="low")
     assert (matmuls(tracer), by_class(tracer)) == ([1, 3], [False, True])
     assert "cross-entropy" in tracer.report.regions[-1].site
+    assert all(parse(nodes.arguments(call)["program"]).frugal for call in calls_in(tracer))
 
 
 def test_a_backward_that_needs_whole_rows_goes_by_tokens(large):

@@ -96,3 +96,14 @@ def test_a_founding_model_meets_the_numerics_test(name, dtype):
     replayed.zero_()
     graph.replay()
     assert torch.equal(replayed, wanted)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_prescaled_product_meets_the_numerics_test(tmp_path):
+    file = ModelFile(model_file(tmp_path, k=1024, n=4096, inputs="torch.randn(8192, 1024)"))
+    model, (x,) = file.instantiate("cuda", torch.float32)
+    text, _ = exporter.export(file, model, [x], Options(), device.gpu_of(0))
+    assert "fxfuse_prescale" in text or not device.gpu_of(0).hopper
+    new = exporter.instantiate(exporter.load(text), model, "cuda", torch.float32)
+    assert show_errors({"eager": model(x), "export": new(x)}, model, [x])

@@ -19,6 +19,7 @@ SPLIT = Tiling(1, 128, multicast=2)
 SPLIT_SWAPPED = Tiling(1, 128, swapped=True, multicast=2)
 SCALED = replace(SPLIT, scaled=True)
 SCALED_SWAPPED = replace(SPLIT_SWAPPED, scaled=True)
+PRESCALED = replace(SCALED, prescaled=True)
 
 HALF_TILINGS = [
     COOPERATIVE,
@@ -37,7 +38,7 @@ HALF_TILINGS = [
     Tiling(1, 192, swapped=True),
 ]
 SPLIT_TILINGS = [SPLIT, SPLIT_SWAPPED, Tiling(1, 64, k_ctas=2), Tiling(1, 32, swapped=True), NARROW]
-SPLIT_TILINGS += [SCALED, SCALED_SWAPPED, Tiling(1, 128, k_ctas=3, scaled=True)]
+SPLIT_TILINGS += [SCALED, SCALED_SWAPPED, PRESCALED, Tiling(1, 128, k_ctas=3, scaled=True)]
 
 
 def _case(name, dtype, shape, tiling=None, **rest):
@@ -131,6 +132,11 @@ def scaled():
     yield _case("swiglu", F32, (328, 200, 521), SCALED)
     yield _case("gelu", F32, (200, 260, 200), SCALED_SWAPPED, samples=37, layout="crr")
     yield _case("swiglu", F32, (200, 260, 200), SCALED, samples=9, batch="-h-")
+    yield _case("swiglu", F32, (333, 204, 521), PRESCALED, samples=5, batch="ph-")
+    yield _case("gelu", F32, (100, 260, 333), replace(PRESCALED, swapped=True), samples=7, batch="b--")
+    yield _case("gelu", F32, (1100, 2100, 2008), replace(PRESCALED, helped=True))
+    yield _case("logsumexp", F32, (200, 1100, 200), replace(PRESCALED, multicast=1, k_ctas=3))
+    yield _case("add_norm", F32, (9000, 72, 333), replace(PRESCALED, row_ctas=3, relayed=True))
 
 
 def narrow_operands():

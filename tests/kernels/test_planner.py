@@ -1,12 +1,14 @@
 """What Plans look like. Planning is pure, so none of this needs CUDA."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import DEPTH, ProgramError
+from fxfuse.ir.program import parse
 from fxfuse.kernels.codegen.ledger import Ledger
 from fxfuse.kernels.cost.estimate import estimate
 from fxfuse.kernels.plan import Address
@@ -93,9 +95,26 @@ def test_a_normalised_tile_is_finished_in_its_output(program):
     assert plan_of(program, BF16, (4096, 1024, 8192)).workspace_bytes < 4 * MIB
 
 
-def test_split_float32_copies_only_the_smaller_operand():
-    for shape, elements in (((1024, 8192, 8192), 1024 * 8192), ((16384, 768, 3072), 768 * 3072)):
-        assert 0 <= plan_of("gelu", F32, shape).workspace_bytes - 2 * elements * 4 < 10 * MIB
+@pytest.mark.parametrize(
+    ("shape", "copied"),
+    [
+        ((32768, 1024, 4096), True),
+        ((2048, 1024, 32768), True),
+        ((16384, 768, 768), False),  # too few tiles read each part of it
+        ((1024, 8192, 8192), False),  # it is larger than the product
+        ((4096, 2048, 128256), False),  # it is over the limit
+    ],
+)
+def test_float32_copies_its_larger_operand_only_where_that_pays_and_takes_little_memory(shape, copied):
+    (m, k, n), plan = shape, plan_of("gelu", F32, shape)
+    assert ("prescale" in roles(plan)) == copied
+    assert 0 <= plan.workspace_bytes - 4 * k * (2 * min(m, n) + copied * max(m, n)) < 10 * MIB
+
+
+def test_a_frugal_program_never_copies_its_larger_operand():
+    case = Case("gelu", F32, (32768, 1024, 4096))
+    program, inputs = case.build("meta")
+    assert roles(case.plan(parse(replace(program, frugal=True).line), inputs)) == ["scale", "linear", "split", "redo"]
 
 
 def test_only_a_long_single_product_is_scaled():

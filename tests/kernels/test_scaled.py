@@ -12,7 +12,7 @@ import fxfuse
 from fxfuse.backend import backend
 from fxfuse.debug.verify import fault_in
 from fxfuse.runtime.device import gpu_of
-from tests.kernels.cases import CASES, F32, SCALED, SCALED_SWAPPED
+from tests.kernels.cases import CASES, F32, PRESCALED, SCALED, SCALED_SWAPPED
 from tests.kernels.harness import Case, run_poisoned
 
 M, K, N = 333, 1024, 520
@@ -138,6 +138,14 @@ def test_operands_that_need_the_guard_get_the_split(tiling, name):
     assert same_bits(got.guarded, got.split) and not got.is_accurate(got.unguarded)
 
 
+@pytest.mark.parametrize("swapped", [False, True])
+def test_a_copy_of_the_larger_operand_changes_no_bit_and_no_verdict(swapped):
+    special = (lambda x, w, value=value: x[3, 5].fill_(value) for value in (math.inf, math.nan))
+    for change in (*PASSING.values(), *FAILING.values(), huge, *special):
+        ours, theirs = (products(replace(each, swapped=swapped), change) for each in (PRESCALED, SCALED))
+        assert same_bits(ours.guarded, theirs.guarded) and same_bits(ours.unguarded, theirs.unguarded)
+
+
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_columns_scaled_against_each_other_are_never_worse(tiling, shuffled):
     for decades in range(1, 16):
@@ -167,6 +175,7 @@ def test_infinities_and_nans_get_the_split(tiling, operand, special):
         Case("contrastive", F32, (1100, 328, 20008), SCALED_SWAPPED),
         Case("add_norm", F32, (9000, 72, 333), replace(SCALED, row_ctas=3, relayed=True)),
         Case("gelu", F32, (600, 1100, 520), replace(SCALED, helped=True)),
+        Case("gelu", F32, (600, 1100, 520), replace(PRESCALED, helped=True)),
         Case("softmax", F32, (300, 328, 520), replace(SCALED, multicast=1, k_ctas=3)),
         Case("swiglu", F32, (200, 72, 200), replace(SCALED, products=2), "rrr", samples=9, batch="bh-"),
     ],

@@ -92,7 +92,8 @@ class EpilogueWriter:
     def _finish_rows(self) -> None:
         """Part 5. What follows from the rows' states is computed and published as any other vector is."""
         source, finish = self.source, self.finish
-        source.line(f"await_rows(tile, {', '.join(self.reductions[each] for each in finish.reductions)});")
+        if not self.schedule.tiling.relayed:
+            source.line(f"await_rows(tile, {', '.join(self.reductions[each] for each in finish.reductions)});")
         shared = [value for value in self.vectors if value in finish.values]
         stored = [value for value in finish.stores if value.extent == ROW]
         with source.braces("/* Each thread finishes a row. */"):
@@ -106,7 +107,7 @@ class EpilogueWriter:
                 tensor = source.tensor(f"{self.name(value)}_out", self.ledger.destination(value))
                 source.line(f"store_row(tile, {tensor}, {self.name(value)});")
         if elements := [value for value in finish.stores if value not in stored]:
-            source.line("tile.sync();")
+            source.line("__syncwarp();")
             self.accumulated, self.streams = (finish.kept,) if finish.kept else (), ()
             with self._pass("false"):
                 for value in elements:
@@ -138,14 +139,15 @@ class EpilogueWriter:
     def _open_reductions(self) -> None:
         tiling = self.schedule.tiling
         for number, accumulator in enumerate(self.finish.reductions):
-            name, cuda_type = self.reductions[accumulator], f"RowReduction<G, {accumulator.state}>"
-            self.scratch.append(f"{cuda_type}::Shared {name}")
-            arguments = f"tile, scratch.{name}"
+            name, arguments = self.reductions[accumulator], f"<G, {accumulator.state}>"
             if tiling.relayed:  # each warpgroup has a letter for each of its rows, in each of two mailboxes
                 letters = self.schedule.clusters * tiling.cluster * 2 * 2 * tiling.i
                 address = self.ledger.mailbox(number, len(self.finish.reductions), letters)
-                arguments += f", {self.source.pointer(f'mailboxes{number}', 'uint4', address)}"
-            self.source.line(f"{cuda_type} {name}({arguments});")
+                mailboxes = self.source.pointer(f"mailboxes{number}", "uint4", address)
+                self.source.line(f"RelayedReduction{arguments} {name}(tile, {mailboxes});")
+            else:
+                self.scratch.append(f"ClusterReduction{arguments}::Shared {name}")
+                self.source.line(f"ClusterReduction{arguments} {name}(tile, scratch.{name});")
         for accumulator in self.epilogue.reductions:
             name = self.reductions[accumulator]
             self.ledger.reserve_partials(accumulator, self.schedule.slots(accumulator.axis))

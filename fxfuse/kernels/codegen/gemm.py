@@ -11,9 +11,9 @@ from dataclasses import replace
 from fxfuse.ir.ops import STATES
 from fxfuse.kernels.codegen.epilogue import EpilogueWriter
 from fxfuse.kernels.codegen.ledger import Ledger
-from fxfuse.kernels.codegen.pack import clear, list_routes, prepare, scale
+from fxfuse.kernels.codegen.pack import clear, list_routes, prepare, prescale, scale
 from fxfuse.kernels.codegen.source import ELEMENT_TYPES, Source, kernel_name, size_check
-from fxfuse.kernels.plan import Launch, Struct, TensorMap, View, divisor
+from fxfuse.kernels.plan import Address, Launch, Struct, TensorMap, View, divisor
 from fxfuse.kernels.schedule.budget import Budget
 from fxfuse.kernels.schedule.sides import Side, operands_of, sides
 from fxfuse.kernels.schedule.tiling import ROW_BYTES, Schedule
@@ -44,10 +44,15 @@ def gemm_launches(ledger: Ledger, schedule: Schedule, budget: Budget) -> list[La
         # The scaled copy is dead by the time that the split one is made, which is never smaller.
         pairs = zip(b_views, b_matrices, strict=True)
         copies = [scale(view, split.address, workspace, failed) for view, split in pairs]
-        extras["Verdict"] = Struct("QQqQq", (failed, *copies[0][2].fields, *copies[-1][2].fields))
-        first = _matmul(ledger, schedule, budget, a_matrices, [matrix for _, matrix, _ in copies], extras)
+        before, a_copy = [launch for launch, _, _ in copies], a_matrices[0]
+        tops: tuple[Address | int, ...] = (0, 0, 0, 0)
+        if schedule.prescaled:  # last, so that L2 still has its first rows
+            launch, a_copy, stored = prescale(a_copy, workspace)
+            before, tops = [*before, launch], (stored.address, *stored.layout.strides, stored.layout.sample_stride)
+        extras["Verdict"] = Struct("QQqQqQqqq", (failed, *copies[0][2].fields, *copies[-1][2].fields, *tops))
+        first = _matmul(ledger, schedule, budget, [a_copy], [matrix for _, matrix, _ in copies], extras)
         redo = _matmul(ledger, replace(schedule, redoes=True), budget.redo, a_matrices, b_matrices, extras)
-        before, matmuls = [launch for launch, _, _ in copies], [first, *b_packs, redo]
+        matmuls = [first, *b_packs, redo]
     clearing = [clear(*ledger.mailboxes, gpu)] if ledger.mailboxes else []
     return [*a_packs, *before, *clearing, *matmuls]
 
@@ -84,7 +89,7 @@ def _matmul(
         _constants(SLABS=tiling.slabs, WIDTH=tiling.width, PRODUCTS=tiling.products, MULTICAST=tiling.multicast),
         _constants(SWAPPED=tiling.swapped, PINGPONG=tiling.pingpong, DIVIDED_K=tiling.k_ctas > 1),
         _constants(ROW_CTAS=max(tiling.row_ctas, 1), STRIP_J=tiling.strip_j, PROMOTE_EVERY=matmul.promote_every),
-        _constants(HELPED=tiling.helped, RELAYED=tiling.relayed, REDOES=schedule.redoes),
+        _constants(HELPED=tiling.helped, RELAYED=tiling.relayed, REDOES=schedule.redoes, PRESCALED=schedule.prescaled),
         _constants(A_K_MAJOR=a.k_major, B_K_MAJOR=b.k_major, LIVE_DEPTH=matmul.live == "depth"),
         _constants(BATCHED=matmul.samples > 1, SIDE_BY_SIDE=schedule.side_by_side, ROUTED=matmul.experts > 0),
         _constants(BAYS=budget.bays, STORE_PATCHES=budget.store_patches),

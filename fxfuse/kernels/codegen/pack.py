@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
 from fxfuse.kernels.codegen.source import Source, size_check
 from fxfuse.kernels.plan import Address, Launch, Struct, View, Workspace, ceil_div, round_up
 from fxfuse.kernels.schedule.sides import Side
@@ -73,6 +75,22 @@ def scale(view: View, place: Address, workspace: Workspace, failed: Address) -> 
     )
     source.line(f"scale_row(team, {', '.join(arguments)});")
     return source.launch("fxfuse_scale", ceil_div(copies * length, threads // size), threads), scaled, scales
+
+
+def prescale(view: View, workspace: Workspace) -> tuple[Launch, View, View]:
+    """The launch that makes A for a scaled product, that matrix, and its tops."""
+    (length, depth), copies = view.layout.shape, view.layout.copies
+    stretches = ceil_div(depth, _STRETCH)
+    scaled = workspace.tensor((length, stretches * _STRETCH), torch.float32, copies)
+    tops = workspace.tensor((length, stretches), torch.bfloat16, copies)
+    source = Source("pack_scaled.cuh", sample="team.sample")
+    counts = [source.integer("length", length), source.integer("stretches", stretches)]
+    counts += [source.integer("samples", copies)] if copies > 1 else []
+    source.line(f"const Team<{_STRETCH // 8}, {_THREADS}, false> team({', '.join(counts)});")
+    tensors = source.tensor("from", view, True), source.tensor("to", scaled, True), source.tensor("tops", tops)
+    source.line(f"scale_stretch(team, {', '.join(tensors)}, {source.integer('depth', depth)});")
+    ctas = ceil_div(copies * length * stretches, _THREADS // (_STRETCH // 8))
+    return source.launch("fxfuse_prescale", ctas, _THREADS), scaled, tops
 
 
 def list_routes(ends: View, schedule: Schedule, workspace: Workspace) -> tuple[Launch, Struct]:

@@ -86,7 +86,7 @@ def check_limits(program: Program, layouts: Sequence[Layout], sizes: Sequence[in
 def matmul_of(program: Program, layouts: Sequence[Layout]) -> Matmul:
     experts = layouts[-1].shape[1] if program.routed else int(program.live == "rows")
     samples = samples_of(program, layouts)
-    return Matmul(*operands_of(program, layouts), program.precision, samples, experts, program.live)
+    return Matmul(*operands_of(program, layouts), program.precision, samples, experts, program.live, program.frugal)
 
 
 def ranked(program: Program, layouts: tuple[Layout, ...], gpu: Gpu, only: Tiling | None = None) -> list[Choice]:

@@ -127,6 +127,7 @@ def _packing_us(schedule: Schedule, a: Side, b: Side, rates: Rates) -> float:
     turned = b.layouts[0].strides[1] != 1
     longest = rates.scale_row * len(b.layouts) * b.layouts[0].shape[1] * (8 if turned else 1) / 1e3
     moved = rates.scale * (1 + rates.turned * turned) * b.packed_bytes / 1e6
+    time = time + schedule.prescaled * (rates.pack + rates.scale * a.layouts[0].bytes / 1e6)
     return time + slowest(moved, longest) + rates.idle * (len(b.layouts) + 1)
 
 
@@ -155,7 +156,7 @@ def _block_us(schedule: Schedule, a: Side, b: Side, budget: Budget, area: float,
     if schedule.matmul.widened:
         multiply = slowest(multiply + rates.widen * tiling.slabs, rates.widening * tiling.slabs)
     if schedule.scaled:
-        multiply = rates.scaled
+        multiply = rates.prescaled if schedule.prescaled else rates.scaled
     if tiling.portable:
         slow_rows = slabs * 64 * (not a.aligned) + b_rows * (not b.aligned)
         slow = rates.unaligned * slow_rows * ROW_BYTES / 1e3 + rates.latency * bool(slow_rows)

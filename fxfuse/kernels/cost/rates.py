@@ -46,6 +46,7 @@ class Rates:
     split: float = 1.88  # times `multiply`, for split float32
     turn: float = 0.103  # more for split float32, whose warpgroups wait for each other
     scaled: float = 0.632  # for a scaled product's 128 x 128 tile
+    prescaled: float = 0.54  # the same, if A is scaled beforehand
     widen: float = 0.12  # more, for each slab of 8-bit weights
     widening: float = 0.34  # for such a slab at least, however narrow the tile
     promote: float = 0.3  # the share of a block's time that it takes to promote the sums, on the high side
@@ -142,5 +143,6 @@ def rates_of(gpu: Gpu) -> Rates:
         return fitted
     if gpu.hopper:  # the fit shares the tensor cores' time between these two rates
         multiply, read = fitted.multiply / speeds.cublas, fitted.read / speeds.cublas
-        return replace(fitted, multiply=multiply, read=read, scaled=fitted.scaled / speeds.cublas, memory=memory)
+        scaled, prescaled = fitted.scaled / speeds.cublas, fitted.prescaled / speeds.cublas
+        return replace(fitted, multiply=multiply, read=read, scaled=scaled, prescaled=prescaled, memory=memory)
     return replace(fitted, portable=fitted.portable / speeds.mma, memory=memory)

@@ -56,10 +56,13 @@ DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue, const V
   const Scheduler<G> scheduler(problem, G::DIVIDED_K ? cluster_size() : 1, G::DIVIDED_K ? cluster_rank() : 0, routes);
 
   const u32 barriers = ring.barriers + Ring<G>::BARRIER_BYTES;
-  if (threadIdx.x < EPILOGUE_BARRIERS<G>) mbarrier_init(barriers + 8 * threadIdx.x, 1), publish_mbarriers();
-  if (threadIdx.x == 0) ring.initialize();
-  if (threadIdx.x == 2 * WARPGROUP_THREADS) {
-    terms([](auto a, auto b, int, int) INLINE { tma_prefetch(a.first), tma_prefetch(b.first); });
+  const u32 stream_barriers = barriers + 8 * (4 + warp * STREAM_PATCHES<G>);
+  if (leads_warp()) {  // barriers are initialised one at a time, so the warps share them out
+    if (warp < 4) mbarrier_init(barriers + 8 * warp, 1);
+    UNROLL for (int p = 0; p < STREAM_PATCHES<G> && warp < 8; ++p) mbarrier_init(stream_barriers + 8 * p, 1);
+    if (warp == 8) terms([](auto a, auto b, int, int) INLINE { tma_prefetch(a.first), tma_prefetch(b.first); });
+    if (warp == 9) ring.initialize();
+    publish_mbarriers();
   }
   __syncthreads();
   if constexpr (G::MULTICAST > 1 || (G::ROW_CTAS > 1 && !G::RELAYED)) cluster_meet();
@@ -69,7 +72,7 @@ DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue, const V
 
   if (warpgroup == 2) {
     release_registers<24>();
-    if (threadIdx.x == 2 * WARPGROUP_THREADS) {
+    if (warp == 8 && leads_warp()) {
       const auto load = [&](const Work& work) INLINE {
         terms([&](auto a, auto b, int first, int end) INLINE {
           load_term(ring, a, b, first, end, problem.policies, work, scheduler.rank);
@@ -83,12 +86,19 @@ DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue, const V
     if constexpr (G::DIVIDED_K) __syncwarp(), cluster_meet();  // that of gather_sums
   } else {
     claim_registers<240>();
-    Own own{ring.bays + G::BAYS * G::BAY_BYTES + warp * WARP_PATCH_BYTES<G>,
-            barriers + 8 * (4 + warp * STREAM_PATCHES<G>), barriers + 16 * warpgroup};
+    const u32 patches = ring.bays + G::BAYS * G::BAY_BYTES + warp * WARP_PATCH_BYTES<G>;
+    Own own{patches, stream_barriers, barriers + 16 * warpgroup};
     const auto multiply = [&](typename G::Accumulators& acc, const Work& work, auto issued) INLINE {
       if constexpr (G::SCALED) {
         const Guard<G> guard(verdict, work, G::SWAPPED ? problem.m : problem.n);
-        if (!multiply_scaled(acc[0], ring, warpgroup, work.blocks(), guard)) *verdict.failed = 1;
+        bool passes;
+        if constexpr (G::PRESCALED) {
+          const StoredTops tops(verdict, work, G::SWAPPED ? problem.n : problem.m);
+          passes = multiply_prescaled(acc[0], ring, warpgroup, work.blocks(), guard, tops);
+        } else {
+          passes = multiply_scaled(acc[0], ring, warpgroup, work.blocks(), guard);
+        }
+        if (!passes) *verdict.failed = 1;
       } else if constexpr (G::SPLIT) {
         multiply_split(acc, ring, warpgroup, work.blocks());
       } else if constexpr (G::WIDENED) {
@@ -126,8 +136,9 @@ DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue, const V
       ++own.tiles;
     });
     if constexpr (G::HELPED) {
-      scheduler.each_job([&](const Work& work) INLINE {
+      scheduler.each_job([&](Work work) INLINE {
         typename G::Accumulators acc = {};
+        work.corner.i += warpgroup * G::I;
         multiply(acc, work, [] {});
         Handover<G>(relief, work.job, scheduler.rank, warp).give(acc);
       });

@@ -32,6 +32,7 @@ template <class A, class B> struct Bytes { char bits; };
 //     ROUTED                  whether runs of rows each have an expert's B; see routes.cuh
 //     LIVE_DEPTH              whether a count in memory says how much of K is summed
 //     REDOES                  whether the kernel runs only if the scaled product before it failed its guard
+//     PRESCALED               whether A of a scaled product is read from a copy, as B is; see pack_scaled.cuh
 //     BAYS                    blocks of K in flight
 //     STRIP_J                 16, 32 or 64; see tile.cuh
 //     STORE_PATCHES, STREAMS, STREAM_DEPTH    see patches.cuh

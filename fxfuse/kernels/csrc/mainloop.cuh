@@ -144,12 +144,33 @@ template <class G> DEVICE void multiply_split(typename G::Accumulators& acc, Rin
   } while ((blocks -= PROMOTE_EVERY) > 0);
 }
 
-// As above, but in three float16 products, and a stretch of two bays at a time. Returns whether the thread's elements
-// pass the guard. Shared memory is so busy that a barrier or a load takes hundreds of cycles, so the next stretch's
-// begin while the tensor cores work; there are registers for half of its loads.
+// The `step`th high or low parts of a stretch, in a scaled copy. A bay has two steps of high parts, then their low.
+DEVICE u64 scaled_parts(const u32 (&tiles)[2], int offset, int step, bool low) {
+  return Descriptor<true>(tiles[step / 2] + offset).at(step % 2 + 2 * low);
+}
+
+// Issues the three float16 products of a stretch, which lies in two bays. `a(step, low)` gives A's parts.
+template <class G, class A> DEVICE void issue_stretch(float (&sums)[G::WIDTH / 2], const u32 (&tiles)[2], A a) {
+  static_assert(G::SLABS == 1 && !G::PINGPONG && G::BAYS >= 4 && STRETCH == 2 * G::BLOCK_K);
+  const auto b = [&](int step, bool low) { return scaled_parts(tiles, G::A_BYTES, step, low); };
+  wgmma_fence();
+  UNROLL for (int step = 0; step < STEPS; ++step) {  // first, while the sum is too small for truncation to matter
+    wgmma<f16>(sums, a(step, true), b(step, false), step > 0);
+    wgmma<f16>(sums, a(step, false), b(step, true), true);
+  }
+  UNROLL for (int step = 0; step < STEPS; ++step) wgmma<f16>(sums, a(step, false), b(step, false), true);
+  wgmma_commit();
+}
+
+template <int SIZE> DEVICE void promote_stretch(float (&acc)[SIZE], const float (&sums)[SIZE], Powers powers) {
+  UNROLL for (int e = 0; e < SIZE; ++e) acc[e] = fmaf(sums[e], unpack<bf16>(powers.down, e / 2 % 2), acc[e]);
+}
+
+// As `multiply_split`, but in three float16 products, a stretch at a time. Returns whether the thread's elements pass
+// the guard. Shared memory is so busy that a barrier or a load takes hundreds of cycles, so the next stretch's begin
+// while the tensor cores work; there are registers for half of its loads.
 template <class G>
 DEVICE bool multiply_scaled(float (&acc)[G::WIDTH / 2], Ring<G>& ring, int warpgroup, int blocks, Guard<G> guard) {
-  static_assert(G::SLABS == 1 && !G::PINGPONG && G::BAYS >= 4 && STRETCH == 2 * G::BLOCK_K);
   float sums[G::WIDTH / 2] = {};
   u32 words[2 * STEPS][4];
   Powers powers(0);
@@ -158,16 +179,13 @@ DEVICE bool multiply_scaled(float (&acc)[G::WIDTH / 2], Ring<G>& ring, int warpg
     const u32 slab = ring.tile(bay) + G::first_slab(warpgroup);
     UNROLL for (int step = 0; step < STEPS; ++step) load_a<4, G::A_K_MAJOR>(words[half * STEPS + step], slab, step);
   };
-  const auto promote = [&]() INLINE {
-    UNROLL for (int e = 0; e < G::WIDTH / 2; ++e) acc[e] = fmaf(sums[e], unpack<bf16>(powers.down, e / 2 % 2), acc[e]);
-  };
 
   await(), load(0, ring.bay), load(1, ring.next().bay);
   ROLLED do {
     u32 bays[2], high[STEPS][4], low[STEPS][4];
     UNROLL for (u32& bay : bays) bay = ring.bay, ring.advance();
     const u32 tops = tops_of(words);
-    promote();  // the stretch before, while the loads and shuffles are in flight
+    promote_stretch(acc, sums, powers);  // the one before, while the loads and shuffles are in flight
     powers = Powers(tops);
     guard.note(tops);
     UNROLL for (int step = 0; step < STEPS; ++step) {
@@ -177,18 +195,8 @@ DEVICE bool multiply_scaled(float (&acc)[G::WIDTH / 2], Ring<G>& ring, int warpg
         pin(high[step][e] = both.high), pin(low[step][e] = both.low);
       }
     }
-
-    // A bay of B has two steps of high parts, then their low parts.
-    const auto b = [&](int step, bool low) {
-      return Descriptor<true>(ring.tile(bays[step / 2]) + G::A_BYTES).at(step % 2 + 2 * low);
-    };
-    wgmma_fence();
-    UNROLL for (int step = 0; step < STEPS; ++step) {  // first, while the sum is too small for truncation to matter
-      wgmma<f16>(sums, low[step], b(step, false), step > 0);
-      wgmma<f16>(sums, high[step], b(step, true), true);
-    }
-    UNROLL for (int step = 0; step < STEPS; ++step) wgmma<f16>(sums, high[step], b(step, false), true);
-    wgmma_commit();
+    issue_stretch<G>(sums, {ring.tile(bays[0]), ring.tile(bays[1])},
+                     [&](int step, bool is_low) -> auto& { return (is_low ? low : high)[step]; });
 
     // The last stretch is loaded again, for nothing: a branch around the loads would keep the old words in registers.
     const bool more = (blocks -= 2) > 0;
@@ -200,7 +208,28 @@ DEVICE bool multiply_scaled(float (&acc)[G::WIDTH / 2], Ring<G>& ring, int warpg
     UNROLL for (float& x : sums) pin(x);
     guard.witness(sums, powers);
   } while (blocks > 0);
-  promote();
+  promote_stretch(acc, sums, powers);
+  return guard.finish(acc);
+}
+
+// The same sums, to the bit, from a copy of A that is scaled already.
+template <class G>
+DEVICE bool multiply_prescaled(float (&acc)[G::WIDTH / 2], Ring<G>& ring, int warpgroup, int blocks, Guard<G> guard,
+                               StoredTops stored) {
+  float sums[G::WIDTH / 2] = {};
+  ROLLED do {
+    u32 bays[2], tiles[2];
+    const u32 tops = stored.next(blocks > 2);
+    UNROLL for (int b = 0; b < 2; ++b) ring.await_full(), bays[b] = ring.bay, tiles[b] = ring.tile(), ring.advance();
+    issue_stretch<G>(sums, tiles, [&](int step, bool low) {
+      return scaled_parts(tiles, G::first_slab(warpgroup), step, low);
+    });
+    wgmma_wait<0>();
+    ring.release(bays[0]), ring.release(bays[1]);
+    UNROLL for (float& x : sums) pin(x);
+    promote_stretch(acc, sums, Powers(tops));
+    guard.note(tops), guard.witness(sums, Powers(tops));
+  } while ((blocks -= 2) > 0);
   return guard.finish(acc);
 }
 

@@ -51,7 +51,7 @@ template <class T, class G> DEVICE auto read_patch(u32 patch) {
 // The warp's next patch for an output, once TMA has read what it held before.
 template <class G> DEVICE u32 free_patch(const Tile<G>& tile) {
   const u32 patch = tile.own.patches + tile.own.stores++ % G::STORE_PATCHES * PATCH_BYTES<G>;
-  if (threadIdx.x % 32 == 0) await_tma_stores<G::STORE_PATCHES - 1>();
+  await_tma_stores<G::STORE_PATCHES - 1>();
   __syncwarp();
   return patch;
 }
@@ -82,7 +82,7 @@ template <class G, int RANK>
 DEVICE void empty_patch(const Tile<G>& tile, Strip strip, u32 patch, const TensorMap<RANK>& map) {
   fence_before_tma();
   __syncwarp();
-  if (threadIdx.x % 32 == 0) tma_store(map, patch, box_of(tile, strip), tile.problem.policies.stores);
+  if (leads_warp()) tma_store(map, patch, box_of(tile, strip), tile.problem.policies.stores);
 }
 
 // For rows that TMA refuses because they are not aligned.
@@ -92,7 +92,7 @@ DEVICE void empty_patch(const Tile<G>& tile, Strip strip, u32 patch, const Tenso
   const int columns = tile.template room<COLUMNS>(strip);
   T* to = &tensor.at(tile.corner.i + tile.template start<ROWS>(strip), 0) + tile.corner.j +
           tile.template start<COLUMNS>(strip);
-  if (lane == 0) skip_tma_store();  // keeps one commit of stores for each patch, which fill_patch counts on
+  if (leads_warp()) skip_tma_store();  // keeps one commit of stores for each patch, which fill_patch counts on
   __syncwarp();
 #pragma unroll 4
   for (int row = 0; row < rows; ++row, to += tensor.row_stride) {
@@ -133,7 +133,7 @@ template <class G, class T, int NUMBER, int RANK, int PERIOD = 0> struct Stream 
   const TensorMap<RANK>& map;
 
   DEVICE Stream(const Tile<G>& tile, const TensorMap<RANK>& map) : tile(tile), map(map) {
-    if (threadIdx.x % 32 != 0) return;
+    if (!leads_warp()) return;
     UNROLL for (int ahead = 0; ahead < STRIPS; ++ahead) {
       const Strip strip = after({0, 0}, ahead);
       if (ahead < G::STREAM_DEPTH) request(strip);
@@ -147,7 +147,7 @@ template <class G, class T, int NUMBER, int RANK, int PERIOD = 0> struct Stream 
     fence_before_tma();
     __syncwarp();
     const Strip later = after(strip, G::STREAM_DEPTH);
-    if (threadIdx.x % 32 == 0 && later.slab < Tile<G>::SLABS) request(later);
+    if (later.slab < Tile<G>::SLABS && leads_warp()) request(later);
     return packed;
   }
 

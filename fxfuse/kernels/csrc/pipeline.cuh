@@ -20,7 +20,6 @@ template <class G> struct Ring {
       mbarrier_init(full(s), 1);
       mbarrier_init(empty(s), 4 * G::WARPGROUPS * G::MULTICAST);  // each warp that reads what this CTA loads
     }
-    publish_mbarriers();
   }
   DEVICE void advance() {
     if (++bay == G::BAYS) bay = 0, phase ^= 1;

@@ -22,6 +22,14 @@ DEVICE void follow_previous_kernel() {
 #endif
 }
 
+// True in one lane of a whole warp, and always in the same. Behind a test of the lane's number, ptxas would wrap each
+// TMA load in a loop over the lanes.
+DEVICE bool leads_warp() {
+  u32 leads;
+  asm volatile("{ .reg .pred leads; elect.sync _|leads, ~0; selp.b32 %0, 1, 0, leads; }" : "=r"(leads));
+  return leads;
+}
+
 template <int THREADS> DEVICE void barrier_sync(int id) {
   asm volatile("bar.sync %0, %1;" :: "r"(id), "n"(THREADS) : "memory");
 }

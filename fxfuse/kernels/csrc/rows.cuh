@@ -16,26 +16,14 @@
 
 namespace fxfuse {
 
-template <class G> DEVICE u32 rows_barrier(const Tile<G>& tile) {
-  return tile.own.cluster_barriers + tile.own.tiles % 2 * 8;
-}
-
-template <class G, class State> struct RowReduction {
+// The states of a thread's two rows in the slab that is being reduced.
+template <class G, class State> struct RowLines {
   static_assert(!G::SWAPPED);
-  using Across = Direction<G, COLUMNS>;
-  static constexpr int SENDERS = G::RELAYED ? 1 : G::ROW_CTAS;  // to an inbox; letters are merged before they get there
-  static constexpr int BYTES = SENDERS * G::I * sizeof(State);  // that arrive for each tile
-  struct alignas(16) Shared { State inboxes[2][SENDERS][G::I]; };
-
-  const Tile<G>& tile;
-  Shared& shared;
-  uint4* const mailboxes;  // zeros at first
   State lines[2];
 
-  DEVICE RowReduction(const Tile<G>& tile, Shared& shared, uint4* mailboxes = nullptr)
-      : tile(tile), shared(shared), mailboxes(mailboxes) {}
-
-  template <bool INSIDE, class T, int SIZE> DEVICE void add(MaskedStrip<INSIDE> strip, const T (&values)[SIZE]) {
+  // After a slab's last strip, calls `send(row, state)` in one lane for each of the warp's rows.
+  template <bool INSIDE, class T, int SIZE, class Send>
+  DEVICE void add(const Tile<G>& tile, MaskedStrip<INSIDE> strip, const T (&values)[SIZE], Send send) {
     add_lines<G, COLUMNS, 1>(lines, tile, strip, values);
     if (strip.along < Tile<G>::STRIPS_ALONG_J - 1) return;
     // A quad holds two rows: its even lanes end with the first, and its odd lanes with the second.
@@ -43,61 +31,103 @@ template <class G, class State> struct RowReduction {
     State state = select(odd, lines[1], lines[0]);
     state.merge(exchange(select(odd, lines[0], lines[1]), 1));
     state.merge(exchange(state, 2));
-    if (threadIdx.x & 2) return;
-    const int row = tile.template local<ROWS>(strip, 0) + 8 * odd, sender = Scheduler<G>::place_in_row();
-    State& place = shared.inboxes[tile.own.tiles % 2][sender % SENDERS][row];
-    if constexpr (G::RELAYED) {
-      static_assert(sizeof(State) <= 12);
-      uint4 letter = {0, 0, 0, postmark()};
-      memcpy(&letter, &state, sizeof(State));
-      store_whole(mailbox() + sender * G::I + row, letter);
-    } else if constexpr (G::ROW_CTAS == 1) {
-      place = state;
-    } else {
-      u32 words[sizeof(State) / 4];
-      memcpy(words, &state, sizeof(State));
-      UNROLL for (int rank = 0; rank < G::ROW_CTAS; ++rank) {
-        UNROLL for (int w = 0; w < sizeof(State) / 4; ++w) {
-          send_to(rank, shared_address(&place) + 4 * w, words[w], rows_barrier(tile));
+    if (!(threadIdx.x & 2)) send(tile.template local<ROWS>(strip, 0) + 8 * odd, state);
+  }
+};
+
+// The row that a thread finishes. It is one of its own warp's, so no warp waits for another.
+template <class G> DEVICE int own_row() { return Direction<G, ROWS>::own_position(0) % G::I; }
+
+template <class G> DEVICE u32 rows_barrier(const Tile<G>& tile) {
+  return tile.own.cluster_barriers + tile.own.tiles % 2 * 8;
+}
+
+template <class G, class State> struct ClusterReduction {
+  static constexpr int BYTES = G::ROW_CTAS * G::I * sizeof(State);  // that arrive for each tile
+  struct alignas(16) Shared { State inboxes[2][G::ROW_CTAS][G::I]; };
+
+  const Tile<G>& tile;
+  Shared& shared;
+  RowLines<G, State> lines;
+
+  DEVICE ClusterReduction(const Tile<G>& tile, Shared& shared) : tile(tile), shared(shared) {}
+
+  template <class AnyStrip, class Values> DEVICE void add(AnyStrip strip, const Values& values) {
+    lines.add(tile, strip, values, [&](int row, State state) INLINE {
+      State& place = shared.inboxes[tile.own.tiles % 2][Scheduler<G>::place_in_row()][row];
+      if constexpr (G::ROW_CTAS == 1) {
+        place = state;
+      } else {
+        u32 words[sizeof(State) / 4];
+        memcpy(words, &state, sizeof(State));
+        UNROLL for (int rank = 0; rank < G::ROW_CTAS; ++rank) {
+          UNROLL for (int w = 0; w < sizeof(State) / 4; ++w) {
+            send_to(rank, shared_address(&place) + 4 * w, words[w], rows_barrier(tile));
+          }
         }
       }
-    }
+    });
   }
 
-  // The state of the tile's row that this thread finishes, after await_rows.
+  // The state of the thread's own row, after await_rows.
   DEVICE State whole() const {
     const auto& inbox = shared.inboxes[tile.own.tiles % 2];
-    State state = inbox[0][threadIdx.x % G::I];
-    UNROLL for (int rank = 1; rank < SENDERS; ++rank) state.merge(inbox[rank][threadIdx.x % G::I]);
+    State state = inbox[0][own_row<G>()];
+    UNROLL for (int rank = 1; rank < G::ROW_CTAS; ++rank) state.merge(inbox[rank][own_row<G>()]);
     return state;
   }
+};
 
-  // Waits for the letters, and merges them into the inbox. Two threads share a row's, and read several at once.
-  DEVICE void collect() const {
-    constexpr int EACH = (G::ROW_CTAS + 1) / 2, MOST = 8;
+template <class G, class... Reductions> DEVICE void await_rows(const Tile<G>& tile, const Reductions&...) {
+  if constexpr (G::ROW_CTAS == 1) {
+    __syncwarp();
+  } else {
+    if (threadIdx.x % WARPGROUP_THREADS == 0) mbarrier_expect(rows_barrier(tile), (Reductions::BYTES + ...));
+    mbarrier_wait_for_cluster(rows_barrier(tile), tile.own.tiles / 2 % 2);
+  }
+}
+
+template <class G, class State> struct RelayedReduction {
+  static_assert(sizeof(State) <= 12);
+  const Tile<G>& tile;
+  uint4* const mailboxes;  // zeros at first
+  RowLines<G, State> lines;
+
+  DEVICE RelayedReduction(const Tile<G>& tile, uint4* mailboxes) : tile(tile), mailboxes(mailboxes) {}
+
+  template <class AnyStrip, class Values> DEVICE void add(AnyStrip strip, const Values& values) {
+    lines.add(tile, strip, values, [&](int row, State state) INLINE {
+      uint4 letter = {0, 0, 0, postmark()};
+      memcpy(&letter, &state, sizeof(State));
+      store_whole(mailbox() + Scheduler<G>::place_in_row() * G::I + row, letter);
+    });
+  }
+
+  // Waits for the letters of the thread's own row, several at once. Where two lanes have one row, each reads half.
+  DEVICE State whole() const {
+    constexpr int LANES = WARPGROUP_THREADS / G::I, EACH = (G::ROW_CTAS + LANES - 1) / LANES, MOST = 8;
     constexpr int ROUNDS = (EACH + MOST - 1) / MOST, AT_ONCE = (EACH + ROUNDS - 1) / ROUNDS;
-    ROLLED for (int row = threadIdx.x % WARPGROUP_THREADS / 2; row < G::I; row += WARPGROUP_THREADS / 2) {
-      State state;
-      ROLLED for (int round = 0; round < ROUNDS; ++round) {
-        const int first = 2 * round * AT_ONCE + threadIdx.x % 2;
-        const uint4* const from = mailbox() + first * G::I + row;
-        const auto due = [&](int b) { return first + 2 * b < G::ROW_CTAS; };
-        State states[AT_ONCE];
-        bool missing;
-        do {
-          missing = false;
-          UNROLL for (int b = 0; b < AT_ONCE; ++b) {
-            if (!due(b)) continue;
-            const uint4 letter = load_whole(from + 2 * b * G::I);
-            memcpy(states + b, &letter, sizeof(State));
-            missing |= letter.w != postmark();
-          }
-        } while (missing);
-        state.merge(tree<AT_ONCE>(states, [](State a, State b) { return a.merge(b), a; }));
-      }
-      state.merge(exchange(state, 1));
-      if (threadIdx.x % 2 == 0) shared.inboxes[tile.own.tiles % 2][0][row] = state;
+    State state;
+    ROLLED for (int round = 0; round < ROUNDS; ++round) {
+      const int first = LANES * round * AT_ONCE + threadIdx.x / 16 % LANES;
+      const uint4* const from = mailbox() + first * G::I + own_row<G>();
+      State states[AT_ONCE];
+      bool missing;
+      do {
+        missing = false;
+        UNROLL for (int b = 0; b < AT_ONCE; ++b) {
+          if (LANES * ROUNDS * AT_ONCE > G::ROW_CTAS && first + LANES * b >= G::ROW_CTAS) continue;
+          const uint4 letter = load_whole(from + LANES * b * G::I);
+          memcpy(states + b, &letter, sizeof(State));
+          missing |= letter.w != postmark();
+        }
+      } while (__any_sync(~0u, missing));
+      const State part = tree<AT_ONCE>(states, [](State a, State b) { return a.merge(b), a; });
+      if constexpr (ROUNDS == 1) state = part;
+      else state.merge(part);
     }
+    if constexpr (LANES == 2) state.merge(exchange(state, 16));
+    return state;
   }
 
  private:
@@ -110,20 +140,10 @@ template <class G, class State> struct RowReduction {
   }
 };
 
-template <class G, class... Reductions> DEVICE void await_rows(const Tile<G>& tile, const Reductions&... reductions) {
-  if constexpr (G::RELAYED) (reductions.collect(), ...);
-  if constexpr (G::RELAYED || G::ROW_CTAS == 1) {
-    tile.sync();
-  } else {
-    if (threadIdx.x % WARPGROUP_THREADS == 0) mbarrier_expect(rows_barrier(tile), (Reductions::BYTES + ...));
-    mbarrier_wait_for_cluster(rows_barrier(tile), tile.own.tiles / 2 % 2);
-  }
-}
-
 // Every CTA of the row has the value, and the first stores it.
 template <class G, class T, class Wide>
 DEVICE void store_row(const Tile<G>& tile, const Tensor<T>& tensor, Wide value) {
-  const int place = threadIdx.x % WARPGROUP_THREADS, row = tile.corner.i + place;
+  const int place = Direction<G, ROWS>::own_position(0), row = tile.corner.i + place;
   if (tile.corner.j == 0 && place < G::I && row < tile.problem.m) tensor.at(row, 0) = narrow<T>(value);
 }
 

@@ -39,6 +39,9 @@ DEVICE u32 magnitudes(const float* x) {
   return upper_halves(__float_as_uint(x[0]), __float_as_uint(x[1])) & 0x7fff7fff;
 }
 
+// A magnitude whose upper half is rounded up.
+DEVICE u32 rounded_up(float size) { return __float_as_uint(size) + 0xffff; }
+
 // The largest magnitudes of a thread's two rows in a stretch of A, as `load_a` gives it: a pair of bf16, rounded up.
 template <int STEPS> DEVICE u32 tops_of(const u32 (&words)[STEPS][4]) {
   float largest[4];
@@ -48,8 +51,7 @@ template <int STEPS> DEVICE u32 tops_of(const u32 (&words)[STEPS][4]) {
       largest[e] = step ? fmaxf(largest[e], size) : size;
     }
   }
-  const auto rounded_up = [&](int row) { return __float_as_uint(fmaxf(largest[row], largest[row + 2])) + 0xffff; };
-  u32 both = upper_halves(rounded_up(0), rounded_up(1));
+  u32 both = upper_halves(rounded_up(fmaxf(largest[0], largest[2])), rounded_up(fmaxf(largest[1], largest[3])));
   UNROLL for (int lane = 1; lane <= 2; lane *= 2) both = larger_halves(both, __shfl_xor_sync(~0u, both, lane));
   return both;
 }
@@ -71,7 +73,32 @@ struct Scales {
 // What the kernels of a scaled product, and those that may redo it, share.
 struct Verdict {
   int* failed;
-  Scales scales[2];  // of B's products
+  Scales scales[2];            // of B's products
+  Batched<Tensor<bf16>> tops;  // if PRESCALED, for each row and stretch of A
+};
+
+// The tops of a thread's two rows, stretch by stretch. Past the edge they are zeros, as those rows are.
+struct StoredTops {
+  const bf16* first;
+  int second, room;  // how far on the second row's lie, and the rows from the first to the edge
+  u32 coming[2];
+
+  DEVICE StoredTops(const Verdict& verdict, const Work& work, int length) {
+    const int row = work.corner.i + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+    first = &verdict.tops.of(work.sample).at(row, 0) + work.first_block / 2;
+    second = 8 * verdict.tops.first.row_stride, room = length - row;
+    load(true);
+  }
+  // If there are `more`, those of the stretch after are loaded now, so that nothing waits for them.
+  DEVICE u32 next(bool more) {
+    const u32 both = lower_halves(coming[0], coming[1]);
+    return ++first, load(more), both;
+  }
+
+ private:
+  DEVICE void load(bool due) {
+    UNROLL for (int r = 0; r < 2; ++r) coming[r] = due && 8 * r < room ? first[r * second].bits : 0;
+  }
 };
 
 // One warp's guard for one tile. A thread has two rows of the accumulators, and pairs of columns that are 8 apart.

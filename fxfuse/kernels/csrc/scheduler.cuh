@@ -96,7 +96,9 @@ template <class G> struct Scheduler {
     }
     const int j = (G::SWAPPED ? down : across + place_in_row()) * G::J;
     const int i = int(G::SWAPPED ? across : down) * G::CLUSTER_I + rank * G::CTA_I;
-    if constexpr (G::LIVE_DEPTH) return {0, {i, j}, 0, min((max(*routes.live_depth, 1) - 1) / G::BLOCK_K + 1, end_block)};
+    if constexpr (G::LIVE_DEPTH) {
+      return {0, {i, j}, 0, min((max(*routes.live_depth, 1) - 1) / G::BLOCK_K + 1, end_block)};
+    }
     if (!G::HELPED || tile < problem.first_helped) return {sample, {i, j}, first_block, end_block};
     return {sample, {i, j}, 0, end_block - problem.jobs_each * problem.job_blocks, int(tile - problem.first_helped)};
   }

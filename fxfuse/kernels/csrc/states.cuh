@@ -105,7 +105,9 @@ struct alignas(8) MaxSumExp {
     const float next = maximum(top, extreme<N>(v)), by = shift(next);
     float terms[N];
     UNROLL for (int t = 0; t < N; ++t) terms[t] = fast_exp(v[t] - by);
-    sum = sum == 0.f ? total<N>(terms) : fmaf(sum, fast_exp(top - by), total<N>(terms));
+    // The choice lets a first line compile to no rescaling. An exponential inside it would make it a branch.
+    const float added = total<N>(terms), both = fmaf(sum, fast_exp(top - by), added);
+    sum = sum == 0.f ? added : both;
     top = next;
   }
   DEVICE void merge(const MaxSumExp& other) {

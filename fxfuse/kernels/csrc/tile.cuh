@@ -27,6 +27,12 @@ template <class G, Axis AXIS> struct Direction {
   static constexpr int COUNT = IS_J ? EXTENT / 4 : 2;
   static constexpr int PER_THREAD = (LENGTH + WARPGROUP_THREADS - 1) / WARPGROUP_THREADS;  // spread over the warpgroup
 
+  // A thread's `e`th position of a vector; it may lie past the end. Along I, a warp has those of its own strips.
+  DEVICE static int own_position(int e) {
+    if constexpr (IS_J) return e * WARPGROUP_THREADS + threadIdx.x % WARPGROUP_THREADS;
+    else return threadIdx.x / 16 % 2 * 64 + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16;
+  }
+
   DEVICE static constexpr int place_in_line(int e) { return IS_J ? e / 4 * 2 + e % 2 : e / 2 % 2; }
   DEVICE static constexpr int offset(int t) { return IS_J ? t / 2 * 8 + t % 2 : t * 8; }
   DEVICE static int lane_offset() { return IS_J ? threadIdx.x % 4 * 2 : threadIdx.x % 32 / 4; }

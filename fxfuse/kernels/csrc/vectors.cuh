@@ -18,12 +18,12 @@ template <class T, int COUNT> struct Fetched {
 
 template <class T, bool ALIGNED> DEVICE Fetched<T, 1> fetch(const Tensor<T, ALIGNED>& scalar) { return {*scalar.data}; }
 
-// Thread t takes positions t, t + 128, ... of the tile. SPAN columns share an element of the tensor.
+// A thread's own positions. SPAN columns share an element of the tensor.
 template <Axis AXIS, int SPAN = 1, class G, class T, bool ALIGNED, int PERIOD, int HALF>
 DEVICE auto fetch(const Tile<G>& tile, const Tensor<T, ALIGNED, PERIOD, HALF>& tensor) {
   Fetched<T, Direction<G, AXIS>::PER_THREAD> fetched;
   UNROLL for (int e = 0; e < Direction<G, AXIS>::PER_THREAD; ++e) {
-    const int wanted = tile.template origin<AXIS>() + e * WARPGROUP_THREADS + threadIdx.x % WARPGROUP_THREADS;
+    const int wanted = tile.template origin<AXIS>() + Direction<G, AXIS>::own_position(e);
     const u32 position = min(wanted, tile.template limit<AXIS>() - 1);
     fetched.raw[e] = AXIS == ROWS ? tensor.at(position, 0) : tensor.at(0, position / SPAN);
   }
@@ -35,7 +35,7 @@ template <class G, Axis AXIS, class T> struct alignas(16) SharedVector {
   T values[D::LENGTH];
 
   DEVICE void publish(int e, T value) {
-    const int position = e * WARPGROUP_THREADS + threadIdx.x % WARPGROUP_THREADS;
+    const int position = D::own_position(e);
     if (position < D::LENGTH) values[position] = value;
   }
   DEVICE T at(const Tile<G>& tile, Strip strip, int e) const {

@@ -60,7 +60,8 @@ template <int PENDING> DEVICE void wgmma_wait() {
   template <class T, bool, bool> DEVICE void wgmma(u32 (&d)[COUNT], u64 a, u64 b, bool keep) {                \
     FXFUSE_ISSUE_AS("+r", WIDTH, COUNT, "k32.s32.s8.s8", KEEP, A0 ", " B, "", "l"(a));                        \
   }                                                                                                           \
-  template <class T, bool A_K_MAJOR, bool B_K_MAJOR> DEVICE void wgmma(float (&d)[COUNT], u64 a, u64 b, bool keep) { \
+  template <class T, bool A_K_MAJOR = true, bool B_K_MAJOR = true>                                            \
+  DEVICE void wgmma(float (&d)[COUNT], u64 a, u64 b, bool keep) {                                             \
     if constexpr (same<T, tf32>) FXFUSE_ISSUE(WIDTH, COUNT, "k8.f32.tf32.tf32", KEEP, A0 ", " B, "", "l"(a)); \
     else if constexpr (same<T, Bytes<e4m3, e4m3>>)                                                            \
       FXFUSE_ISSUE(WIDTH, COUNT, "k32.f32.e4m3.e4m3", KEEP, A0 ", " B, "", "l"(a));                           \

@@ -103,9 +103,8 @@ def _scratch_bytes(epilogue: Epilogue, tiling: Tiling) -> int:
         (rows if value.extent.rows else columns) * (4 if value.kind == FLOAT else value.dtype.itemsize)
         for value in shared_vectors(epilogue)
     ]
-    # A TileReduction has four states for each result. A RowReduction has two inboxes, with a state from each CTA.
+    # A TileReduction has four states for each result. A ClusterReduction has two inboxes, with a state from each CTA.
     sizes += [(rows if each.to.rows else columns) * 4 * STATES[each.state].bytes for each in epilogue.reductions]
-    if epilogue.finish:
-        senders = 1 if tiling.relayed else tiling.row_ctas
-        sizes += [2 * senders * rows * STATES[each.state].bytes for each in epilogue.finish.reductions]
+    if epilogue.finish and not tiling.relayed:
+        sizes += [2 * tiling.row_ctas * rows * STATES[each.state].bytes for each in epilogue.finish.reductions]
     return max(16, sum(round_up(size, 16) for size in sizes))

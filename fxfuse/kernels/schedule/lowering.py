@@ -107,4 +107,4 @@ def _contract(program: Program) -> Program:
 
 def _with_results(program: Program, results: Sequence[Value]) -> Program:
     outputs = tuple(replace(output, value=value) for output, value in zip(program.outputs, results, strict=True))
-    return Program(outputs, program.precision, routed=program.routed, live=program.live)
+    return replace(program, outputs=outputs, optional=False)

@@ -21,6 +21,7 @@ ROW_BYTES = 128  # of K, in one block
 _BAND_BYTES = 16 << 20  # of the left operand, which L2 has to keep while a band is crossed
 _BAND_ROWS = 2048
 _MIN_SCALED_BLOCKS = 16  # in a shorter sum, the guard's few partial sums may all be small by chance
+_PRESCALED_BYTES = 256 << 20  # the most memory that a call spends on about a tenth of its time
 _MAX_JOBS = 3  # for a tile, whose owner adds them one by one
 _HANDOVER_BLOCKS = 5  # that take as long as handing over a job's sums
 MAX_CLUSTER = 8  # the largest that every Hopper GPU can launch
@@ -36,7 +37,8 @@ class Matmul:
     precision: str
     samples: int = 1  # of the call: they may share either operand, or both
     experts: int = 0  # if it is routed; live rows are one expert's
-    live: str | None = None  # as in its Program
+    live: str | None = None  # this and the next are as in its Program
+    frugal: bool = False
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -108,6 +110,7 @@ class Tiling:
     relayed: bool = False  # the `row_ctas` are no cluster, and exchange their states through global memory
     helped: bool = False  # clusters that the last wave leaves idle take a part of its K; see scheduler.cuh
     scaled: bool = False  # float32 as three float16 products, with a guard; see scaled.cuh
+    prescaled: bool = False  # a scaled product that reads A from a copy too, which spares its main loop the work
 
     def __str__(self) -> str:
         flags = [
@@ -117,7 +120,7 @@ class Tiling:
         flags += ["multicast"] * (self.multicast > 1) + [f"K in {self.k_ctas}"] * (self.k_ctas > 1)
         flags += ["rows swept"] * self.sweep_rows + [f"rows in {self.row_ctas}"] * bool(self.row_ctas)
         flags += ["relayed"] * self.relayed + ["narrow"] * (self.max_strip < 64)
-        flags += ["helped"] * self.helped + ["scaled"] * self.scaled
+        flags += ["helped"] * self.helped + ["prescaled" if self.prescaled else "scaled"] * self.scaled
         return f"{self.warpgroups * self.slabs * 64}x{self.width} {' '.join(flags)}"
 
     @property
@@ -197,6 +200,10 @@ class Schedule:
     @property
     def scaled(self) -> bool:
         return self.tiling.scaled and not self.redoes
+
+    @property
+    def prescaled(self) -> bool:
+        return self.tiling.prescaled and not self.redoes
 
     @property
     def split(self) -> bool:
@@ -307,7 +314,16 @@ def candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
         may_scale = matmul.split and len(matmul.lefts) == 1  # the terms of a sum would each scale B's rows differently
         deep = matmul.blocks // tiling.k_ctas >= _MIN_SCALED_BLOCKS
         if may_scale and deep and tiling.width == 128 and not tiling.portable:
-            yield from _with_helped(Schedule(replace(tiling, scaled=True), matmul, gpu), _MIN_SCALED_BLOCKS)
+            for prescaled in (False, True) if _may_prescale(matmul, tiling) else (False,):
+                scaled = replace(tiling, scaled=True, prescaled=prescaled)
+                yield from _with_helped(Schedule(scaled, matmul, gpu), _MIN_SCALED_BLOCKS)
+
+
+def _may_prescale(matmul: Matmul, tiling: Tiling) -> bool:
+    """A must be the larger operand, and have aligned rows. Its copy is limited, and no larger than the product."""
+    a, b = (matmul.rights[0], matmul.lefts[0]) if tiling.swapped else (matmul.lefts[0], matmul.rights[0])
+    affordable = not matmul.frugal and b.shape[0] >= a.shape[1] and a.bytes <= _PRESCALED_BYTES
+    return affordable and a.fits_tma and a.shape[0] >= b.shape[0]
 
 
 def _with_helped(schedule: Schedule, shortest: int) -> Iterator[Tiling]:

@@ -94,7 +94,7 @@ def _programs(outputs: list[Value], products: list[Value], precision: str) -> di
     for part in parts:
         values, used = ir.renumber_inputs(part)
         kept = (new for new, old in zip(values, part, strict=True) if old not in given)
-        program = Program(tuple(Output(x, padded=x.extent == TILE) for x in kept), precision)
+        program = Program(tuple(Output(x, padded=x.extent == TILE) for x in kept), precision, frugal=True)
         programs[program] = [value for value in used if value not in given]
     return programs
 

@@ -215,7 +215,7 @@ def product_program(operands: torch.dtype, result: torch.dtype, adds: bool, prec
     value = ir.dot(ir.tensor(0, LEFT, operands), ir.tensor(1, RIGHT, operands))
     if adds:
         value = ir.pointwise("add", value, ir.tensor(2, TILE, torch.float32))
-    return Program((Output(ir.rounded(value, result)),), precision).line
+    return Program((Output(ir.rounded(value, result)),), precision, frugal=True).line
 
 
 _library = torch.library.Library("fxfuse", "FRAGMENT")
