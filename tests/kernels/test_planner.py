@@ -99,7 +99,7 @@ def test_a_normalised_tile_is_finished_in_its_output(program):
     ("shape", "copied"),
     [
         ((32768, 1024, 4096), True),
-        ((2048, 1024, 32768), True),
+        ((4096, 1024, 32768), True),
         ((16384, 768, 768), False),  # too few tiles read each part of it
         ((1024, 8192, 8192), False),  # it is larger than the product
         ((4096, 2048, 128256), False),  # it is over the limit

@@ -20,7 +20,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from fxfuse.ir.extent import ROW, SCALAR, TILE
-from fxfuse.ir.ops import REDUCTIONS
+from fxfuse.ir.ops import REDUCTIONS, STATES
 from fxfuse.ir.value import Value, ancestry
 from fxfuse.kernels.codegen.ledger import Ledger
 from fxfuse.kernels.codegen.source import COMPUTE_TYPES, ELEMENT_TYPES, Source
@@ -196,9 +196,9 @@ class EpilogueWriter:
             self._store(value)
         for accumulator in self.epilogue.picks:
             self._pick(accumulator)
-        for accumulator, name in self.reductions.items():
+        for accumulator in sorted(self.reductions, key=lambda each: STATES[each.state].cost):  # to free registers
             self._compute(accumulator.operands)
-            self.source.line(f"{name}.add(strip, {self.name(accumulator.operands[0])});")
+            self.source.line(f"{self.reductions[accumulator]}.add(strip, {self.name(accumulator.operands[0])});")
         if kept := self.finish.kept:
             self._compute([kept])
             self.source.line(f"tile.keep(strip, {self.name(kept)});")
