@@ -1,8 +1,10 @@
 """Runs every schedule on ragged shapes, for compute-sanitizer to watch.
 
 The Plans are made for a GPU of eight multiprocessors, so that a small product still gives each CTA several tiles.
+With the arguments `first step`, it runs that share of them.
 """
 
+import sys
 from dataclasses import replace
 
 import torch
@@ -35,8 +37,13 @@ def launches():
 if __name__ == "__main__":
     from fxfuse.runtime.executable import Pending
 
-    calls = [(Pending(program, plan, sizes, 0), inputs) for program, plan, sizes, inputs in launches()]
-    for pending, inputs in calls:
+    first, step = map(int, sys.argv[1:] or (0, 1))
+    calls = [
+        (plan, Pending(program, plan, sizes, 0), inputs)
+        for program, plan, sizes, inputs in list(launches())[first::step]
+    ]
+    for plan, pending, inputs in calls:
+        print(*(launch.kernel.name for launch in plan.launches), flush=True)  # so that a hang shows where it is
         pending.result()(inputs)
-    torch.cuda.synchronize()
+        torch.cuda.synchronize()
     print(f"ran {len(calls)} plans")

@@ -21,19 +21,20 @@ _TOOLS = {
     "racecheck": [],
     "synccheck": ["--num-cuda-barriers", "2048"],  # the tool's table overflows at 1024; at 8192 it may not fit the GPU
 }
+# In one piece, racecheck takes longer than all the other tests do on 16 cores.
+_SHARES = [("memcheck", 0, 1), ("synccheck", 0, 1), *(("racecheck", first, 8) for first in range(8))]
 
 
-@pytest.mark.parametrize("tool", _TOOLS)
-def test_nothing_is_found(tool):
+@pytest.mark.parametrize(("tool", "first", "step"), _SHARES)
+def test_nothing_is_found(tool, first, step, capfd):
     if not gpu_of(0).hopper:
         pytest.skip("runs Hopper's schedules")
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=fxfuse"]
-    result = subprocess.run(
-        [*command, *_TOOLS[tool], sys.executable, "-m", "tests.kernels.sanitized"],
+    subprocess.run(
+        [*command, *_TOOLS[tool], sys.executable, "-m", "tests.kernels.sanitized", str(first), str(step)],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # or an overrun would land in the allocator's pool
-        capture_output=True,
-        text=True,
+        check=True,
         timeout=600,
     )
-    assert result.returncode == 0 and re.search(r"ran [1-9]\d+ plans", result.stdout), result.stdout + result.stderr
+    assert re.search(r"ran [1-9]\d+ plans", capfd.readouterr().out)
