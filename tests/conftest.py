@@ -87,6 +87,14 @@ def clean_slate(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def shared_gpu():
+    """Workers share one GPU, and each one's allocator would keep the most that any of its tests has needed."""
+    yield
+    if torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def no_silent_fallback():
     """fxfuse turns its own failures into warnings, and then gives right answers. That must not pass for success.
 
