@@ -16,13 +16,14 @@ import sympy
 import torch
 from torch import fx
 
-from fxfuse.host import dispatch, provenance, symbolic
+from fxfuse.host import provenance
 from fxfuse.ir.extent import ProgramError
 from fxfuse.patterns import nodes
 from fxfuse.patterns.alignment import SPACED
 from fxfuse.patterns.growth import Context
 from fxfuse.patterns.operand import Operand, is_table, unflatten
 from fxfuse.patterns.region import Region, Result
+from fxfuse.patterns.returned import keep_apart
 from fxfuse.patterns.sizes import Size, Symbols, normal, shape_of, size_of, strides_of
 
 aten = torch.ops.aten
@@ -39,14 +40,13 @@ _ARITHMETIC = {
 
 def rewrite(
     graph: fx.Graph, context: Context, regions: Sequence[Region], call: Callable[[Region], Sequence[Any]]
-) -> dict[fx.Node, fx.Node]:
+) -> None:
     """All or nothing: if this raises, the graph computes what it did before.
 
-    `call` gives a region's operator, then any arguments that follow the Program. Returns each new node, with the first
-    matmul of its region.
+    `call` gives a region's operator, then any arguments that follow the Program.
     """
     if not regions:
-        return {}
+        return
     rearrange(context.order.nodes)
     replacements: dict[fx.Node, fx.Node] = {}
     position = context.order.position.__getitem__
@@ -62,8 +62,7 @@ def rewrite(
     replace(graph, replacements)
     erase_unused(graph, [node for region in regions for node in region.unused])
     for result in replacements.values():
-        _refresh_returned_views(result)
-    return made
+        keep_apart(result)
 
 
 @contextlib.contextmanager
@@ -83,22 +82,6 @@ def replace(graph: fx.Graph, replacements: dict[fx.Node, fx.Node]) -> None:
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
     erase_unused(graph, list(replacements))
-
-
-def _refresh_returned_views(tensor: fx.Node) -> None:
-    """If the graph returns the tensor or a view of it, gives all its views fake tensors that share its memory.
-
-    By that memory Inductor decides which copies it may drop. With the old node's, `y` and `y.clone()` would be one.
-    """
-    views = [tensor]
-    for view in views:
-        shares = (x for x in view.users if nodes.is_part(x) or getattr(x.target, "is_view", False))
-        views += [x for x in shares if nodes.source(x) is view and not symbolic.makes_symbols(x)]
-    if any(user.op == "output" for view in views for user in view.users):
-        with dispatch.fake_tensors(tensor.meta["val"]):
-            for view in views[1:]:
-                args, kwargs = fx.map_arg((view.args, view.kwargs), lambda arg: arg.meta["val"])
-                view.meta["val"] = view.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def rearrange(order: Sequence[fx.Node]) -> None:

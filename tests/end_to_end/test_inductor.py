@@ -73,6 +73,18 @@ def test_a_returned_copy_shares_no_memory_with_a_returned_view(target):
     assert copy.untyped_storage() is not view.untyped_storage()
 
 
+def test_returned_copies_of_a_slice_share_no_memory(target):
+    def model(x, w, b):
+        part = F.linear(x, w, b).tanh()[:, :16]
+        return part.T.clone(), part.clone()[0], part.contiguous(), part.reshape(-1), part.T.contiguous()
+
+    compiled, inputs = target.compile_with_inductor(model), target.place(*linear())
+    assert count_regions(compiled, *inputs) == [1]
+    results = compiled(*inputs)
+    assert len({each.untyped_storage().data_ptr() for each in results}) == len(results)
+    compare(model, compiled, inputs)
+
+
 @pytest.mark.gpu
 def test_reduce_overhead(monkeypatch):
     monkeypatch.setenv("FXFUSE_FORCE", "1")
