@@ -226,3 +226,9 @@ def test_a_mask_is_stored_through_patches():
 )
 def test_narrow_and_misaligned_regions_do_not_pay(case):
     assert not pays(case)
+
+
+@pytest.mark.parametrize("case", [Case("stacked", BF16, (18800, 1024, 46)), Case("stacked", F32, (18800, 4096, 256))])
+def test_a_sweep_down_long_columns_does_not_pay(case):
+    assert not pays(case)
+    assert pays(replace(case, program="softmax"))

@@ -239,5 +239,6 @@ def sweep_us(sweep: Sweep, sizes: Dimensions, alignments: Alignments, rates: Rat
     # No segment is shared by CTAs, so a few long ones leave most of the GPU idle.
     serial = rates.serial * longest / 1e3 * (sweep.segment == SCALAR)
     row = rates.row * passes * sizes.n / 1e3 * (1 + rates.scalar * one_by_one) * (sweep.segment == ROW)
+    column = rates.column * passes * sizes.m / 1e3 * (not sweep.segment.rows and sweep.segment != SCALAR)
     waits = rates.follow + rates.merging * len(sweep.merges) + rates.sweeping * passes
-    return waits + serial + slowest(row, moved, rates.sweep * work)
+    return waits + serial + slowest(row, column, moved, rates.sweep * work)

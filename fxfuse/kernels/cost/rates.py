@@ -97,6 +97,7 @@ class Rates:
     sweep: float = 0.0135  # for an instruction on each of a million elements
     sweeping: float = 0.0871  # for each pass over a tile
     row: float = 0.171  # for a thousand elements of one row, in each pass
+    column: float = 17.7  # the same, of one column
     serial: float = 0.316  # for a thousand elements that one CTA reduces to a scalar
     merging: float = 0.0756  # for each reduction that is answered from partial states
     slot: float = 0.0201  # for each partial state of a column
