@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 from torch.export import ExportedProgram
 
-from fxfuse.host import config, inductor, tracing
+from fxfuse.host import config, dynamo, inductor, saved, tracing
 from fxfuse.passes.caching import overrides
 from fxfuse.passes.fusion import teach_inductor
 from fxfuse.passes.job import Job
@@ -26,8 +26,10 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="fxfuse")` calls: Inductor, with our passes installed."""
-    _, patches = configure(gm, mode, options)
-    return inductor.compile_graph(gm, example_inputs, patches)
+    pipeline, patches = configure(gm, mode, options)
+    may_save_gaps = pipeline.job.judge.may_pad and dynamo.has_backward(gm.graph)
+    compiled = inductor.compile_graph(gm, example_inputs, patches)
+    return saved.keeping_strides(compiled) if may_save_gaps else compiled
 
 
 backend.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]  # torch.compiler.reset() calls it

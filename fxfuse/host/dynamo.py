@@ -80,6 +80,12 @@ def dynamo_example(node: fx.Node) -> object:
     return node.meta.get("example_value")
 
 
+def has_backward(graph: fx.Graph) -> bool:
+    """Whether any tensor that Dynamo's graph computes or changes needs a gradient."""
+    calls = (node for node in graph.nodes if node.op.startswith("call"))
+    return any(getattr(dynamo_example(node), "requires_grad", False) for node in calls)
+
+
 def graphs_in(root: fx.Graph) -> list[fx.Graph]:
     """A graph from Dynamo, and the bodies of its checkpoints, conditions and other higher-order operators."""
     modules = root.owning_module.modules() if root.owning_module else ()

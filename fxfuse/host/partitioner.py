@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -26,14 +25,6 @@ def is_recomputed(node: fx.Node) -> bool:
 def save_for_backward(node: fx.Node) -> None:
     node.meta[_CHECKPOINTED] = is_checkpointed(node)
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
-def hooks_saved_tensors() -> bool:
-    """Whether the caller is within `saved_tensors_hooks`, as under `save_on_cpu`."""
-    try:
-        return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-    except AttributeError:
-        return False
 
 
 def assign_to_pass(node: fx.Node, backward: bool) -> None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
+from fxfuse.host import saved
 from fxfuse.host.cuda import fp32_precision, reserved_multiprocessors
-from fxfuse.host.partitioner import hooks_saved_tensors
 from fxfuse.ir.extent import ProgramError
 from fxfuse.ir.program import Program
 from fxfuse.kernels.target import Gpu
@@ -45,7 +45,7 @@ class Settings:
             torch.bfloat16: matmul.allow_bf16_reduced_precision_reduction_split_k,
         }
         whole_sums = tuple(dtype for dtype, allowed in may_split.items() if not allowed)
-        return Settings(float32_mode(), matmul.allow_fp16_accumulation, whole_sums, hooks_saved_tensors())
+        return Settings(float32_mode(), matmul.allow_fp16_accumulation, whole_sums, saved.hooks() is not None)
 
     def precision(self, dtype: torch.dtype) -> str:
         """A Program's, for a product of this dtype. Raises ProgramError if the product must stay with cuBLAS."""

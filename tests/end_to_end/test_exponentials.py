@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._inductor.utils import run_and_get_code
 
 from fxfuse.debug.numerics import relative_error
 from fxfuse.patterns import nodes
@@ -126,13 +125,6 @@ def test_an_aligned_tile_can_be_offloaded(on_hopper):
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.cpu().clone(), lambda x: x.to(on_hopper.device)):
         tracer = on_hopper.check(loss, x, w[:1000], labels % 1000, train=True)
     assert sorted(counts_in(tracer)) == sorted(SKIPS)
-
-
-def test_an_odd_vocabulary_can_be_offloaded(target):
-    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.cpu().clone(), lambda x: x.to(target.device)):
-        compiled, inputs = target.compile_with_inductor(mean), target.place(*head(BF16))
-        _, (forward, _) = run_and_get_code(compare, mean, compiled, inputs, train=True)
-    assert "sumexp" in forward and "padded" not in forward
 
 
 class _Injects(torch.autograd.Function):
