@@ -38,7 +38,8 @@ def test_hooks_that_are_on_at_the_first_call_get_no_gaps(target):
 
 
 @pytest.mark.parametrize("function", [loss, mlp], ids=["head", "mlp"])
-def test_hooks_that_come_on_after_the_first_call(target, function):
+def test_hooks_that_come_on_after_the_first_call(target, function, monkeypatch):
+    monkeypatch.setattr("fxfuse.host.saved.KEEPS_STRIDES_ON_GPU", target.device == "cuda")
     compiled, inputs, seen = target.compile_with_inductor(function), target.place(*head(BF16)), []
 
     def offloaded(*inputs):
