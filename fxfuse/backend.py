@@ -13,7 +13,7 @@ from fxfuse.passes.caching import overrides
 from fxfuse.passes.fusion import teach_inductor
 from fxfuse.passes.job import Job
 from fxfuse.passes.judge import Judge
-from fxfuse.passes.pipeline import Pipeline, parse_options, uses_gpu
+from fxfuse.passes.pipeline import Pipeline, parse_options
 from fxfuse.report.entry import GraphBreak
 from fxfuse.report.report import Report
 
@@ -28,9 +28,8 @@ def backend(
     """What `torch.compile(model, backend="fxfuse")` calls: Inductor, with our passes installed."""
     pipeline, patches = configure(gm, mode, options)
     may_save_gaps = pipeline.job.judge.may_pad and dynamo.has_backward(gm.graph)
-    keeps_strides = may_save_gaps and (saved.KEEPS_STRIDES_ON_GPU or not uses_gpu(gm.graph))
     compiled = inductor.compile_graph(gm, example_inputs, patches)
-    return saved.keeping_strides(compiled) if keeps_strides else compiled
+    return saved.keeping_strides(compiled) if may_save_gaps else compiled
 
 
 backend.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]  # torch.compiler.reset() calls it

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-KEEPS_STRIDES_ON_GPU = False  # until tests/end_to_end/test_offloading.py has passed on one
-
 
 def hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     """The pack and unpack of the innermost `saved_tensors_hooks` that the caller is within."""

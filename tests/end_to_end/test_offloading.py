@@ -5,12 +5,13 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 from fxfuse.host.saved import keeping_strides
 from tests.support.losses import head, with_head
-from tests.support.target import compare
+from tests.support.target import Target, compare
 
 BF16 = torch.bfloat16
 loss = with_head(lambda y, t, c: F.cross_entropy(y.float(), t))
@@ -38,8 +39,7 @@ def test_hooks_that_are_on_at_the_first_call_get_no_gaps(target):
 
 
 @pytest.mark.parametrize("function", [loss, mlp], ids=["head", "mlp"])
-def test_hooks_that_come_on_after_the_first_call(target, function, monkeypatch):
-    monkeypatch.setattr("fxfuse.host.saved.KEEPS_STRIDES_ON_GPU", target.device == "cuda")
+def test_hooks_that_come_on_after_the_first_call(target, function):
     compiled, inputs, seen = target.compile_with_inductor(function), target.place(*head(BF16)), []
 
     def offloaded(*inputs):
@@ -52,6 +52,16 @@ def test_hooks_that_come_on_after_the_first_call(target, function, monkeypatch):
         compare(function, offloaded, inputs, train=True)
         compare(function, functools.partial(checkpoint, compiled, use_reentrant=False), inputs, train=True)
     assert (1024, 1) in seen
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_replay_a_step_that_saves_gaps():
+    target, skips = Target("cuda", {"force": True}), counters["inductor"]["cudagraph_skips"]
+    compiled, inputs = target.compile_with_inductor(mlp, {"triton.cudagraphs": True}), target.place(*head(BF16))
+    _, (forward, _) = run_and_get_code(compare, mlp, compiled, inputs, train=True)
+    for _ in range(3):
+        compare(mlp, compiled, inputs, train=True)
+    assert "padded" in forward and counters["inductor"]["cudagraph_skips"] == skips
 
 
 @pytest.mark.parametrize(
