@@ -1,6 +1,8 @@
 """The device's math and reductions, on the values where they could part from PyTorch's."""
 
 import math
+from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -36,14 +38,27 @@ def test_an_op_on_small_huge_and_special_values(name, dtype):
     torch.testing.assert_close(got, wanted, rtol=2e-6 if dtype == F32 else 2**-7, atol=floor, equal_nan=True)
 
 
-@pytest.mark.parametrize("tiling", [PINGPONG, SPLIT_SWAPPED], ids=str)
-@pytest.mark.parametrize("to", [ROW, COLUMN, group(8), group(100)], ids=str)
+def test_quotients_by_huge_and_subnormal_numbers():
+    numbers = torch.tensor([3e38, -1e38, 8e37, 1.0, 2e-38, -1e-38, 1e-42, 0.0])
+    case = Case(applying("div"), F32, (8, 8, 8), Tiling(1, 16, swapped=True))
+    program, inputs = case.build("cuda")
+    inputs[0].zero_(), inputs[2].copy_(numbers), inputs[3].copy_(numbers[:, None])
+    (got,) = run_poisoned(case.executable(program, inputs), inputs)
+    torch.testing.assert_close(got, inputs[2] / inputs[3], rtol=2e-6, atol=1e-44, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("to", "tiling"),
+    [*product([ROW, COLUMN, group(8), group(100)], [PINGPONG, SPLIT_SWAPPED]), (ROW, replace(SPLIT, sweep_rows=True))],
+    ids=str,
+)
 def test_reductions_of_infinities_nans_and_ties(to, tiling):
     def reductions(b):
         x = b.op("add", b.linear(bias=False), b.input(TILE))
         # On an operand of its own, or its state would answer `sumexp` too. A mask that is finite must add nothing.
         entropy = b.reduce("sumxexp", b.op("maximum", x, -1e30) if tiling.swapped else b.op("neg", x), to)
-        return [entropy, *(b.reduce(name, x, to) for name in REDUCTIONS if name not in ("pick", "sumxexp"))]
+        results = [entropy, *(b.reduce(name, x, to) for name in REDUCTIONS if name not in ("pick", "sumxexp"))]
+        return results + [b.softmax(x, ROW)] * tiling.sweep_rows  # for which the sweep holds its rows
 
     def plant(inputs):
         inputs[0].zero_()
@@ -55,8 +70,8 @@ def test_reductions_of_infinities_nans_and_ties(to, tiling):
         tile[5, [7, 390]], tile[5, 200] = math.inf, math.nan
         tile[6, -1], tile[7, -1] = math.inf, -math.inf
 
-    tiling = tiling if tiling.swapped else Tiling(2, 128, pingpong=True)
-    Case(reductions, F32 if tiling.swapped else BF16, (400, 8, 400), tiling).check(change=plant)
+    tiling = Tiling(2, 128, pingpong=True) if tiling.pingpong else tiling
+    Case(reductions, BF16 if tiling.pingpong else F32, (400, 8, 400), tiling).check(change=plant)
 
 
 @pytest.mark.parametrize("tiling", [SPLIT, SPLIT_SWAPPED, Tiling(1, 128, portable=True)], ids=str)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from fxfuse.ir.extent import SCALAR, WHOLE, Extent
@@ -17,6 +18,8 @@ _THREADS, _MAX_THREADS = 256, 1024
 _ELEMENTS_PER_THREAD = 32
 _FEW_SEGMENTS = 1024
 _BYTES_IN_FLIGHT = 64  # that one step of a thread loads, at most: they are held in registers
+_HELD_BYTES = 192  # the same, with what it keeps from earlier passes, where one step takes a whole segment
+_MAX_PIECES = 8
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,31 @@ class _Team:
     size: int
     threads: int
     interleaved: bool = False
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """Over a segment's elements of one extent."""
+
+    extent: Extent
+    accumulators: Sequence[Accumulator] = ()
+    stores: Sequence[Value] = ()
+
+    @property
+    def roots(self) -> list[Value]:
+        return [*self.stores, *(accumulator.operands[0] for accumulator in self.accumulators)]
+
+
+@dataclass(frozen=True)
+class _Step:
+    """What a thread takes at a time: so many pieces, each of `vector` adjacent elements."""
+
+    vector: int
+    pieces: int
+
+    @property
+    def size(self) -> int:
+        return self.vector * self.pieces
 
 
 def sweep_launch(ledger: Ledger, sweep: Sweep, follows: bool) -> Launch:
@@ -42,6 +70,8 @@ class _Writer:
         self.shared = {value for value in sweep.values if self.segment.covers(value.extent)}  # by the whole team
         self.written: set[Value] = set()
         self.states: dict[Accumulator, str] = {}
+        self.passes = self._passes()
+        self.held = self._held_step()
         self.runs = 0
         self.waited = False
 
@@ -53,10 +83,8 @@ class _Writer:
         if self.ledger.samples > 1:
             counts += f", {source.integer('samples', self.ledger.samples)}"
         source.line(f"const Team<{team.size}, {team.threads}, {str(team.interleaved).lower()}> team({counts});")
-        for accumulators in self._passes():
-            self._reduce(accumulators)
-        for extent in dict.fromkeys(value.extent for value in self.swept):
-            self._loop(extent, [value for value in self.swept if value.extent == extent], [])
+        for each in self.passes:
+            self._write(each)
         for value in self.sweep.stores:
             if value.extent == self.segment:
                 self._define([value])
@@ -106,27 +134,43 @@ class _Writer:
         name = "height" if extent.rows != self.segment.rows else f"width{extent.span}"
         return self.source.integer(name, self._length(extent))
 
-    def _passes(self) -> list[list[Accumulator]]:
-        """Reductions share a pass if their operands have one extent and neither waits for the other."""
+    def _passes(self) -> list[_Pass]:
+        """Reductions share a pass if their operands have one extent and neither waits for the other. Stores go last."""
         reductions, depth = self.sweep.reductions, dict.fromkeys(self.sweep.values, 0)
         passes: dict[tuple[int, Extent], dict[Accumulator, None]] = {}
         for value in self.sweep.values:
             if value not in self.sweep.loads and value not in self.sweep.merges:
                 depth[value] = max((depth[arg] for arg in value.args), default=0) + (value in reductions)
             if value in reductions:
-                passes.setdefault((depth[value], value.args[0].extent), {})[self.ledger.stages.accumulators[value]] = (
-                    None
-                )
-        return [list(passes[key]) for key in sorted(passes, key=lambda key: key[0])]
+                accumulator = self.ledger.stages.accumulators[value]
+                passes.setdefault((depth[value], accumulator.source), {})[accumulator] = None
+        reducing = [_Pass(key[1], list(passes[key])) for key in sorted(passes, key=lambda key: key[0])]
+        extents = dict.fromkeys(value.extent for value in self.swept)
+        return reducing + [_Pass(each, stores=[v for v in self.swept if v.extent == each]) for each in extents]
 
-    def _reduce(self, accumulators: list[Accumulator]) -> None:
-        for accumulator in accumulators:
-            self._define(accumulator.operands[1:])
-            self.states[accumulator] = f"state{len(self.states)}"
-            self.source.line(f"{accumulator.state} {self.states[accumulator]};")
-        self._loop(accumulators[0].source, [], accumulators)
-        for accumulator in accumulators:
-            self.source.line(f"{self.states[accumulator]} = team.combine({self.states[accumulator]});")
+    def _held_step(self) -> _Step | None:
+        """One step that takes the whole segment, if what later passes need of earlier ones then fits in registers."""
+        extents = {each.extent for each in self.passes}
+        if len(self.passes) < 2 or len(extents) > 1 or (extent := extents.pop()).rows != self.segment.rows:
+            return None
+        vector = self._vector(extent, self.passes)
+        step = _Step(vector, ceil_div(self._length(extent), vector * self.team.size))
+        known: set[Value] = set()
+        for number, each in enumerate(self.passes):
+            kept = known.intersection(self._values(self.passes[number:], known)) - self.shared
+            new = set(self._values([each], known)) - known
+            if 4 * len(kept) * step.size + step.pieces * self._piece_bytes(extent, vector, new) > _HELD_BYTES:
+                return None
+            known |= new
+        return step if step.pieces <= _MAX_PIECES and step.size <= _ELEMENTS_PER_THREAD else None
+
+    def _values(self, passes: Sequence[_Pass], known: Iterable[Value] = ()) -> list[Value]:
+        """What these passes compute, and what they start from."""
+        return ancestry([root for each in passes for root in each.roots], self.shared.union(self.sweep.loads, known))
+
+    def _streamed(self, extent: Extent, values: Iterable[Value]) -> list[Value]:
+        """The loads of which each element is read once. The others are shared, so likely in L1."""
+        return [value for value in values if value in self.sweep.loads and value.extent == extent]
 
     def _define(self, roots: Sequence[Value]) -> None:
         """Writes the values that the whole team shares, each when it is first needed."""
@@ -161,38 +205,28 @@ class _Writer:
         operands = [self._length_parameter(accumulator.source), *map(self.ledger.name, value.args[1:])]
         return f"{self.states[accumulator]}.{value.op}({', '.join(operands)})"
 
-    def _loop(self, extent: Extent, stores: list[Value], accumulators: list[Accumulator]) -> None:
-        """One pass over the segment's elements of this extent."""
-        ledger, source = self.ledger, self.source
-        roots = [*stores, *(accumulator.operands[0] for accumulator in accumulators)]
-        values = ancestry(roots, self.shared | self.sweep.loads)
+    def _write(self, each: _Pass) -> None:
+        """A pass is a loop of steps. In a segment that is held it is one step, whose values serve the later passes."""
+        ledger, source, extent = self.ledger, self.source, each.extent
+        for accumulator in each.accumulators:
+            self._define(accumulator.operands[1:])
+            self.states[accumulator] = f"state{len(self.states)}"
+            source.line(f"{accumulator.state} {self.states[accumulator]};")
+        values = [value for value in self._values([each], self.written) if value not in self.written]
         loads = [value for value in values if value in self.sweep.loads and value not in self.shared]
         computed = [value for value in values if value not in self.shared and value not in loads]
-        streamed = [value for value in loads if value.extent == extent]  # the rest are shared, so likely in L1
-        vector = self._vector(extent, [*map(ledger.view, streamed), *map(ledger.destination, stores)])
-        pieces = self._pieces(extent, vector, streamed)
-        run, self.runs = f"run{self.runs}", self.runs + 1
+        streamed = self._streamed(extent, loads)
+        step = self.held or self._step(each)
+        run = self._run(extent, step)
 
         def tensor(value: Value, suffix: str, view: View) -> str:
-            aligned = vector > 1 and value.extent.span == extent.span and view.layout.vectorizable
+            aligned = step.vector > 1 and value.extent.span == extent.span and view.layout.vectorizable
             return source.tensor(f"{ledger.name(value)}_{suffix}", view, aligned, value if suffix == "in" else None)
 
         def load(value: Value) -> str:
             method = f"load{_ratio(value, extent)}" if self.waited else "load_early"
             return f"{run}.{method}({tensor(value, 'in', ledger.view(value))})"
 
-        def element(value: Value) -> str:
-            return ledger.name(value) + "[e]" * (value not in self.shared)
-
-        def expression(value: Value) -> str:
-            args = [*map(element, value.args)]
-            if value.op == "join":
-                return ledger.as_read(value, f"in_first_half<{args[2]}>({run}.column_of(e)) ? {args[0]} : {args[1]}")
-            return ledger.computed(source, value, args)
-
-        axis = "ROWS" if extent.rows != self.segment.rows else "COLUMNS"
-        ragged = str(self._length(extent) % vector != 0).lower()
-        source.line(f"auto {run} = team.sweep<{axis}, {vector}, {pieces}, {ragged}>({self._length_parameter(extent)});")
         # The first step's loads are in flight while the previous kernel ends, and while partial states are merged.
         early = [value for value in streamed if self._is_settled(value)]
         for value in dict.fromkeys(early + streamed):
@@ -200,39 +234,72 @@ class _Writer:
                 self._wait()
             source.line(f"auto {run}_{ledger.name(value)} = {load(value)};")
         self._define([value for value in values if value in self.shared])
-        if stores or len(early) < len(loads):
+        if each.stores or len(early) < len(loads):
             self._wait()
-        with source.braces(f"ROLLED while ({run})"):
+        with nullcontext() if self.held else source.braces(f"ROLLED while ({run})"):
             for value in loads:
                 name = ledger.name(value)
                 source.line(f"const auto {name} = {f'{run}_{name}' if value in streamed else load(value)};")
-            source.declare_arrays(computed, ledger.name, str(vector * pieces))
-            with source.braces(f"UNROLL for (int e = 0; e < {vector * pieces}; ++e)"):
-                if self.segment == SCALAR and vector == 1 and pieces > 2:  # few threads do it all: spare them the rest
-                    source.line(f"if (!{run}.valid(e)) break;")
-                for value in computed:
-                    source.line(f"{element(value)} = {expression(value)};")
-            for value in stores:
+            if computed:
+                self._compute(computed, run, step)
+            for value in each.stores:
                 source.line(f"{run}.store({tensor(value, 'out', ledger.destination(value))}, {ledger.name(value)});")
-            for accumulator in accumulators:
-                source.line(
-                    f"{run}.add({self.states[accumulator]}, {', '.join(map(ledger.name, accumulator.operands))});"
-                )
+            for accumulator in each.accumulators:
+                state, operands = self.states[accumulator], ", ".join(map(ledger.name, accumulator.operands))
+                reduced = f"{state} = team.reduce<{accumulator.state}>({run}, {operands});"
+                source.line(reduced if self.held else f"{run}.add({state}, {operands});")
+            if self.held:
+                self.written.update(values)
+                return
             source.line(f"if (!{run}.advance()) break;")
             for value in streamed:
                 source.line(f"{run}_{ledger.name(value)} = {load(value)};")
+        for accumulator in each.accumulators:
+            source.line(f"{self.states[accumulator]} = team.combine({self.states[accumulator]});")
 
-    def _pieces(self, extent: Extent, vector: int, streamed: list[Value]) -> int:
-        """How many vectors a thread takes in one step."""
-        piece_bytes = sum(max(4, vector * self.ledger.view(value).layout.dtype.itemsize) for value in streamed)
-        pieces = max(1, min(_BYTES_IN_FLIGHT // max(piece_bytes, 1), _ELEMENTS_PER_THREAD // vector, 8))
+    def _run(self, extent: Extent, step: _Step) -> str:
+        """Starts a pass, and returns the name of its Run."""
+        run, self.runs = f"run{self.runs}", self.runs + 1
+        length, axis = self._length(extent), "ROWS" if extent.rows != self.segment.rows else "COLUMNS"
+        whole = axis == "COLUMNS" and length % (step.size * self.team.size) == 0  # M may change
+        fit = "WHOLE_STEPS" if whole else "ELEMENTS" if length % step.vector else "VECTORS"
+        arguments = f"<{axis}, {step.vector}, {step.pieces}, {fit}>({self._length_parameter(extent)})"
+        self.source.line(f"auto {run} = team.sweep{arguments};")
+        return run
+
+    def _compute(self, values: list[Value], run: str, step: _Step) -> None:
+        """Writes pointwise values for the elements of one step."""
+        ledger, source = self.ledger, self.source
+        source.declare_arrays(values, ledger.name, str(step.size))
+        with source.braces(f"UNROLL for (int e = 0; e < {step.size}; ++e)"):
+            if self.segment == SCALAR and step.vector == 1 and step.pieces > 2:  # spare the few threads the rest
+                source.line(f"if (!{run}.valid(e)) break;")
+            for value in values:
+                args = [ledger.name(arg) + "[e]" * (arg not in self.shared) for arg in value.args]
+                if value.op == "join":
+                    chosen = f"in_first_half<{args[2]}>({run}.column_of(e)) ? {args[0]} : {args[1]}"
+                    source.line(f"{ledger.name(value)}[e] = {ledger.as_read(value, chosen)};")
+                else:
+                    source.line(f"{ledger.name(value)}[e] = {ledger.computed(source, value, args)};")
+
+    def _step(self, each: _Pass) -> _Step:
+        extent, vector = each.extent, self._vector(each.extent, [each])
+        piece_bytes = self._piece_bytes(extent, vector, self._values([each]))
+        pieces = max(1, min(_BYTES_IN_FLIGHT // max(piece_bytes, 1), _ELEMENTS_PER_THREAD // vector, _MAX_PIECES))
         needed = ceil_div(self._length(extent), vector * self.team.size)
-        if extent.rows == self.segment.rows:
-            return min(pieces, needed)
-        return min(pieces, 1 << (needed - 1).bit_length()) if self.segment == SCALAR else pieces  # M may change
+        if extent.rows != self.segment.rows:  # M may change
+            needed = 1 << (needed - 1).bit_length() if self.segment == SCALAR else pieces
+        return _Step(vector, min(pieces, needed))
 
-    def _vector(self, extent: Extent, views: list[View]) -> int:
+    def _piece_bytes(self, extent: Extent, vector: int, values: Iterable[Value]) -> int:
+        """Of registers, for the loads of one piece."""
+        views = map(self.ledger.view, self._streamed(extent, values))
+        return sum(max(4, vector * view.layout.dtype.itemsize) for view in views)
+
+    def _vector(self, extent: Extent, passes: Sequence[_Pass]) -> int:
         """How many adjacent elements a thread takes. Where rows are not aligned, neighbours take neighbours."""
+        views = [self.ledger.view(value) for value in self._streamed(extent, self._values(passes))]
+        views += [self.ledger.destination(value) for each in passes for value in each.stores]
         if extent.rows != self.segment.rows or not all(view.layout.vectorizable for view in views):
             return 1
         vector = max(4, VECTOR_BYTES // max([2, *(view.layout.dtype.itemsize for view in views)]))

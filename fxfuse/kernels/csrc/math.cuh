@@ -28,11 +28,16 @@ FXFUSE_UNARY(fast_exp2, "ex2.approx.ftz.f32")
 FXFUSE_UNARY(fast_log2, "lg2.approx.ftz.f32")
 FXFUSE_UNARY(fast_reciprocal, "rcp.approx.ftz.f32")
 FXFUSE_UNARY(square_root, "sqrt.approx.f32")
-FXFUSE_BINARY(divide, "div.full.f32")
 FXFUSE_BINARY(maximum, "max.NaN.f32")
 FXFUSE_BINARY(minimum, "min.NaN.f32")
 DEVICE i64 maximum(i64 a, i64 b) { return a > b ? a : b; }
 DEVICE i64 minimum(i64 a, i64 b) { return a < b ? a : b; }
+
+// What `div.full` does, spelt out so that quotients with one divisor share all but two multiplications.
+DEVICE float divide(float a, float b) {
+  const float scale = fabsf(b) > 0x1p126f ? 0.25f : fabsf(b) < 0x1p-126f ? 0x1p24f : 1.f;
+  return a * scale * fast_reciprocal(b * scale);
+}
 
 // c0 + c1 x + c2 x² + ...
 template <class... Rest> DEVICE float polynomial(float x, float c0, Rest... rest) {

@@ -26,10 +26,14 @@ template <bool EARLY, class T> DEVICE T read(const T& from) {
   }
 }
 
+// What a segment's length is known to be a multiple of.
+enum Fit { ELEMENTS, VECTORS, WHOLE_STEPS };
+
 // What one thread takes in one step of a sweep along AXIS: PIECES of VECTOR adjacent elements, GAP apart.
-// RAGGED says that VECTOR may not divide the length. A Run is also the Line that states ask for.
-template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
+// A Run is also the Line that states ask for.
+template <Axis AXIS, int VECTOR, int PIECES, Fit FIT, int GAP> struct Run {
   static constexpr int SIZE = VECTOR * PIECES, STEP = GAP * PIECES;
+  static constexpr bool RAGGED = FIT == ELEMENTS;
   int row, column;  // of the segment's first element
   int first, length;
 
@@ -37,7 +41,7 @@ template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
   DEVICE bool advance() { return (first += STEP) < length; }
 
   DEVICE int index(int t) const { return first + t / VECTOR * GAP + t % VECTOR; }
-  DEVICE bool valid(int t) const { return index(RAGGED ? t : t / VECTOR * VECTOR) < length; }
+  DEVICE bool valid(int t) const { return FIT == WHOLE_STEPS || index(RAGGED ? t : t / VECTOR * VECTOR) < length; }
   DEVICE bool whole() const { return valid(SIZE - 1); }
   DEVICE int column_of(int t) const { return AXIS == ROWS ? column : column + index(t); }
 
@@ -58,7 +62,9 @@ template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
     Loaded<T, COUNT> loaded = {};
     UNROLL for (int t = 0; t < SIZE; t += COUNT) {
       auto& packet = loaded.packets[t / COUNT];
-      if (valid(t + COUNT - 1)) {
+      if (RATIO % VECTOR == 0 && t % VECTOR > 0) {  // one element serves the whole piece
+        packet = loaded.packets[t - 1];
+      } else if (valid(t + COUNT - 1)) {
         packet = read<EARLY>(reinterpret_cast<Packet<T, COUNT>&>(element<RATIO>(tensor, index(t))));
       } else if (RAGGED && valid(t)) {
         decltype(widen(T{})) wide[COUNT];
@@ -83,6 +89,7 @@ template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED, int GAP> struct Run {
 
   template <class T, bool ALIGNED, class Values>
   DEVICE void store(const Tensor<T, ALIGNED>& tensor, const Values& source) const {
+    if (!*this) return;
     decltype(widen(T{})) values[SIZE];
     UNROLL for (int t = 0; t < SIZE; ++t) values[t] = source[t];
     UNROLL for (int t = 0; t < SIZE; t += VECTOR) {
@@ -126,9 +133,9 @@ template <int SIZE, int THREADS, bool INTERLEAVED> struct Team {
     if (present && member == 0) tensor.at(row, column) = narrow<T>(value);
   }
 
-  template <Axis AXIS, int VECTOR, int PIECES, bool RAGGED> DEVICE auto sweep(int length) const {
-    return Run<AXIS, VECTOR, PIECES, RAGGED, SIZE * VECTOR>{row, AXIS == ROWS ? column : column * length,
-                                                            member * VECTOR, present ? length : 0};
+  template <Axis AXIS, int VECTOR, int PIECES, Fit FIT> DEVICE auto sweep(int length) const {
+    return Run<AXIS, VECTOR, PIECES, FIT, SIZE * VECTOR>{row, AXIS == ROWS ? column : column * length,
+                                                         member * VECTOR, present ? length : 0};
   }
 
   // Merges the members' states, and gives each of them the same result.
@@ -136,7 +143,7 @@ template <int SIZE, int THREADS, bool INTERLEAVED> struct Team {
     constexpr int WARP_MEMBERS = SPACING >= 32 ? 1 : MEMBERS * SPACING > 32 ? 32 / SPACING : MEMBERS;
     UNROLL for (int distance = 1; distance < WARP_MEMBERS; distance *= 2) {
       const State other = exchange(state, distance * SPACING);
-      const bool upper = member & distance;
+      const bool upper = sizeof(State) > 4 && member & distance;  // states of one word merge alike in either order
       State lower = select(upper, other, state);
       lower.merge(select(upper, state, other));
       state = lower;
@@ -148,10 +155,31 @@ template <int SIZE, int THREADS, bool INTERLEAVED> struct Team {
       __syncthreads();  // an earlier call may still be reading
       if (member % WARP_MEMBERS == 0) states[member / WARP_MEMBERS * TEAMS] = state;
       __syncthreads();
-      state = states[0];
-      UNROLL for (int warp = 1; warp < WARPS; ++warp) state.merge(states[warp * TEAMS]);
+      if constexpr (INTERLEAVED) {
+        state = states[0];
+        UNROLL for (int warp = 1; warp < WARPS; ++warp) state.merge(states[warp * TEAMS]);
+      } else {
+        state = combine<WARPS>(states[member % WARPS * TEAMS]);
+      }
     }
     return state;
+  }
+
+  // The state of a segment that the team holds in one step.
+  template <class State, class Step, class Values, class... Operands>
+  DEVICE State reduce(const Step& run, const Values& values, Operands... operands) const {
+    if constexpr (same<State, MaxSumExp>) {
+      // With the maximum known first, no merge has to rescale, and the compiler finds these terms again in a softmax.
+      const float top = reduce<Max>(run, values).best;
+      float terms[Step::SIZE];
+      UNROLL for (int t = 0; t < Step::SIZE; ++t) terms[t] = exponential(values[t] - top);
+      const float sum = reduce<Sum>(run, terms).value;
+      return {top, fabsf(top) == INF ? fmaxf(top, 0.f) : sum};
+    } else {
+      State state;
+      run.add(state, values, operands...);
+      return combine(state);
+    }
   }
 
   // Every run of MEMBERS threads merges the slots for itself, which for few slots is quicker than sharing the result.
