@@ -73,9 +73,6 @@ def every_schedule():
         yield _case(name, F16, (2200, 72, 5008), replace(COOPERATIVE, max_strip=32))
     yield _case("dropout_add", BF16, (2200, 72, 5008), PINGPONG)
     yield _case("dropout_add", F32, (2200, 72, 5008), SPLIT)
-    for name in ("softmax", "add_norm", "stacked"):
-        for shape in ((2200, 72, 768), (300, 72, 8192), (40, 72, 40001)):
-            yield _case(name, BF16, shape, replace(PINGPONG, sweep_rows=True))
     yield _case("gated_sum", BF16, (2200, 72, 20008), PINGPONG)
     yield _case("saved_swiglu", F16, (300, 72, 1001), PINGPONG)
     yield _case("algebra", BF16, (3000, 520, 4104))
@@ -83,6 +80,20 @@ def every_schedule():
     yield _case("algebra_weighted_by_a_sum", BF16, (3000, 520, 520))
     for layout in ("orr", "ccr"):
         yield _case("algebra_residual", F32, (333, 777, 777), layout=layout)
+
+
+def swept_rows():
+    """Rows that a team holds from pass to pass, with or without threads to spare, and ones that it reads again."""
+    swept = replace(PINGPONG, sweep_rows=True)
+    for name in ("softmax", "add_norm", "stacked"):
+        for shape in ((2200, 72, 768), (4501, 72, 512), (300, 72, 8192), (70, 72, 32768), (40, 72, 40001)):
+            yield _case(name, BF16, shape, swept)
+        yield _case(name, F32, (2201, 72, 1024), replace(SPLIT, sweep_rows=True))
+    for name in ("gated_norm", "norm_backward", "batch_norm_softmax"):
+        yield _case(name, BF16, (301, 72, 1024), swept)
+    yield _case("softmax", BF16, (33, 72, 65536), swept)
+    yield _case("softmax", F16, (301, 72, 1001), swept)
+    yield _case("modulated_norm", BF16, (201, 72, 256), swept, samples=7, batch="b-b")
 
 
 def whole_rows():
@@ -105,6 +116,7 @@ def relayed_rows():
     for name in ("softmax", "add_norm", "gated_norm"):
         yield _case(name, BF16, (20000, 72, 760), relayed(Tiling(2, 128, pingpong=True, multicast=2), 760))
         yield _case(name, F16, (2100, 72, 8200), relayed(Tiling(1, 256), 8200))
+        yield _case(name, BF16, (20000, 72, 1144), relayed(PINGPONG, 1144))
     yield _case("add_norm", F32, (9000, 200, 333), relayed(SCALED, 333))
     yield _case("argmax", BF16, (9000, 72, 4000), relayed(COOPERATIVE, 4000))
     yield _case("softmax", BF16, (9000, 72, 520), relayed(Tiling(1, 256, pingpong=True), 520), layout="oor")
@@ -116,11 +128,11 @@ def relayed_rows():
 def helped():
     """Last waves whose helpers take several jobs each, and whose tiles have several jobs each."""
     wide, narrow = replace(COOPERATIVE, helped=True), Tiling(1, 128, helped=True)
-    yield _case("bare", BF16, (3000, 2056, 1000), wide, layout="crr")
+    yield _case("bare", BF16, (3000, 3080, 1000), wide, layout="crr")
     yield _case("contrastive", BF16, (2200, 1800, 2504), wide)
-    yield _case("side_inputs", F16, (1100, 1800, 2008), narrow)
-    yield _case("four_terms", BF16, (600, 1608, 520), narrow)
-    yield _case("gelu", BF16, (100, 1800, 1500), replace(narrow, swapped=True), samples=7)
+    yield _case("side_inputs", F16, (1100, 2312, 2008), narrow)
+    yield _case("four_terms", BF16, (600, 2120, 520), narrow)
+    yield _case("gelu", BF16, (100, 2312, 1500), replace(narrow, swapped=True), samples=7)
     yield _case("logsumexp", F32, (600, 1100, 520), narrow)
     yield _case("gelu", F32, (1100, 2100, 2008), replace(SCALED, helped=True))
 
@@ -147,12 +159,12 @@ def narrow_operands():
     yield _case("add_norm", BF16, (333, 208, 5008), wide, operands=(None, E4M3))
     yield _case("swiglu", BF16, (100, 200, 521), Tiling(1, 64, swapped=True), layout="crr", operands=(None, E5M2))
     yield _case(
-        "gelu", F16, (100, 1808, 1500), replace(wide, multicast=1, helped=True), samples=7, operands=(None, INT8)
+        "gelu", F16, (100, 2320, 1500), replace(wide, multicast=1, helped=True), samples=7, operands=(None, INT8)
     )
     yield _case("cross_entropy", BF16, (1100, 584, 20008), Tiling(1, 192, multicast=2), precision="promoted")
     yield _case("swiglu", F16, (328, 72, 520), Tiling(1, 128), layout="crr", precision="promoted")
     yield _case("logsumexp", BF16, (21, 1100, 600), NARROW, precision="promoted")
-    yield _case("contrastive", BF16, (1100, 1800, 2008), Tiling(1, 128, helped=True), precision="promoted")
+    yield _case("contrastive", BF16, (1100, 2312, 2008), Tiling(1, 128, helped=True), precision="promoted")
 
 
 def eight_bits():
@@ -165,7 +177,7 @@ def eight_bits():
     yield _case("saved_gelu", BF16, (2200, 400, 5008), Tiling(1, 192, multicast=2), **slow)
     yield _case("logsumexp", BF16, (300, 333, 520), Tiling(1, 128, k_ctas=2), layout="crr", **slow)
     yield _case("saved_relu", BF16, (2200, 400, 5008), PINGPONG, **integers)
-    yield _case("bare", F32, (3000, 4112, 1000), replace(COOPERATIVE, helped=True), precision="native", **integers)
+    yield _case("bare", F32, (3000, 6160, 1000), replace(COOPERATIVE, helped=True), precision="native", **integers)
     yield _case("swiglu", BF16, (21, 1040, 600), NARROW, **integers)
     yield _case(quantised, BF16, (2200, 72, 5008), PINGPONG)
     yield _case(quantised, F16, (333, 72, 777), replace(COOPERATIVE, max_strip=32))
@@ -306,4 +318,4 @@ def live():
 
 CASES = [*every_program(), *every_schedule(), *whole_rows(), *every_layout(), *portable(), *batched()]
 CASES += [*sums(), *halved(), *relayed_rows(), *helped(), *scaled(), *narrow_operands(), *eight_bits(), *routed()]
-CASES += live()
+CASES += [*live(), *swept_rows()]

@@ -10,12 +10,14 @@ from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import DEPTH, ProgramError
 from fxfuse.ir.program import parse
 from fxfuse.kernels.codegen.ledger import Ledger
+from fxfuse.kernels.cost.choice import choose
 from fxfuse.kernels.cost.estimate import estimate
 from fxfuse.kernels.plan import Address
+from fxfuse.kernels.schedule.lowering import with_sums
 from fxfuse.kernels.schedule.tiling import Tiling
 from fxfuse.kernels.target import H100, SMALLEST_SHARED_MEMORY, Gpu, Layout, is_empty
 from tests.kernels import sanitized
-from tests.kernels.cases import BF16, CASES, F32
+from tests.kernels.cases import BF16, CASES, COOPERATIVE, F32, PINGPONG
 from tests.kernels.harness import Case
 
 MIB = 2**20
@@ -127,6 +129,36 @@ def test_only_a_long_single_product_is_scaled():
 def test_a_weight_gradient_with_too_few_tiles_is_helped_and_a_long_row_is_relayed():
     assert "HELPED = true" in plan_of("bare", BF16, (3072, 16384, 768), layout="crr").launches[-1].kernel.source
     assert roles(plan_of("add_norm", BF16, (32768, 1024, 4096))) == ["clear", "linear"]
+
+
+def test_every_helped_case_has_jobs():
+    for case in (case for case in CASES if case.tiling and case.tiling.helped):
+        program, inputs = case.build("meta")
+        choice = choose(*with_sums(program, [*map(Layout.of, inputs)], case.sizes), H100, case.tiling)
+        assert choice.schedule.jobs.blocks, case
+
+
+@pytest.mark.parametrize(
+    ("name", "tiling", "bays", "patches", "depth"),
+    [
+        ("bare", PINGPONG, 5, 1, 2),
+        ("gelu", PINGPONG, 4, 2, 2),
+        ("saved_relu", PINGPONG, 4, 2, 2),
+        ("gelu_backward", PINGPONG, 4, 1, 2),
+        ("bare", COOPERATIVE, 4, 2, 2),
+        ("gelu_backward", COOPERATIVE, 3, 2, 2),
+    ],
+    ids=str,
+)
+def test_a_patch_is_given_up_only_for_a_bay_that_counts(name, tiling, bays, patches, depth):
+    source = plan_of(name, BF16, (4096, 768, 3072), tiling).launches[0].kernel.source
+    assert f"BAYS = {bays}, STORE_PATCHES = {patches};" in source and f"STREAM_DEPTH = {depth};" in source
+
+
+@pytest.mark.parametrize(("columns", "loops"), [(768, 0), (8192, 0), (65536, 2), (8191, 2)])
+def test_a_row_that_fits_in_registers_is_read_once(columns, loops):
+    source = plan_of("softmax", BF16, (1024, 64, columns), Tiling(1, 256, sweep_rows=True)).launches[-1].kernel.source
+    assert source.count("ROLLED while") == loops and source.count(".load(") == max(1, 2 * loops)
 
 
 @pytest.mark.parametrize("layout", ["rcr", "rrr", "crr", "ccr"])

@@ -186,14 +186,21 @@ def _finish_us(
     # A divergence holds the other head's probabilities beside its logits.
     weighs = bool(tiles) and {"MaxSumExp", "Sum"} <= {each.state for each in epilogue.reductions}
     held = max(len(budget.streams) + 2 * bool(epilogue.kept), 2 * weighs)
-    if held * tiling.strip_j > 64 and tiling.slabs * tiling.width > 256:  # that leaves an epilogue 48 registers
-        time = time * rates.spill
     loaded = [value for value in tiles if value not in budget.streams]
+    if held * tiling.strip_j > 64 and tiling.slabs * tiling.width > 256:  # that leaves an epilogue 48 registers
+        barely = tiling.relayed and not loaded and _only_normalizes(epilogue, budget)
+        time = time * (rates.squeeze if barely else rates.spill)
     time = time + rates.miss * bool(loaded) * tiling.slabs * tiling.j / tiling.strip_j
     exchange = rates.relay + rates.letter * tiling.row_ctas * tiling.slabs if tiling.relayed else rates.exchange
     ragged = tiling.row_ctas > 0 and schedule.matmul.shape[1] % tiling.j > 0
     time = time * (1 + rates.held * tiling.relayed + rates.edge * ragged)
     return time + exchange * (tiling.row_ctas > 1) + rates.merge * len(epilogue.accumulators)
+
+
+def _only_normalizes(epilogue: Epilogue, budget: Budget) -> bool:
+    """Whether it adds one streamed tile, and takes one norm of the rows. That spills a few registers, not a slab."""
+    states = [each.state for each in epilogue.accumulators]
+    return len(budget.streams) == 1 and len(epilogue.stores) <= 1 and states in (["Moments"], ["Mean"], ["Sum"])
 
 
 def _epilogue_work(

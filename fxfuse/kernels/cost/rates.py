@@ -68,7 +68,8 @@ class Rates:
     coupling: float = 0.0532  # the share by which multicast lengthens that
     drag: float = 0.0637  # the share of an epilogue that ping-pong does not hide
     spill: float = 1.69  # the slowdown of an epilogue that runs out of registers
-    fetch: float = 0.0572  # its slowdown for each 10 KiB of code past the instruction cache
+    squeeze: float = 1.1  # the same, if it only normalizes relayed rows
+    fetch: float = 0.0572  # an epilogue's slowdown for each 10 KiB of code past the instruction cache
     burst: float = 0.151  # for a MB that it stores while no main loop runs
     wait: float = 0.221  # the same, for a MB that it loads
     miss: float = 0.278  # for each strip that waits for direct loads

@@ -13,7 +13,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from fxfuse.ir.extent import SCALAR, TILE, WHOLE
-from fxfuse.ir.ops import FLOAT, STATES
+from fxfuse.ir.ops import FLOAT, POINTWISE, STATES
 from fxfuse.ir.value import Value, ancestry
 from fxfuse.kernels.plan import round_up
 from fxfuse.kernels.schedule.stages import Epilogue
@@ -35,7 +35,7 @@ class Budget:
     streams: tuple[Value, ...]  # the inputs that are read ahead through shared memory
     stream_depth: int  # strips that each stream has in flight
     bytes: int
-    redo: Budget | None  # that of the kernel which follows a scaled product
+    redo: Budget | None = None  # that of the kernel which follows a scaled product
 
 
 def is_vector(value: Value) -> bool:
@@ -65,27 +65,37 @@ def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) 
     tiling = schedule.tiling
     bay = schedule.bay_bytes + _BARRIER_BYTES
     scratch = 2 * (_scratch_bytes(epilogue, tiling) + _BARRIER_BYTES)
-    stores = any(uses_patches(value, tiling) for value in epilogue.all_stores)
+    stored = sum(uses_patches(value, tiling) for value in epilogue.all_stores)
     # A stream is read once, so it serves only the first pass over the tile.
     reduced = [each.operands[0] for each in epilogue.accumulators]
     first_pass = ancestry([*epilogue.stores, *filter(None, [epilogue.kept]), *reduced])
     inputs = [value for value in first_pass if _may_stream(value, tiling, layouts)]
     streams = tuple(inputs[: _STREAMED_COLUMNS // tiling.strip_columns])
     patch = _WARPS * _PATCH_ROWS * tiling.strip_columns * 2  # one for each warp
-    # Patches are given up until the ring is deep enough. Only narrow ones are small enough to be worth having four.
-    for store_patches, depth in _PATCH_COUNTS[1:] if tiling.strip_columns == 64 else _PATCH_COUNTS:
+
+    def dividing(store_patches: int, depth: int) -> Budget:
         streamed = len(streams) * depth * (patch + _WARPS * _BARRIER_BYTES // 2)  # each patch has one barrier
-        fixed = scratch + store_patches * stores * patch + streamed
+        fixed = scratch + store_patches * patch + streamed
         bays = min((schedule.gpu.shared_memory - fixed) // bay, _ENOUGH_BAYS if tiling.portable else _MAX_BAYS)
-        if bays >= _ENOUGH_BAYS:
-            break
+        return Budget(bays, store_patches, streams, depth, fixed + bays * bay)
+
+    # Only narrow patches are small enough to be worth having four.
+    counts = _PATCH_COUNTS[1:] if tiling.strip_columns == 64 else _PATCH_COUNTS
+    budgets = [dividing(store_patches * bool(stored), depth) for store_patches, depth in counts]
+    # A patch is given up only for a bay that counts. A fifth does where the epilogue has time to wait for its stores.
+    light = stored == 1 and not any(map(_is_costly, epilogue.values))
+    best = max(budgets, key=lambda each: min(each.bays, _ENOUGH_BAYS + (light and each.stream_depth > 1)))
     # Where K is divided, the other CTAs' sums are received in the ring, once it is drained.
-    if bays < _MIN_BAYS * (2 if schedule.scaled else 1) or bays * (bay - _BARRIER_BYTES) < tiling.gathered_bytes:
+    if best.bays < _MIN_BAYS * (2 if schedule.scaled else 1) or best.bays * schedule.bay_bytes < tiling.gathered_bytes:
         return None
-    redo = budget(replace(schedule, redoes=True), epilogue, layouts) if schedule.scaled else None
-    if schedule.scaled and not redo:
-        return None
-    return Budget(bays, store_patches * stores, streams, depth, fixed + bays * bay, redo)
+    if not schedule.scaled:
+        return best
+    redo = budget(replace(schedule, redoes=True), epilogue, layouts)
+    return redo and replace(best, redo=redo)
+
+
+def _is_costly(value: Value) -> bool:
+    return is_element(value) and value.op in POINTWISE and POINTWISE[value.op].cost > 1
 
 
 def _may_stream(value: Value, tiling: Tiling, layouts: tuple[Layout, ...]) -> bool:

@@ -23,7 +23,7 @@ _BAND_ROWS = 2048
 _MIN_SCALED_BLOCKS = 16  # in a shorter sum, the guard's few partial sums may all be small by chance
 _PRESCALED_BYTES = 256 << 20  # the most memory that a call spends on about a tenth of its time
 _MAX_JOBS = 3  # for a tile, whose owner adds them one by one
-_HANDOVER_BLOCKS = 5  # that take as long as handing over a job's sums
+_HANDOVER_BLOCKS = (5, 7)  # that take as long as handing over a job's sums; the second if they are quick ones
 MAX_CLUSTER = 8  # the largest that every Hopper GPU can launch
 MAX_EXPERTS = 1024  # as in PyTorch's own kernel
 
@@ -267,9 +267,10 @@ class Schedule:
         helpers, blocks = self.clusters - tiles, round_up(self.matmul.blocks, unit)
         each = min(max(1, helpers // tiles), _MAX_JOBS)
         turns = ceil_div(tiles * each, helpers)
+        handover = _HANDOVER_BLOCKS[self.tiling.width == 128 and self.matmul.dtype.itemsize == 2]
         # An owner should not have to wait, so its helper's last job ends when its own part does, handovers included.
-        length = (blocks - turns * _HANDOVER_BLOCKS) // (turns + each) // unit * unit
-        return Jobs(tiles, each, length) if length >= _HANDOVER_BLOCKS else Jobs()
+        length = (blocks - turns * handover) // (turns + each) // unit * unit
+        return Jobs(tiles, each, length) if length >= handover else Jobs()
 
     @property
     def resident_clusters(self) -> int:
