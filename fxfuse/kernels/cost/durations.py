@@ -200,7 +200,7 @@ def _finish_us(
 def _only_normalizes(epilogue: Epilogue, budget: Budget) -> bool:
     """Whether it adds one streamed tile, and takes one norm of the rows. That spills a few registers, not a slab."""
     states = [each.state for each in epilogue.accumulators]
-    return len(budget.streams) == 1 and len(epilogue.stores) <= 1 and states in (["Moments"], ["Mean"], ["Sum"])
+    return len(budget.streams) == 1 and not epilogue.stores and states in (["Moments"], ["Mean"], ["Sum"])
 
 
 def _epilogue_work(
