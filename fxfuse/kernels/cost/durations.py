@@ -198,7 +198,7 @@ def _finish_us(
 
 
 def _only_normalizes(epilogue: Epilogue, budget: Budget) -> bool:
-    """Whether it adds one streamed tile, and takes one norm of the rows. That spills a few registers, not a slab."""
+    """Whether it adds one streamed tile, and stores only a norm of the rows. That spills few registers."""
     states = [each.state for each in epilogue.accumulators]
     return len(budget.streams) == 1 and not epilogue.stores and states in (["Moments"], ["Mean"], ["Sum"])
 
