@@ -76,6 +76,7 @@ def test_batches_and_halves(case):
     [
         Case("sum_of_maxima", BF16, (2048, 128, 180), samples=2048, batch="-b-"),
         Case("sum_of_maxima", BF16, (1024, 128, 1024), samples=512),
+        Case("modulated_norm", BF16, (256, 1152, 1152), samples=64, batch="b-b"),
         Case("modulated_norm", BF16, (256, 1024, 1024), samples=64, batch="b-b"),
         Case("gelu", F32, (1024, 1024, 1024), layout="rrr", samples=32),
         Case("rotary", BF16, (4096, 2048, 2048)),
@@ -101,7 +102,6 @@ def test_common_layers_without_spills(case):
     ids=str,
 )
 def test_a_norm_beside_the_largest_tile_spills_less_than_a_slab(case):
-    """The cost model counts on it."""
     tiling = replace(PINGPONG, row_ctas=case.shape[2] // PINGPONG.width, relayed=True)
     assert compiled(replace(case, tiling=tiling))[-1].spill_bytes < 4 * PINGPONG.width // 2
 
