@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fxfuse.ir.baseline import Baseline
-from fxfuse.ir.extent import DEPTH, ProgramError
+from fxfuse.ir.extent import COLUMN, DEPTH, TILE, ProgramError
 from fxfuse.ir.program import parse
 from fxfuse.kernels.codegen.ledger import Ledger
 from fxfuse.kernels.cost.choice import choose
@@ -129,6 +129,16 @@ def test_only_a_long_single_product_is_scaled():
 def test_a_weight_gradient_with_too_few_tiles_is_helped_and_a_long_row_is_relayed():
     assert "HELPED = true" in plan_of("bare", BF16, (3072, 16384, 768), layout="crr").launches[-1].kernel.source
     assert roles(plan_of("add_norm", BF16, (32768, 1024, 4096))) == ["clear", "linear"]
+
+
+@pytest.mark.parametrize(("depth", "aligned"), [(10, False), (16, True)])
+def test_packing_short_rows_takes_up_the_gain_of_a_small_layer(depth, aligned):
+    def scaled_residual(b):
+        return [b.op("add", b.op("mul", b.linear(), b.input(COLUMN)), b.input(TILE))]
+
+    case = Case(scaled_residual, BF16, (8993, depth, 384))
+    program, inputs = case.build("meta")
+    assert estimate(program, tuple(map(Layout.of, inputs)), case.sizes, H100, Baseline(aligned)).pays == aligned
 
 
 def test_every_helped_case_has_jobs():

@@ -57,6 +57,13 @@ def test_only_an_optional_program_is_parted_and_only_where_it_would_lose():
     assert [parted(292, True), parted(292, False), parted(8192, True)] == [True, False, False]
 
 
+@pytest.mark.parametrize(("depth", "parted"), [(1080, True), (1075, False)])
+def test_cublas_gets_no_odd_rows_though_gaps_align_them(depth, parted):
+    program, (left, right) = Case("bare", BF16, (4572, 1080, 2560), layout="rrr").build("meta")
+    layouts = Layout.of(left[:, :depth]), Layout.of(right[:depth])
+    assert estimate(dataclasses.replace(program, optional=True), layouts, (4572, 2560), H100).unfused == parted
+
+
 def programs_for_dynamic_rows(function, k, n, least=None, **options):
     x, w = torch.empty(8192, k, dtype=BF16, device="meta"), torch.empty(n, k, dtype=BF16, device="meta")
     tracer = trace_on_cuda(function, x, w, dynamic_rows=least or 2, **options)

@@ -19,7 +19,7 @@ from fxfuse.kernels.schedule.budget import Budget, budget, is_element
 from fxfuse.kernels.schedule.lowering import layout_of
 from fxfuse.kernels.schedule.sides import operands_of, sides
 from fxfuse.kernels.schedule.stages import Stages, cut, cut_whole_rows
-from fxfuse.kernels.schedule.tiling import MAX_CLUSTER, MAX_EXPERTS, Matmul, Schedule, Tiling, candidates
+from fxfuse.kernels.schedule.tiling import MAX_CLUSTER, MAX_EXPERTS, ROW_BYTES, Matmul, Schedule, Tiling, candidates
 from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout, samples_of
 from fxfuse.reasons import Why
 
@@ -52,6 +52,12 @@ class Choice:
         operands = (side.row_alignment for side in sides(self.schedule))
         tiles = (alignment for value, alignment in self.alignments.items() if value.extent == TILE)
         return min([*operands, *tiles]) < LINE_BYTES
+
+    @property
+    def packs_short_rows(self) -> bool:
+        matmul = self.schedule.matmul
+        short = matmul.dtype.itemsize == 2 and max(left.shape[1] for left in matmul.lefts) * 2 < ROW_BYTES
+        return short and any(any(side.packed) for side in sides(self.schedule))
 
     @property
     def loads_directly(self) -> bool:

@@ -25,6 +25,7 @@ from fxfuse.kernels.target import VECTOR_BYTES, Gpu, Layout, is_empty, samples_o
 _MARGIN, _UNMEASURED_MARGIN = 0.01, 0.25  # on an H100, and on a GPU that is known only from its data sheet
 _STRADDLING_MARGIN = 0.08  # more, if some rows do not start on lines of L2
 _DIRECT_MARGIN = 0.12  # more, if the epilogue waits for the loads of a tile
+_SHALLOW_MARGIN = 0.2  # more, if 16-bit operands are packed whose K is less than one block
 _WIDENED_MARGIN = 0.15  # more for 8-bit weights, whose wide copy costs Inductor little if they are small
 _BATCHED_MARGIN = 0.04  # more for a batched or routed region, since the rates are fitted on single products
 _RAGGED_MARGIN = 0.5  # more again, if tiles overhang each sample: 180 columns in 192 take 1.5 times the estimate
@@ -104,6 +105,7 @@ def _our_us(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: 
     choice = choose(*with_sums(program, layouts, size), gpu)
     margin += _STRADDLING_MARGIN * choice.straddles + _DIRECT_MARGIN * choice.loads_directly + choice.doubt
     margin += _WIDENED_MARGIN * choice.schedule.matmul.widened + _BATCHED_MARGIN * program.routed
+    margin += _SHALLOW_MARGIN * choice.packs_short_rows
     if size.samples > 1:
         rows, columns = choice.schedule.tiling.warpgroup_shape
         margin += _BATCHED_MARGIN + _RAGGED_MARGIN * bool(size.m % rows or size.n % columns)
@@ -113,7 +115,7 @@ def _our_us(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: 
 def _unfused_us(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: Gpu, baseline: Baseline) -> float:
     """With cuBLAS for the products and sweeps for the rest. Infinite where that is not a way to run the Program."""
     parts, operands = unfuse(program, len(layouts)) if program.optional else None, _operands(program, layouts)
-    aligned = all(each.vectorizable or each.transposed.vectorizable for pair in operands for each in pair)
+    aligned = all(_in_vectors(each) or _in_vectors(each.transposed) for pair in operands for each in pair)
     aligned &= size.n * operands[0][0].dtype.itemsize % VECTOR_BYTES == 0
     if parts is None or (baseline.aligned and not aligned):  # Inductor's padded copies are gone
         return math.inf
@@ -124,6 +126,11 @@ def _unfused_us(program: Program, layouts: Sequence[Layout], size: Dimensions, g
     )
     stored = [Layout.strided(*product.output.layout(size)) for product in parts.products]
     return products + (_sweeps_us(parts.rest, [*layouts, *stored], size, rates_of(gpu)) if parts.rest else 0)
+
+
+def _in_vectors(layout: Layout) -> bool:
+    """cuBLAS's fast kernels need rows that also end on 16-byte boundaries, so gaps between odd rows are not enough."""
+    return layout.vectorizable and layout.shape[1] * layout.dtype.itemsize % VECTOR_BYTES == 0
 
 
 def _sweeps_us(program: Program, layouts: Sequence[Layout], size: Dimensions, rates: Rates) -> float:
