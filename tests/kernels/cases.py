@@ -71,6 +71,9 @@ def every_schedule():
     for name in ("side_inputs", "dropout_add", "swiglu_backward", "gelu_backward", "add_norm", "group_norm"):
         yield _case(name, BF16, (2200, 72, 5008), replace(PINGPONG, max_strip=32))
         yield _case(name, F16, (2200, 72, 5008), replace(COOPERATIVE, max_strip=32))
+    for name in ("contrastive", "logsumexp"):  # whole tiles across, but not whole clusters of swapped ones
+        for tiling in (PINGPONG, Tiling(1, 128, swapped=True, multicast=2), Tiling(2, 128, portable=True)):
+            yield _case(name, BF16, (2200, 72, 1152), tiling)
     yield _case("dropout_add", BF16, (2200, 72, 5008), PINGPONG)
     yield _case("dropout_add", F32, (2200, 72, 5008), SPLIT)
     yield _case("gated_sum", BF16, (2200, 72, 20008), PINGPONG)
@@ -104,6 +107,7 @@ def whole_rows():
         yield _case(name, F32, (9000, 72, 333), Tiling(1, 128, row_ctas=3))
     yield _case("gated_norm", BF16, (20000, 72, 760), Tiling(2, 192, pingpong=True, row_ctas=4, max_strip=32))
     yield _case("argmax", BF16, (9000, 72, 2000), Tiling(1, 256, row_ctas=8))
+    yield _case("add_norm", BF16, (20000, 72, 288), Tiling(2, 192, pingpong=True, row_ctas=2, max_strip=32))
     yield _case("softmax", BF16, (9000, 72, 512), Tiling(1, 256, pingpong=True, row_ctas=2))
 
 
@@ -117,7 +121,11 @@ def relayed_rows():
         yield _case(name, BF16, (20000, 72, 760), relayed(Tiling(2, 128, pingpong=True, multicast=2), 760))
         yield _case(name, F16, (2100, 72, 8200), relayed(Tiling(1, 256), 8200))
         yield _case(name, BF16, (20000, 72, 1144), relayed(PINGPONG, 1144))
+        for columns in (768, 4096):  # whole tiles; and whole strips, with several rounds of letters
+            yield _case(name, BF16, (9000 if columns < 1000 else 2100, 72, columns), relayed(PINGPONG, columns))
+    yield _case("argmax", F16, (2100, 72, 1024), relayed(replace(PINGPONG, max_strip=32), 1024))
     yield _case("add_norm", F32, (9000, 200, 333), relayed(SCALED, 333))
+    yield _case("add_norm", F32, (9000, 200, 320), relayed(PRESCALED, 320))
     yield _case("argmax", BF16, (9000, 72, 4000), relayed(COOPERATIVE, 4000))
     yield _case("softmax", BF16, (9000, 72, 520), relayed(Tiling(1, 256, pingpong=True), 520), layout="oor")
     yield _case(

@@ -94,16 +94,17 @@ def test_common_layers_without_spills(case):
 
 
 @pytest.mark.parametrize(
-    "case",
+    ("case", "registers"),
     [
-        Case("add_norm", BF16, (16384, 768, 768)),
-        Case("modulated_norm", BF16, (256, 4608, 1152), samples=64, batch="b-b"),
+        (Case("add_norm", BF16, (16384, 768, 768)), 8),
+        (Case("softmax", BF16, (16384, 1024, 4096)), 8),
+        (Case("modulated_norm", BF16, (256, 4608, 1152), samples=64, batch="b-b"), 64),
     ],
     ids=str,
 )
-def test_a_norm_beside_the_largest_tile_spills_less_than_a_slab(case):
-    tiling = replace(PINGPONG, row_ctas=case.shape[2] // PINGPONG.width, relayed=True)
-    assert compiled(replace(case, tiling=tiling))[-1].spill_bytes < 4 * PINGPONG.width // 2
+def test_whole_rows_beside_the_largest_tile_spill_few_registers(case, registers):
+    tiling = replace(PINGPONG, row_ctas=-(-case.shape[2] // PINGPONG.width), relayed=True)
+    assert compiled(replace(case, tiling=tiling))[-1].spill_bytes <= 4 * registers
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)

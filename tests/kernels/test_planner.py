@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from fxfuse.ir.baseline import Baseline
-from fxfuse.ir.extent import COLUMN, DEPTH, TILE, ProgramError
+from fxfuse.ir.extent import COLUMN, DEPTH, ROW, TILE, ProgramError
 from fxfuse.ir.program import parse
+from fxfuse.ir.value import cast
 from fxfuse.kernels.codegen.ledger import Ledger
 from fxfuse.kernels.cost.choice import choose
 from fxfuse.kernels.cost.estimate import estimate
@@ -162,7 +163,55 @@ def test_every_helped_case_has_jobs():
 )
 def test_a_patch_is_given_up_only_for_a_bay_that_counts(name, tiling, bays, patches, depth):
     source = plan_of(name, BF16, (4096, 768, 3072), tiling).launches[0].kernel.source
-    assert f"BAYS = {bays}, STORE_PATCHES = {patches};" in source and f"STREAM_DEPTH = {depth};" in source
+    assert f"BAYS = {bays}," in source and f"STORE_PATCHES = {patches};" in source
+    assert f"STREAM_DEPTH = {depth};" in source
+
+
+@pytest.mark.parametrize(("name", "stores", "depth"), [("add_norm", 3, 3), ("modulated_norm", 1, 2)])
+def test_streams_and_stores_share_their_patches_only_if_the_first_pass_stores_nothing(name, stores, depth):
+    source = (
+        plan_of(name, BF16, (4096, 768, 768), replace(PINGPONG, row_ctas=4, relayed=True)).launches[-1].kernel.source
+    )
+    assert f"PATCHES = 3, STORE_PATCHES = {stores};" in source and f"STREAM_DEPTH = {depth};" in source
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "row_ctas", "edges", "spare"),
+    [
+        ("logsumexp", 768, 0, "0", False),
+        ("logsumexp", 704, 0, "RIGHT_EDGE", False),
+        ("contrastive", 768, 0, "BOTTOM_EDGE", False),
+        ("contrastive", 700, 0, "BOTTOM_EDGE | RIGHT_EDGE", False),
+        ("softmax", 704, 4, "0, true", True),
+        ("softmax", 700, 4, "RIGHT_EDGE, true", False),
+    ],
+)
+def test_only_the_edges_that_cut_a_reduction_are_masked(name, columns, row_ctas, edges, spare):
+    source = plan_of(name, BF16, (4096, 768, columns), replace(PINGPONG, row_ctas=row_ctas)).launches[0].kernel.source
+    assert f"each_strip<{edges}>" in source and ("SPARE_STRIPS = true" in source) == spare
+
+
+def test_a_second_pass_in_registers_recomputes_nothing():
+    def capped_softmax(b):
+        return [b.softmax(b.op("mul", b.op("tanh", cast(b.linear(), F32)), 3.0), ROW)]
+
+    (launch,) = plan_of(capped_softmax, BF16, (4096, 768, 768), replace(PINGPONG, row_ctas=4)).launches
+    assert launch.kernel.source.count("hyperbolic_tangent(") == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "band"),
+    [
+        ((3072, 8192, 768), "crr", 1),
+        ((768, 8192, 3072), "crr", 6),
+        ((128256, 4096, 2048), "crr", 1),
+        ((32768, 1024, 4096), "rcr", 3),
+        ((16384, 4096, 4096), "rcr", 8),
+    ],
+)
+def test_a_band_is_low_where_a_wave_spans_the_product(shape, layout, band):
+    program, inputs = Case("bare", BF16, shape, layout=layout).build("meta")
+    assert choose(program, tuple(map(Layout.of, inputs)), H100).schedule.band == band
 
 
 @pytest.mark.parametrize(("columns", "loops"), [(768, 0), (8192, 0), (65536, 2), (8191, 2)])

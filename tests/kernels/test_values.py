@@ -38,6 +38,16 @@ def test_an_op_on_small_huge_and_special_values(name, dtype):
     torch.testing.assert_close(got, wanted, rtol=2e-6 if dtype == F32 else 2**-7, atol=floor, equal_nan=True)
 
 
+@pytest.mark.parametrize("name", ["exp", "expm1", "log1p", "tanh", "erf", "sigmoid", "silu"])
+def test_the_approximations_are_as_good_as_verify_assumes(name):
+    """TF32 has them, and a result that is wide enough to show their error."""
+    case = Case(applying(name), F32, (16, 8, 1024), Tiling(1, 16, swapped=True), precision="tf32")
+    program, inputs = case.build("cuda")
+    inputs[0].zero_(), inputs[2].copy_(torch.linspace(-0.9, 3, 16 * 1024).view(16, 1024))
+    (got,) = run_poisoned(case.executable(program, inputs), inputs)
+    torch.testing.assert_close(got.double(), POINTWISE[name].reference(inputs[2].double()), rtol=2**-17, atol=0)
+
+
 def test_quotients_by_huge_and_subnormal_numbers():
     numbers = torch.tensor([3e38, -1e38, 8e37, 1.0, 2e-38, -1e-38, 1e-42, 0.0])
     case = Case(applying("div"), F32, (8, 8, 8), Tiling(1, 16, swapped=True))

@@ -75,7 +75,7 @@ class EpilogueWriter:
             line("tile.sync();")
         for accumulator, name in self.wide.items():
             line(f"WideGroups<G, {accumulator.state}, {accumulator.to.span}> {name};")
-        with self._pass(str(bool(self.reductions)).lower() + ", true" * bool(self.finish.kept)):
+        with self._pass(self._edges() + ", true" * bool(self.finish.kept)):
             self._strip()
         if self.finish.reductions:
             self._finish_rows()
@@ -84,8 +84,15 @@ class EpilogueWriter:
         for accumulator in self.epilogue.reductions:
             line(f"{self.reductions[accumulator]}.finish();")
 
-    def _pass(self, flags: str) -> AbstractContextManager[None]:
-        """Opens a pass over the strips. `flags` are MASKED, which reductions need at the edges, and KEEPS."""
+    def _edges(self) -> str:
+        """Those that a reduction must mask. M may change, so the source does not depend on it."""
+        ragged = self.schedule.ragged and not self.schedule.spare_strips
+        axes = {each.axis for each in self.reductions}
+        edges = ["BOTTOM_EDGE"] * ("ROWS" in axes) + ["RIGHT_EDGE"] * bool("COLUMNS" in axes and ragged)
+        return " | ".join(edges) or "0"
+
+    def _pass(self, flags: str = "") -> AbstractContextManager[None]:
+        """Opens a pass over the strips. `flags` are EDGES and KEEPS."""
         self.known = set(self.scalars)
         return self.source.braces(f"tile.each_strip<{flags}>([&](auto strip) INLINE", "});")
 
@@ -109,7 +116,7 @@ class EpilogueWriter:
         if elements := [value for value in finish.stores if value not in stored]:
             source.line("__syncwarp();")
             self.accumulated, self.streams = (finish.kept,) if finish.kept else (), ()
-            with self._pass("false"):
+            with self._pass():
                 for value in elements:
                     self._compute([value])
                     self._store(value)

@@ -21,6 +21,7 @@ from fxfuse.kernels.target import LINE_BYTES, Layout
 
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what PTX's `createpolicy` would return
 _CACHE_BYTES = 50 << 20  # of an H100's L2
+_SMALL_BYTES = 4 << 20
 _EXTRAS = ("Verdict", "Relief", "Routes")  # the types of the optional arguments of `gemm`, in their order
 
 
@@ -92,8 +93,9 @@ def _matmul(
         _constants(HELPED=tiling.helped, RELAYED=tiling.relayed, REDOES=schedule.redoes, PRESCALED=schedule.prescaled),
         _constants(A_K_MAJOR=a.k_major, B_K_MAJOR=b.k_major, LIVE_DEPTH=matmul.live == "depth"),
         _constants(BATCHED=matmul.samples > 1, SIDE_BY_SIDE=schedule.side_by_side, ROUTED=matmul.experts > 0),
-        _constants(BAYS=budget.bays, STORE_PATCHES=budget.store_patches),
-        _constants(STREAMS=len(budget.streams), STREAM_DEPTH=budget.stream_depth),
+        _constants(SPARE_STRIPS=schedule.spare_strips, UNROLLED_SLABS=budget.unrolled),
+        _constants(BAYS=budget.bays, PATCHES=budget.patches, STORE_PATCHES=budget.store_patches),
+        _constants(LETTERS=tiling.letters_at_once, STREAMS=len(budget.streams), STREAM_DEPTH=budget.stream_depth),
         "};",
         "using G = Geometry<Tiling>;",
         "constexpr int SIZE = Tile<G>::STRIP_SIZE;",
@@ -143,9 +145,14 @@ def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:
     def unshared(layouts: Sequence[Layout]) -> bool:
         return all(layout.copies == matmul.samples for layout in layouts)
 
+    # The tiles of a single wave read each block of K at the same time.
+    in_step = schedule.waves == 1 and tiling.cluster == tiling.multicast and matmul.dtype.itemsize == 2
+
     def read_once(operands: Sequence[Layout], readers: int) -> bool:
         # An operand far larger than L2 is left alone: its lines would evict each other before they were fully read.
-        return readers == 1 and unshared(operands) and sum(each.bytes for each in operands) < 3 * _CACHE_BYTES
+        # A small one displaces little, and the next layer may read it too.
+        size = sum(each.bytes for each in operands)
+        return (readers == 1 or (in_step and size >= _SMALL_BYTES)) and unshared(operands) and size < 3 * _CACHE_BYTES
 
     left, right = read_once(matmul.lefts, across * max(tiling.row_ctas, 1)), read_once(matmul.rights, down)
     # Unless rows of 16-bit elements are whole lines, neighbouring tiles share a line, which is then used twice.

@@ -155,6 +155,8 @@ class _Writer:
             return None
         vector = self._vector(extent, self.passes)
         step = _Step(vector, ceil_div(self._length(extent), vector * self.team.size))
+        if step.pieces > _MAX_PIECES or step.size > _ELEMENTS_PER_THREAD:
+            return None
         known: set[Value] = set()
         for number, each in enumerate(self.passes):
             kept = known.intersection(self._values(self.passes[number:], known)) - self.shared
@@ -162,7 +164,7 @@ class _Writer:
             if 4 * len(kept) * step.size + step.pieces * self._piece_bytes(extent, vector, new) > _HELD_BYTES:
                 return None
             known |= new
-        return step if step.pieces <= _MAX_PIECES and step.size <= _ELEMENTS_PER_THREAD else None
+        return step
 
     def _values(self, passes: Sequence[_Pass], known: Iterable[Value] = ()) -> list[Value]:
         """What these passes compute, and what they start from."""

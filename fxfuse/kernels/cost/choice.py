@@ -16,19 +16,19 @@ from fxfuse.kernels.cost.durations import Alignments, Dimensions, gemm_us, sweep
 from fxfuse.kernels.cost.rates import Rates, rates_of
 from fxfuse.kernels.plan import ceil_div, output_view, round_up
 from fxfuse.kernels.schedule.budget import Budget, budget, is_element
+from fxfuse.kernels.schedule.candidates import MAX_CLUSTER, candidates
 from fxfuse.kernels.schedule.lowering import layout_of
 from fxfuse.kernels.schedule.sides import operands_of, sides
 from fxfuse.kernels.schedule.stages import Stages, cut, cut_whole_rows
-from fxfuse.kernels.schedule.tiling import MAX_CLUSTER, MAX_EXPERTS, ROW_BYTES, Matmul, Schedule, Tiling, candidates
+from fxfuse.kernels.schedule.tiling import MAX_EXPERTS, ROW_BYTES, Matmul, Schedule, Tiling
 from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout, samples_of
 from fxfuse.reasons import Why
 
 MAX_DIMENSION = 2**30 - 2**16  # positions are 32-bit, a split operand is twice as deep, and tiles overhang the edge
 MAX_ELEMENTS = 2**40  # so that tiles and CTAs can be numbered in 31 bits
 _PADDING = 128  # a small sample takes tiles and CTAs as if its M and N were a multiple of this
-_RELAYED_DOUBT = (0.04, 0.12)  # the second if the epilogue also waits for the loads of a tile
+_RELAYED_DOUBT = (0.01, 0.12)  # the second if a 16-bit product's epilogue also waits for the loads of a tile
 _HELPED_DOUBT = 0.005
-_FEW_LETTERS = 6  # that the largest tile leaves registers to read
 _DEAD_ROWS = 0.15  # the share that is expected not to be live
 MAX_VALUES = 512
 MAX_TENSORS = 24  # so that a kernel's arguments fit 4 KB
@@ -72,8 +72,9 @@ class Choice:
         """The share by which it may be slower, beside other tilings, than estimated. It must win by that much."""
         if self.schedule.matmul.live and self.schedule.tiling.shares_k:
             return _DEAD_ROWS
-        tiling = self.schedule.tiling
-        return _RELAYED_DOUBT[self.loads_directly] if tiling.relayed else _HELPED_DOUBT * tiling.helped
+        if self.schedule.tiling.relayed:
+            return _RELAYED_DOUBT[self.loads_directly and not self.schedule.matmul.split]
+        return _HELPED_DOUBT * self.schedule.tiling.helped
 
     def sweeps_us(self, rates: Rates) -> float:
         sizes = Dimensions.of(self.schedule.matmul)
@@ -158,8 +159,7 @@ def _variants(program: Program, matmul: Matmul, gpu: Gpu, tilings: Iterable[Tili
         if tiling.k_ctas == 1 and not (tiling.swapped or tiling.portable or tiling.helped or matmul.experts):
             if row_ctas <= MAX_CLUSTER and tiling.multicast == 1:
                 yield replace(tiling, row_ctas=row_ctas)
-            readable = tiling.slabs * tiling.width <= 256 or row_ctas <= _FEW_LETTERS
-            if readable and 2 < row_ctas * tiling.multicast <= gpu.multiprocessors // 3:  # `rows.cuh` says why a third
+            if 2 < row_ctas * tiling.multicast <= gpu.multiprocessors // 3:  # `rows.cuh` says why a third
                 yield replace(tiling, row_ctas=row_ctas, relayed=True)
         early, late = _stages(program, tiling), _stages(program, swept := replace(tiling, sweep_rows=True))
         if early and late and early.epilogue != late.epilogue and _tiles_read(early) == _tiles_read(late):

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from fxfuse.ir.extent import ROW, SCALAR
-from fxfuse.ir.ops import POINTWISE, REDUCTIONS, STATES
+from fxfuse.ir.ops import REDUCTIONS, STATES
 from fxfuse.ir.value import Value
 from fxfuse.kernels.cost.rates import CACHE_MEGABYTES, Rates
 from fxfuse.kernels.plan import ceil_div
-from fxfuse.kernels.schedule.budget import Budget, is_element, uses_patches
+from fxfuse.kernels.schedule.budget import COSTS, Budget, instructions, is_element, uses_patches
 from fxfuse.kernels.schedule.sides import Side, sides
 from fxfuse.kernels.schedule.stages import Epilogue, Sweep
 from fxfuse.kernels.schedule.tiling import ROW_BYTES, Matmul, Schedule
@@ -22,16 +22,11 @@ from fxfuse.kernels.target import LINE_BYTES, VECTOR_BYTES
 
 Alignments = Mapping[Value, int]  # the bytes that a tile's rows are aligned to, where that is less than a line of L2
 
-_COSTS = {op.name: op.cost for table in (POINTWISE, REDUCTIONS) for op in table.values()} | {"round": 1, "input": 1}
 _FULL_TILE = 128 * 256
-_DRIFTING_WAVES = 48
+_DRIFTING_WAVES, _LONG_BLOCKS = 48, 128
 _AT_ONCE = 256  # samples that are each reduced to a scalar
 _ROWS_IN_FLIGHT = 264  # long ones, in a sweep: two CTAs on each multiprocessor
 _INSTRUCTION_CACHE_KIB = 24  # what the main loop and the stores leave of 32
-
-
-def instructions(values: Iterable[Value]) -> float:
-    return sum(_COSTS.get(value.op, 0) for value in values)
 
 
 class Dimensions(NamedTuple):
@@ -86,7 +81,7 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
         schedule.slots(each.axis) * STATES[each.state].bytes * max(each.to.shape(sizes.m, sizes.n)) * sizes.samples
         for each in epilogue.reductions
     )
-    waves = ceil_div(schedule.tiles, schedule.resident_clusters)
+    waves = schedule.waves
     if tiling.pingpong:
         # One warpgroup's epilogue runs beside the other's main loop, so only the last is not hidden. Two CTAs that
         # share their loads also share each other's stalls.
@@ -170,8 +165,12 @@ def _block_us(schedule: Schedule, a: Side, b: Side, budget: Budget, area: float,
     cache = cache * (rates.crowd if tiling.relayed and tiling.multicast == 1 else 1)
     load = rates.load * schedule.bay_bytes / 1e3
     time = slowest(multiply, cache, load, rates.latency / (budget.bays - 1))
-    alone = tiling.cluster == 1 and schedule.tiles <= schedule.clusters and not (a.k_major or b.k_major)
-    return time * (1 - rates.together * alone * (1 - area))
+    steady = area == 1 and tiling.cluster == 1 and schedule.blocks >= _LONG_BLOCKS and schedule.waves <= 2
+    time = time * (1 - rates.steady * steady)
+    if schedule.tiles > schedule.clusters or a.k_major or b.k_major:
+        return time
+    divided = tiling.k_ctas > 1 and tiling.width >= 128 and not (tiling.swapped or schedule.matmul.split)
+    return time * (1 + (rates.apart * divided - rates.together * (tiling.cluster == 1)) * (1 - area))
 
 
 def _finish_us(
@@ -188,19 +187,17 @@ def _finish_us(
     held = max(len(budget.streams) + 2 * bool(epilogue.kept), 2 * weighs)
     loaded = [value for value in tiles if value not in budget.streams]
     if held * tiling.strip_j > 64 and tiling.slabs * tiling.width > 256:  # that leaves an epilogue 48 registers
-        barely = tiling.relayed and not loaded and _only_normalizes(epilogue, budget)
-        time = time * (rates.squeeze if barely else rates.spill)
+        # Unrolled, a kept tile and one state fit beside a 16-bit stream. A mask beside one spills a little.
+        streamed = sum(value.dtype.itemsize for value in budget.streams)
+        if not budget.unrolled or loaded or streamed + len(epilogue.accumulators) > 3:
+            time = time * rates.spill
+        elif streamed > 2:
+            time = time * rates.squeeze
     time = time + rates.miss * bool(loaded) * tiling.slabs * tiling.j / tiling.strip_j
-    exchange = rates.relay + rates.letter * tiling.row_ctas * tiling.slabs if tiling.relayed else rates.exchange
-    ragged = tiling.row_ctas > 0 and schedule.matmul.shape[1] % tiling.j > 0
-    time = time * (1 + rates.held * tiling.relayed + rates.edge * ragged)
+    rounds = ceil_div(tiling.row_ctas * tiling.slabs, 2 * tiling.letters_at_once)  # a lone slab's row has two lanes
+    exchange = rates.relay + rates.letter * rounds if tiling.relayed else rates.exchange
+    time = time * (1 + rates.edge * schedule.masks_rows)
     return time + exchange * (tiling.row_ctas > 1) + rates.merge * len(epilogue.accumulators)
-
-
-def _only_normalizes(epilogue: Epilogue, budget: Budget) -> bool:
-    """Whether it adds one streamed tile, and stores only a norm of the rows. That spills few registers."""
-    states = [each.state for each in epilogue.accumulators]
-    return len(budget.streams) == 1 and not epilogue.stores and states in (["Moments"], ["Mean"], ["Sum"])
 
 
 def _epilogue_work(
@@ -235,7 +232,7 @@ def sweep_us(sweep: Sweep, sizes: Dimensions, alignments: Alignments, rates: Rat
     work, longest = 0.0, 0
     for value in (value for value in sweep.values if value not in sweep.merges):
         elements = sizes.elements(value.args[0] if value in sweep.reductions else value)
-        work += elements / 1e6 * _COSTS.get(value.op, 0)
+        work += elements / 1e6 * COSTS.get(value.op, 0)
         longest = max(longest, elements // min(sizes.samples, _AT_ONCE))
     tiles = [value for value in (*sweep.loads, *sweep.stores) if is_element(value)]
     one_by_one = any(alignments.get(value, LINE_BYTES) < VECTOR_BYTES for value in tiles)

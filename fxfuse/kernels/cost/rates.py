@@ -56,6 +56,8 @@ class Rates:
     crowd: float = 1.22  # times that, if relayed CTAs do not multicast
     divided: float = 0.0225  # the share by which a 16-bit block is slower if K is divided, and the tile is not swapped
     together: float = 0.29  # the share that small tiles gain in a weight gradient's one wave, which reads rows in step
+    apart: float = 0.2  # the share that they lose there, if K is divided
+    steady: float = 0.032  # the share that 128 x 256 tiles gain without multicast, in one or two long waves
     straddle: float = 0.959  # the share by which a row of a box costs L2 more, if it lies across two lines
     sector: float = 0.3  # more still, if half the rows start in the middle of a sector
     load: float = 0.00926  # for a KB into one multiprocessor
@@ -68,17 +70,16 @@ class Rates:
     coupling: float = 0.0532  # the share by which multicast lengthens that
     drag: float = 0.0637  # the share of an epilogue that ping-pong does not hide
     spill: float = 1.69  # the slowdown of an epilogue that runs out of registers
-    squeeze: float = 1.1  # the same, if it only normalizes relayed rows
+    squeeze: float = 1.1  # the same, if it lacks only a few
     fetch: float = 0.0572  # an epilogue's slowdown for each 10 KiB of code past the instruction cache
     burst: float = 0.151  # for a MB that it stores while no main loop runs
     wait: float = 0.221  # the same, for a MB that it loads
     miss: float = 0.278  # for each strip that waits for direct loads
     merge: float = 0.0775  # for each reduction of a tile
-    exchange: float = 0.528  # for the CTAs that share a tile's rows to hear from each other
-    relay: float = 0.508  # the same, through global memory
-    held: float = 0.185  # the share by which relayed epilogues are slower, as each waits for the slowest
-    edge: float = 0.224  # the same, if one of the CTAs that hold whole rows masks an edge
-    letter: float = 0.0245  # more, for each slab of each CTA
+    exchange: float = 0.786  # for the CTAs that share a tile's rows to hear from each other
+    relay: float = 0.451  # the same, through global memory
+    letter: float = 0.348  # more, for each round of letters that a thread reads
+    edge: float = 0.224  # the share by which epilogues of whole rows are slower, if they wait for one that masks
     handover: float = 2.72  # for an owner to add the sums of a 128 x 256 job
     gather: float = 0.236  # for those that divide K
     partial: float = 0.0261  # more, for each KB of accumulators that a warpgroup then receives
@@ -90,7 +91,7 @@ class Rates:
     direct: float = 0.552  # for each byte that is stored directly
     single_load: float = 0.184  # the share by which a direct load costs more in unaligned rows
     single_store: float = 0.18  # the same, for a store
-    second: float = 0.625  # for a second pass over a tile in registers
+    second: float = 0.219  # for a second pass over a tile in registers
 
     # Sweeps
     streaming: float = 0.329  # for a MB

@@ -9,16 +9,21 @@ from fxfuse.ir.ops import POINTWISE, REDUCTIONS
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import QUANTISED, Value, ancestry, dot, rounded, tensor
 from fxfuse.kernels.cost.choice import choose
-from fxfuse.kernels.cost.durations import Dimensions, instructions, slowest
+from fxfuse.kernels.cost.durations import Dimensions, slowest
 from fxfuse.kernels.cost.rates import Rates, rates_of, speeds_of
 from fxfuse.kernels.plan import round_up
-from fxfuse.kernels.schedule.budget import is_element
+from fxfuse.kernels.schedule.budget import instructions, is_element
 from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout
 
 # cuBLAS on an H100, in FLOP for each microsecond and multiprocessor.
 _HALF_RATE, _TF32_RATE, _FLOAT_RATE = 6.14e6, 3.14e6, 0.386e6
 _FLOAT_ROWS, _FLOAT_CLASH = 32, 0.5  # its lowest float32 tile, which hides only this much of memory behind arithmetic
 _SKINNY, _SKINNY_SLOWDOWN = 32, 1.1  # with so few rows, it reads the weight more slowly than a swapped tile does
+_LOW, _HUGE_BYTES, _HUGE_SLOWDOWN = (
+    128,
+    256 << 20,
+    1.03,
+)  # the same, for a tile of rows and a huge K-major weight
 _UNALIGNED_SLOWDOWN = (1.2, 2.0)  # at least, for a skinny or spaced product and for any other: it takes an older kernel
 TRITON_LAUNCH = 4.0  # microseconds: it overlaps nothing
 _TRITON_INSTRUCTION = 0.036  # microseconds, for a million elements
@@ -54,7 +59,9 @@ def cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu, aligned: bo
         ideal = (_in_lines(samples, k, m, dtype).transposed, _in_lines(samples, k, n, dtype))
     time = min(choose(bare, ideal, gpu).microseconds(), 1.15 * (rates.launch + floor))
     slowest_kernel = min(m, n, k) > _SKINNY and not spaced
-    slowdown = (_SKINNY_SLOWDOWN if m <= _SKINNY else 1) if aligned else _UNALIGNED_SLOWDOWN[slowest_kernel]
+    huge = m <= _LOW and right.bytes >= _HUGE_BYTES and right.strides[0] == 1 and samples == 1 and dtype.itemsize == 2
+    reading = _SKINNY_SLOWDOWN if m <= _SKINNY else _HUGE_SLOWDOWN if huge else 1
+    slowdown = reading if aligned else _UNALIGNED_SLOWDOWN[slowest_kernel]
     return rates.launch + (time - rates.launch) * slowdown
 
 

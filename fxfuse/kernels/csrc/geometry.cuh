@@ -27,6 +27,7 @@ template <class A, class B> struct Bytes { char bits; };
 //     HELPED                  whether clusters that the last wave leaves idle help with it; see scheduler.cuh
 //     ROW_CTAS                CTAs that are neighbours along J and together hold whole rows; see rows.cuh
 //     RELAYED                 whether those reach each other through global memory, and not as a cluster
+//     LETTERS                 how many of theirs a thread then reads at once
 //     A_K_MAJOR, B_K_MAJOR    whether an operand is contiguous along K
 //     BATCHED, SIDE_BY_SIDE   whether there are several samples, and how they are walked; see scheduler.cuh
 //     ROUTED                  whether runs of rows each have an expert's B; see routes.cuh
@@ -35,7 +36,9 @@ template <class A, class B> struct Bytes { char bits; };
 //     PRESCALED               whether A of a scaled product is read from a copy, as B is; see pack_scaled.cuh
 //     BAYS                    blocks of K in flight
 //     STRIP_J                 16, 32 or 64; see tile.cuh
-//     STORE_PATCHES, STREAMS, STREAM_DEPTH    see patches.cuh
+//     SPARE_STRIPS            whether reductions drop whole strips past the right edge, which then needs no mask
+//     UNROLLED_SLABS          whether each slab has its own copy of the epilogue; see tile.cuh
+//     PATCHES, STORE_PATCHES, STREAMS, STREAM_DEPTH    see patches.cuh
 template <class Tiling> struct Geometry : Tiling {
   using T = Tiling;
   static constexpr bool SPLIT = same<typename T::Operand, split_f32>, SCALED = same<typename T::Operand, scaled_f32>;

@@ -64,10 +64,11 @@ DEVICE float log_one_plus(float x) {
 
 DEVICE float hyperbolic_tangent(float x) {
   const float square = x * x;
-  const float near =
-      fmaf(x, square * polynomial(square, -0.333326215f, 0.133135194f, -0.0522310326f, 0.0156403566f), x);
+  const float rest = PRECISE ? polynomial(square, -0.333326215f, 0.133135194f, -0.0522310326f, 0.0156403566f)
+                             : polynomial(square, -0.333245714f, 0.128764212f);
+  const float near = fmaf(x, square * rest, x);
   const float far = fmaf(-2.f, fast_reciprocal(1.f + fast_exp2(x * (2 * LOG2_E))), 1.f);
-  return square < 0.36f ? near : far;
+  return square < (PRECISE ? 0.36f : 0.0625f) ? near : far;
 }
 
 // P(Z > |x|) for a standard normal Z, to 3e-7 (1e-7 if PRECISE). Both exponents fall without bound, so need no clamp.

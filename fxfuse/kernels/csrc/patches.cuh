@@ -1,7 +1,8 @@
 // Moves strips of 16-bit and 8-bit elements through shared memory, so that global memory sees whole sectors.
 //
-// A patch is one warp's strip: 16 swizzled rows of 64 or 32 elements. Each warp owns STORE_PATCHES for its outputs,
-// then STREAM_DEPTH for each of its STREAMS of inputs, so no warp waits for another. The tile must not be swapped.
+// A patch is one warp's strip: 16 swizzled rows of 64 or 32 elements. Each warp has its own PATCHES, so none waits for
+// another. The first STORE_PATCHES are for its outputs, and the last are STREAM_DEPTH for each of its STREAMS of
+// inputs. These overlap where nothing is stored until the streams have been read. The tile must not be swapped.
 #pragma once
 #include "direct.cuh"
 
@@ -9,7 +10,7 @@ namespace fxfuse {
 
 template <class G> constexpr int PATCH_BYTES = 16 * G::STRIP_J * 2;
 template <class G> constexpr int STREAM_PATCHES = G::STREAMS * G::STREAM_DEPTH;  // each has a barrier
-template <class G> constexpr int WARP_PATCH_BYTES = (G::STORE_PATCHES + STREAM_PATCHES<G>) * PATCH_BYTES<G>;
+template <class G> constexpr int WARP_PATCH_BYTES = G::PATCHES * PATCH_BYTES<G>;
 
 // The offset of a row's 16-byte unit.
 template <class G, int ELEMENT_BYTES = 2> DEVICE u32 in_patch(int row, int unit) {
@@ -134,6 +135,7 @@ template <class G, class T, int NUMBER, int RANK, int PERIOD = 0> struct Stream 
 
   DEVICE Stream(const Tile<G>& tile, const TensorMap<RANK>& map) : tile(tile), map(map) {
     if (!leads_warp()) return;
+    if constexpr (FIRST < G::STORE_PATCHES) await_tma_stores<0>();
     UNROLL for (int ahead = 0; ahead < STRIPS; ++ahead) {
       const Strip strip = after({0, 0}, ahead);
       if (ahead < G::STREAM_DEPTH) request(strip);
@@ -153,6 +155,7 @@ template <class G, class T, int NUMBER, int RANK, int PERIOD = 0> struct Stream 
 
  private:
   static constexpr int ALONG = Tile<G>::STRIPS_ALONG_J, STRIPS = Tile<G>::SLABS * ALONG;
+  static constexpr int FIRST = G::PATCHES - STREAM_PATCHES<G>;
 
   DEVICE static Strip after(Strip strip, int steps) {
     return {strip.slab + (strip.along + steps) / ALONG, (strip.along + steps) % ALONG};
@@ -160,7 +163,7 @@ template <class G, class T, int NUMBER, int RANK, int PERIOD = 0> struct Stream 
   // The stream's strips, counted over all tiles, go round its patches.
   DEVICE u32 count(Strip strip) const { return tile.own.tiles * STRIPS + strip.slab * ALONG + strip.along; }
   DEVICE u32 place(Strip strip) const { return NUMBER * G::STREAM_DEPTH + count(strip) % G::STREAM_DEPTH; }
-  DEVICE u32 patch(Strip strip) const { return tile.own.patches + (G::STORE_PATCHES + place(strip)) * PATCH_BYTES<G>; }
+  DEVICE u32 patch(Strip strip) const { return tile.own.patches + (FIRST + place(strip)) * PATCH_BYTES<G>; }
   DEVICE u32 barrier(Strip strip) const { return tile.own.stream_barriers + 8 * place(strip); }
 
   DEVICE Box box(Strip strip) const {

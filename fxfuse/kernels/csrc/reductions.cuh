@@ -28,7 +28,9 @@ DEVICE void add_lines(State (&lines)[COUNT], const Tile<G>& tile, MaskedStrip<IN
     T v[Over::COUNT];
     UNROLL for (int t = 0; t < Over::COUNT; ++t) v[t] = values[Over::element(t, k)];
     if (!Over::IS_J || strip.along == 0) lines[k] = State{};
+    const State before = lines[k];
     accumulate(lines[k], v, line);
+    if constexpr (G::SPARE_STRIPS && OVER == COLUMNS) lines[k] = select(line.room > 0, lines[k], before);
   }
 }
 

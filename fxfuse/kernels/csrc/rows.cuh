@@ -105,8 +105,8 @@ template <class G, class State> struct RelayedReduction {
 
   // Waits for the letters of the thread's own row, several at once. Where two lanes have one row, each reads half.
   DEVICE State whole() const {
-    constexpr int LANES = WARPGROUP_THREADS / G::I, EACH = (G::ROW_CTAS + LANES - 1) / LANES, MOST = 8;
-    constexpr int ROUNDS = (EACH + MOST - 1) / MOST, AT_ONCE = (EACH + ROUNDS - 1) / ROUNDS;
+    constexpr int LANES = WARPGROUP_THREADS / G::I, EACH = (G::ROW_CTAS + LANES - 1) / LANES;
+    constexpr int ROUNDS = (EACH + G::LETTERS - 1) / G::LETTERS, AT_ONCE = (EACH + ROUNDS - 1) / ROUNDS;
     State state;
     ROLLED for (int round = 0; round < ROUNDS; ++round) {
       const int first = LANES * round * AT_ONCE + threadIdx.x / 16 % LANES;

@@ -44,8 +44,10 @@ template <class G, Axis AXIS> struct Direction {
 
 // The `along`th strip of a slab of 64 positions along I.
 struct Strip { int slab, along; };
-// INSIDE says that no edge of the product crosses the tile.
+// INSIDE says that no edge of the product cuts a reduction short.
 template <bool INSIDE> struct MaskedStrip : Strip {};
+// The edges of the product that reductions run into, as bits.
+constexpr int BOTTOM_EDGE = 1, RIGHT_EDGE = 2;
 
 // What a warp keeps from tile to tile: its places in shared memory, and counts that say whose turn it is there.
 struct Own {
@@ -114,23 +116,25 @@ template <class Geo> struct Tile : RowsEnd<Geo::ROUTED> {
   // Puts values in the place of the first product, for a second pass over the strips. The first must say KEEPS.
   DEVICE void keep(Strip strip, const float (&values)[STRIP_SIZE]) {
     UNROLL for (int e = 0; e < STRIP_SIZE; ++e) acc[0][strip.along * STRIP_SIZE + e] = values[e];
+    __syncwarp();  // or ptxas starts on later strips, and runs out of registers
   }
 
-  // With MASKED, tiles at an edge get their own copy of the body. Each scheduler has one warp of this warpgroup, so
-  // the other tiles need straight code: a branch around every mask doubles the time of a reduction.
-  template <bool MASKED, bool KEEPS = false, class Body> DEVICE void each_strip(Body body) {
-    if (MASKED && origin<ROWS>() + Direction<G, ROWS>::LENGTH <= problem.m &&
-        origin<COLUMNS>() + Direction<G, COLUMNS>::LENGTH <= problem.n) {
+  // Tiles at the EDGES get their own copy of the body. Each scheduler has one warp of this warpgroup, so the other
+  // tiles need straight code: a branch around every mask doubles the time of a reduction.
+  template <int EDGES = 0, bool KEEPS = false, class Body> DEVICE void each_strip(Body body) {
+    if ((!(EDGES & BOTTOM_EDGE) || origin<ROWS>() + Direction<G, ROWS>::LENGTH <= problem.m) &&
+        (!(EDGES & RIGHT_EDGE) || origin<COLUMNS>() + Direction<G, COLUMNS>::LENGTH <= problem.n)) {
       each_slab<true, KEEPS>(body);
     } else {
       each_slab<false, KEEPS>(body);
     }
   }
 
-  // The second slab moves into the registers of the first, so that one copy of the code serves both: an epilogue that
-  // overflows the instruction cache loses more than the moves cost.
+  // Where two copies of a long epilogue would overflow the instruction cache, one serves both slabs: the second moves
+  // into the registers of the first. In unrolled code those moves are only changes of name.
   template <bool INSIDE, bool KEEPS, class Body> DEVICE void each_slab(Body body) {
-    ROLLED for (int slab = 0; slab < SLABS; ++slab) {
+#pragma unroll (G::UNROLLED_SLABS ? SLABS : 1)
+    for (int slab = 0; slab < SLABS; ++slab) {
       UNROLL for (int along = 0; along < STRIPS_ALONG_J; ++along) body(MaskedStrip<INSIDE>{slab, along});
       if (slab == SLABS - 1 && !KEEPS) break;
       UNROLL for (int e = 0; e < G::WIDTH / 2; ++e) {

@@ -10,19 +10,22 @@ This mirrors SharedMemory in `gemm.cuh`. Each kernel asserts that it fits in the
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from fxfuse.ir.extent import SCALAR, TILE, WHOLE
-from fxfuse.ir.ops import FLOAT, POINTWISE, STATES
+from fxfuse.ir.ops import FLOAT, POINTWISE, REDUCTIONS, STATES
 from fxfuse.ir.value import Value, ancestry
 from fxfuse.kernels.plan import round_up
 from fxfuse.kernels.schedule.stages import Epilogue
 from fxfuse.kernels.schedule.tiling import Schedule, Tiling
 from fxfuse.kernels.target import Layout
 
+COSTS = {op.name: op.cost for table in (POINTWISE, REDUCTIONS) for op in table.values()} | {"round": 1, "input": 1}
 _BARRIER_BYTES = 16  # a pair: each bay has one, and so has each warpgroup
 _WARPS, _PATCH_ROWS = 8, 16  # consumer warps, and the height of each one's strip
 _STREAMED_COLUMNS = 128  # the widths of all streams' strips together; further inputs are loaded directly
+_UNROLLED_INSTRUCTIONS = 6144  # 96 KiB; an epilogue that overflows the 128 KiB cache runs at half its speed
 _MIN_BAYS, _ENOUGH_BAYS, _MAX_BAYS = 2, 4, 12
 # Each warp's patches for its outputs, and for each stream, from the most generous to the least.
 _PATCH_COUNTS = ((4, 2), (2, 2), (1, 2), (1, 1))
@@ -31,11 +34,17 @@ _PATCH_COUNTS = ((4, 2), (2, 2), (1, 2), (1, 1))
 @dataclass(frozen=True)
 class Budget:
     bays: int
-    store_patches: int  # of each warp
+    patches: int  # of each warp
+    store_patches: int
     streams: tuple[Value, ...]  # the inputs that are read ahead through shared memory
     stream_depth: int  # strips that each stream has in flight
     bytes: int
+    unrolled: bool  # whether each slab has its own copy of the epilogue
     redo: Budget | None = None  # that of the kernel which follows a scaled product
+
+
+def instructions(values: Iterable[Value]) -> float:
+    return sum(COSTS.get(value.op, 0) for value in values)
 
 
 def is_vector(value: Value) -> bool:
@@ -66,18 +75,22 @@ def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) 
     bay = schedule.bay_bytes + _BARRIER_BYTES
     scratch = 2 * (_scratch_bytes(epilogue, tiling) + _BARRIER_BYTES)
     stored = sum(uses_patches(value, tiling) for value in epilogue.all_stores)
+    stores_late = stored and not any(uses_patches(value, tiling) for value in epilogue.stores)  # in the second pass
     # A stream is read once, so it serves only the first pass over the tile.
     reduced = [each.operands[0] for each in epilogue.accumulators]
     first_pass = ancestry([*epilogue.stores, *filter(None, [epilogue.kept]), *reduced])
     inputs = [value for value in first_pass if _may_stream(value, tiling, layouts)]
     streams = tuple(inputs[: _STREAMED_COLUMNS // tiling.strip_columns])
     patch = _WARPS * _PATCH_ROWS * tiling.strip_columns * 2  # one for each warp
+    unrolled = _unrolls(schedule, epilogue)
 
     def dividing(store_patches: int, depth: int) -> Budget:
-        streamed = len(streams) * depth * (patch + _WARPS * _BARRIER_BYTES // 2)  # each patch has one barrier
-        fixed = scratch + store_patches * patch + streamed
+        patches = store_patches + len(streams) * depth
+        if streams and stores_late:
+            store_patches, depth = patches, patches // len(streams)
+        fixed = scratch + patches * patch + len(streams) * depth * _WARPS * _BARRIER_BYTES // 2  # one barrier each
         bays = min((schedule.gpu.shared_memory - fixed) // bay, _ENOUGH_BAYS if tiling.portable else _MAX_BAYS)
-        return Budget(bays, store_patches, streams, depth, fixed + bays * bay)
+        return Budget(bays, patches, store_patches, streams, depth, fixed + bays * bay, unrolled)
 
     # Only narrow patches are small enough to be worth having four.
     counts = _PATCH_COUNTS[1:] if tiling.strip_columns == 64 else _PATCH_COUNTS
@@ -92,6 +105,14 @@ def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) 
         return best
     redo = budget(replace(schedule, redoes=True), epilogue, layouts)
     return redo and replace(best, redo=redo)
+
+
+def _unrolls(schedule: Schedule, epilogue: Epilogue) -> bool:
+    """That saves moving a slab. With masks, partial states or a second tile to store, it costs registers instead."""
+    if schedule.masks_rows or epilogue.partials or sum(map(is_element, epilogue.all_stores)) > 1:
+        return False
+    each = instructions(filter(is_element, epilogue.values)) + sum(STATES[x.state].cost for x in epilogue.accumulators)
+    return (each + 2) * schedule.tiling.i * schedule.tiling.j / 128 <= _UNROLLED_INSTRUCTIONS
 
 
 def _is_costly(value: Value) -> bool:

@@ -99,16 +99,18 @@ class Stages:
 
 
 @functools.lru_cache(maxsize=1024)
-def cut(program: Program, strip_columns: int, wide: tuple[int, ...] = (), sweep_rows: bool = False) -> Stages:
+def cut(
+    program: Program, strip_columns: int, wide: tuple[int, ...] = (), sweep_rows: bool = False, kept: bool = False
+) -> Stages:
     """Groups of columns that divide `strip_columns` are reduced in registers, and so may those of the sizes in `wide`.
 
     `sweep_rows` moves the reductions along rows from the epilogue to a sweep. Where a sweep reads the tile anyway it
-    is waiting for memory, and has the arithmetic to spare.
+    is waiting for memory, and has the arithmetic to spare. `kept` says that the tile will stay in registers.
     """
     local, merged = _local_values(program, strip_columns, wide)
     merged = [value for value in merged if not (sweep_rows and value.extent == ROW and value.op != "pick")]
     later = ancestry([*(v for v in program.results if v not in local), *_indices(merged)], {*local, *merged})
-    spills = _cheapest_spills(program, local, [v for v in later if v in local], later) if local else []
+    spills = _cheapest_spills(program, local, [v for v in later if v in local], later, kept) if local else []
     stores = tuple(dict.fromkeys([*(v for v in program.results if v in local), *spills]))
     accumulators = _share_states(v for v in program.values if v.op in REDUCTIONS)
     partials = tuple(dict.fromkeys(accumulators[v] for v in merged))
@@ -121,7 +123,7 @@ def cut(program: Program, strip_columns: int, wide: tuple[int, ...] = (), sweep_
 @functools.lru_cache(maxsize=1024)
 def cut_whole_rows(program: Program, strip_columns: int, wide: tuple[int, ...]) -> Stages | None:
     """As `cut`, for a cluster that holds whole rows: the epilogue takes over the first sweep. None if it cannot."""
-    stages = cut(program, strip_columns, wide)
+    stages = cut(program, strip_columns, wide, kept=True)
     # What is kept of one strip takes the place of its product, which a swap may need for a later one.
     if stages.epilogue is None or not stages.sweeps or any(value.op == "swap" for value in program.values):
         return None
@@ -191,15 +193,21 @@ def _is_wide(reduction: Value, wide: tuple[int, ...]) -> bool:
     return reduction.extent.span in wide and not any(value.op == "input" or value.op in REDUCTIONS for value in tiles)
 
 
-def _cheapest_spills(program: Program, local: set[Value], wanted: list[Value], later: list[Value]) -> list[Value]:
-    """The values to store so that sweeps can recompute `wanted` with the least memory traffic: a minimum cut."""
+def _cheapest_spills(
+    program: Program, local: set[Value], wanted: list[Value], later: list[Value], kept: bool
+) -> list[Value]:
+    """The values to store so that sweeps can recompute `wanted` with the least memory traffic: a minimum cut.
+
+    A float that is `kept` in a register costs the same in any dtype, so then the least is recomputed.
+    """
     if not wanted:
         return []
     stored = local.intersection(program.results)  # a sweep reads these in any case, and looks no further
     values = ancestry(wanted, {*program.products, *stored})
     graph = nx.DiGraph()  # an edge with no capacity cannot be cut
     for number, value in enumerate(values):
-        size = value.dtype.itemsize * 4096 // value.extent.span if value.extent.rows and value.extent.span > 0 else 0
+        itemsize = 2 if kept and value in local and value.kind == FLOAT else value.dtype.itemsize
+        size = itemsize * 4096 // value.extent.span if value.extent.rows and value.extent.span > 0 else 0
         if value in local:
             graph.add_edge((number, "in"), (number, "out"), capacity=size * (1 if value in program.results else 2))
         elif value.op == "input":

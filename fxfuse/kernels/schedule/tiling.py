@@ -1,30 +1,25 @@
-"""The ways to cut a product into tiles, and what each one asks of a CTA. `geometry.cuh` explains the terms."""
+"""How a product is cut into tiles, and what that asks of a CTA. `geometry.cuh` explains the terms."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from fxfuse.ir.dtypes import DTYPES, PRECISIONS
-from fxfuse.ir.extent import ProgramError
 from fxfuse.kernels.plan import ceil_div, round_up
 from fxfuse.kernels.target import Gpu, Layout
-from fxfuse.reasons import Why
 
 ROW_BYTES = 128  # of K, in one block
 _BAND_BYTES = 16 << 20  # of the left operand, which L2 has to keep while a band is crossed
 _BAND_ROWS = 2048
-_MIN_SCALED_BLOCKS = 16  # in a shorter sum, the guard's few partial sums may all be small by chance
-_PRESCALED_BYTES = 256 << 20  # the most memory that a call spends on about a tenth of its time
+_LOW_BAND, _FEW_TILES, _MANY_WAVES = 3, 8, 8  # see Schedule.band
 _MAX_JOBS = 3  # for a tile, whose owner adds them one by one
 _HANDOVER_BLOCKS = (5, 7)  # that take as long as handing over a job's sums; the second if they are quick ones
-MAX_CLUSTER = 8  # the largest that every Hopper GPU can launch
 MAX_EXPERTS = 1024  # as in PyTorch's own kernel
 
 
@@ -161,6 +156,11 @@ class Tiling:
         return self.multicast if self.relayed else self.cluster
 
     @property
+    def letters_at_once(self) -> int:
+        """That a thread of a relayed row has registers for."""
+        return 4 if self.slabs * self.width > 256 else 8
+
+    @property
     def strip_j(self) -> int:
         return math.gcd(self.j, self.max_strip)
 
@@ -232,6 +232,21 @@ class Schedule:
         return max(ceil_div(m, rows) + experts // 2, experts), ceil_div(n, columns)
 
     @property
+    def ragged(self) -> bool:
+        """Whether the right edge cuts through a warpgroup's part of a tile."""
+        return self.matmul.shape[1] % self.tiling.warpgroup_shape[1] > 0
+
+    @property
+    def spare_strips(self) -> bool:
+        """Whether it does so between strips of whole rows. Their CTAs need not wait for one that masks the edge."""
+        return self.tiling.row_ctas > 0 and self.ragged and not self.masks_rows
+
+    @property
+    def masks_rows(self) -> bool:
+        """Whether whole rows end within a strip."""
+        return self.tiling.row_ctas > 0 and self.matmul.shape[1] % self.tiling.strip_j > 0
+
+    @property
     def most_routes(self) -> int:
         """The tiles of a routed product, at worst: each expert ends in one of its own, and so do the rows left over."""
         return (self.matmul.shape[0] // self.tiling.cluster_shape[0] + self.matmul.experts + 1) * self.grid[1]
@@ -280,8 +295,22 @@ class Schedule:
         return count // size if self.tiling.launched_cluster <= 2 else max(1, sets * (16 // size) + rest // size)
 
     @property
+    def waves(self) -> int:
+        return ceil_div(self.tiles, self.resident_clusters)
+
+    @property
     def band(self) -> int:
         """The height of a band, in tiles."""
+        (down, across), tiling, waves = self.whole_grid, self.tiling, self.waves
+        if across < down and self.matmul.samples == 1 and not self.matmul.experts:
+            # The few tiles that share rows of the left operand should start together, on neighbouring multiprocessors.
+            # That measures slower for one wave of clusters, and in ping-pong.
+            if across <= _FEW_TILES and ((waves > 2 and not tiling.pingpong) or waves == tiling.cluster == 1):
+                return 1
+            # Where L2 keeps all the right operand, a band that fits in a wave spreads the reads of the left one evenly.
+            kept = sum(right.bytes for right in self.matmul.rights) <= _BAND_BYTES // 2
+            if kept and waves >= _MANY_WAVES and _FEW_TILES < across <= self.clusters // _LOW_BAND:
+                return _LOW_BAND
         doubled = self.matmul.split and self.tiling.swapped and not self.tiling.scaled  # a redo keeps the same order
         row_bytes = self.matmul.blocks * ROW_BYTES * (2 if doubled else 1)
         rows = min(_BAND_ROWS, max(_BAND_ROWS // 2, _BAND_BYTES // row_bytes))
@@ -298,95 +327,3 @@ class Schedule:
         heights = (1,) if self.matmul.experts else (self.band, self.whole_grid[0] % self.band)  # routed ones have any
         period = workers // math.gcd(workers, *heights)
         return min(ceil_div(n, columns), period * self.tiling.cluster_shape[1] // columns)
-
-
-def candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
-    """Every tiling that is worth costing for this product."""
-    if matmul.experts or matmul.live:
-        if not gpu.hopper:
-            raise ProgramError(Why.EXPERTS_NEED_HOPPER())
-        yield from (each for each in _plain(matmul, gpu) if each.has_patches and each.k_ctas == 1)
-        # Otherwise K is always summed in one order, and two Programs with the same operands agree in every bit.
-        if matmul.live == "rows" and matmul.lefts[0].shape[1] > matmul.shape[1]:
-            yield from (each for each in candidates(replace(matmul, experts=0, live=None), gpu) if each.shares_k)
-        return
-    for tiling in _plain(matmul, gpu):
-        yield from _with_helped(Schedule(tiling, matmul, gpu), shortest=1)
-        may_scale = matmul.split and len(matmul.lefts) == 1  # the terms of a sum would each scale B's rows differently
-        deep = matmul.blocks // tiling.k_ctas >= _MIN_SCALED_BLOCKS
-        if may_scale and deep and tiling.width == 128 and not tiling.portable:
-            for prescaled in (False, True) if _may_prescale(matmul, tiling) else (False,):
-                scaled = replace(tiling, scaled=True, prescaled=prescaled)
-                yield from _with_helped(Schedule(scaled, matmul, gpu), _MIN_SCALED_BLOCKS)
-
-
-def _may_prescale(matmul: Matmul, tiling: Tiling) -> bool:
-    """A must be the larger operand, and have aligned rows. Its copy is limited, and no larger than the product."""
-    a, b = (matmul.rights[0], matmul.lefts[0]) if tiling.swapped else (matmul.lefts[0], matmul.rights[0])
-    affordable = not matmul.frugal and b.shape[0] >= a.shape[1] and a.bytes <= _PRESCALED_BYTES
-    return affordable and a.fits_tma and a.shape[0] >= b.shape[0]
-
-
-def _with_helped(schedule: Schedule, shortest: int) -> Iterator[Tiling]:
-    """The tiling, and its helped form if that has jobs of at least so many blocks."""
-    yield (tiling := schedule.tiling)
-    # In a single wave, multicast measures slower than none. A swapped 16-bit tile has an unswapped twin.
-    better = (tiling.multicast > 1 and schedule.tiles == schedule.clusters) or (tiling.swapped and tiling.width > 128)
-    if tiling.width >= 128 and tiling.k_ctas == 1 and not (tiling.pingpong or tiling.portable or better):
-        helped = replace(tiling, helped=True)
-        yield from [helped] * (replace(schedule, tiling=helped).jobs.blocks >= shortest)
-
-
-def _plain(matmul: Matmul, gpu: Gpu) -> Iterator[Tiling]:
-    products, operands = matmul.products, (*matmul.lefts, *matmul.rights)
-    needs_hopper = matmul.rights[0].dtype.itemsize == 1 or matmul.promote_every
-    if needs_hopper and not gpu.hopper:
-        raise ProgramError(Why.NEEDS_HOPPER())
-    for swapped in (False, True):
-        if not (needs_hopper or (gpu.hopper and all(x.fits_tma or x.transposed.fits_tma for x in operands))):
-            shapes = _portable_shapes(matmul, swapped)
-            yield from filter(_is_legal, (Tiling(*shape, products, swapped, portable=True) for shape in shapes))
-        for slabs, width, pingpong in _shapes(matmul, swapped) if gpu.hopper else ():
-            tiling = Tiling(slabs, width, products, swapped, pingpong)
-            if not _is_legal(tiling):
-                continue
-            yield tiling
-            length = matmul.shape[1 if swapped else 0]
-            if length > tiling.i * tiling.warpgroups and tiling.width >= 128:
-                yield Tiling(slabs, width, products, swapped, pingpong, multicast=2)
-            for k_ctas in (2, 3, 4, 6, MAX_CLUSTER):
-                divided = Schedule(Tiling(slabs, width, products, swapped, k_ctas=k_ctas), matmul, gpu)
-                if not pingpong and k_ctas <= matmul.blocks // 2 and divided.tiles <= divided.resident_clusters:
-                    yield divided.tiling
-
-
-def _is_legal(tiling: Tiling) -> bool:
-    """A warpgroup's part is whole slabs, and only a swapped tile is narrower than a full strip."""
-    return tiling.i % 64 == 0 and (tiling.j >= 64 or tiling.swapped)
-
-
-def _portable_shapes(matmul: Matmul, swapped: bool) -> list[tuple[int, int]]:
-    """Slabs and width."""
-    if not swapped:
-        return [(1, 128), (1, 64), *[(2, 128)] * (not matmul.split)]
-    widths = (128, 64, 32, 16)
-    return [(matmul.products, width) for width in widths if matmul.split or width < 2 * max(matmul.shape[0], 16) <= 128]
-
-
-def _shapes(matmul: Matmul, swapped: bool) -> list[tuple[int, int, bool]]:
-    """Slabs, width, and whether in ping-pong."""
-    slabs = matmul.products if swapped else 1
-    if matmul.split:  # the accumulators are held twice, and the warpgroups already alternate
-        return [(slabs, width, False) for width in (128, 64, 32, 16) if slabs * width <= 128]
-    if matmul.widened:  # only A can come from registers
-        return [(slabs, width, False) for width in (128, 64, 32, 16)] * swapped
-    if matmul.promote_every:  # as for a split, but no operand takes registers
-        widths = [128, 64, 32, 16] if swapped else [192, 128, 64]
-        return [(slabs, width, False) for width in widths if slabs * width <= 192]
-    if swapped:
-        widths = [width for width in (128, 64, 32, 16) if width < 2 * max(matmul.shape[0], 16) <= 512]
-        shapes = [(slabs, width, pingpong) for width in widths for pingpong in (False, True)]
-        # This one may fill a wave where the others do not, but only a long K makes up for its slow stores.
-        return shapes + [(1, 192, False)] * (matmul.shape[0] % 192 == 0 and matmul.blocks >= 128)
-    cooperative = [(1, width, False) for width in (256, 192, 128, 64)]
-    return [*cooperative, (2, 192, True), (2, 128, True), (1, 256, True), (1, 128, True), (1, 64, True)]
