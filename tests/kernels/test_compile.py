@@ -61,7 +61,7 @@ def test_every_schedule_without_spills(dtype, tiling):
 
 
 @pytest.mark.parametrize("tiling", [PINGPONG, COOPERATIVE], ids=str)
-@pytest.mark.parametrize("program", ["saved_gelu", "gelu_backward", "cross_entropy", "argmax"])
+@pytest.mark.parametrize("program", ["gelu", "saved_gelu", "gelu_backward", "cross_entropy", "argmax"])
 def test_common_epilogues_fit_beside_the_largest_tiles(program, tiling):
     assert not any(binary.spill_bytes for binary in compiled(Case(program, BF16, (4096, 768, 3072), tiling)))
 
@@ -76,10 +76,10 @@ def test_batches_and_halves(case):
     [
         Case("sum_of_maxima", BF16, (2048, 128, 180), samples=2048, batch="-b-"),
         Case("sum_of_maxima", BF16, (1024, 128, 1024), samples=512),
-        Case("modulated_norm", BF16, (256, 1152, 1152), samples=64, batch="b-b"),
         Case("modulated_norm", BF16, (256, 1024, 1024), samples=64, batch="b-b"),
         Case("gelu", F32, (1024, 1024, 1024), layout="rrr", samples=32),
         Case("rotary", BF16, (4096, 2048, 2048)),
+        Case("autocast_residual", BF16, (3032, 3072, 3072), replace(PINGPONG, max_strip=32)),
         Case("normed_rotary", BF16, (16384, 1024, 2048)),
         Case("four_terms", BF16, (8192, 2048, 2048), layout="rrr"),
         Case("cross_entropy", BF16, (4096, 1536, 151936), precision="promoted"),
@@ -98,7 +98,7 @@ def test_common_layers_without_spills(case):
     [
         (Case("add_norm", BF16, (16384, 768, 768)), 8),
         (Case("softmax", BF16, (16384, 1024, 4096)), 8),
-        (Case("modulated_norm", BF16, (256, 4608, 1152), samples=64, batch="b-b"), 64),
+        (Case("modulated_norm", BF16, (256, 1152, 1152), samples=64, batch="b-b"), 64),
     ],
     ids=str,
 )

@@ -142,6 +142,18 @@ def test_packing_short_rows_takes_up_the_gain_of_a_small_layer(depth, aligned):
     assert estimate(program, tuple(map(Layout.of, inputs)), case.sizes, H100, Baseline(aligned)).pays == aligned
 
 
+def test_a_mask_is_not_left_to_the_portable_loop_on_hopper():
+    assert roles(plan_of("saved_relu", BF16, (8192, 59, 512))) == ["pack", "pack", "linear"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "first"), [((8192, 2048, 512), [True, False]), ((128, 16384, 16384), [False, False])], ids=str
+)
+def test_one_wave_lets_go_of_its_operands_unless_memory_paces_it(shape, first):
+    (launch,) = plan_of("gelu", BF16, shape).launches
+    assert [policy != 0x1000 << 48 for policy in launch.arguments[0].fields[:2]] == first
+
+
 def test_every_helped_case_has_jobs():
     for case in (case for case in CASES if case.tiling and case.tiling.helped):
         program, inputs = case.build("meta")

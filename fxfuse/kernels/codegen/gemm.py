@@ -21,7 +21,7 @@ from fxfuse.kernels.target import LINE_BYTES, Layout
 
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what PTX's `createpolicy` would return
 _CACHE_BYTES = 50 << 20  # of an H100's L2
-_SMALL_BYTES = 4 << 20
+_SMALL_BYTES, _PACED_ROWS = 4 << 20, 4  # the second in tiles
 _EXTRAS = ("Verdict", "Relief", "Routes")  # the types of the optional arguments of `gemm`, in their order
 
 
@@ -145,8 +145,10 @@ def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:
     def unshared(layouts: Sequence[Layout]) -> bool:
         return all(layout.copies == matmul.samples for layout in layouts)
 
-    # The tiles of a single wave read each block of K at the same time.
+    # The tiles of a single wave read each block of K at the same time, unless they are so few that memory paces them.
+    # If L2 then kept one large operand, it would drop the other's lines before all had read them.
     in_step = schedule.waves == 1 and tiling.cluster == tiling.multicast and matmul.dtype.itemsize == 2
+    in_step &= down >= _PACED_ROWS and all(each.bytes < 3 * _CACHE_BYTES for each in (*matmul.lefts, *matmul.rights))
 
     def read_once(operands: Sequence[Layout], readers: int) -> bool:
         # An operand far larger than L2 is left alone: its lines would evict each other before they were fully read.

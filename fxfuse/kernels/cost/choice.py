@@ -54,10 +54,10 @@ class Choice:
         return min([*operands, *tiles]) < LINE_BYTES
 
     @property
-    def packs_short_rows(self) -> bool:
+    def has_short_odd_rows(self) -> bool:
         matmul = self.schedule.matmul
         short = matmul.dtype.itemsize == 2 and max(left.shape[1] for left in matmul.lefts) * 2 < ROW_BYTES
-        return short and any(any(side.packed) for side in sides(self.schedule))
+        return short and any(any(side.packed) or not side.aligned for side in sides(self.schedule))
 
     @property
     def loads_directly(self) -> bool:

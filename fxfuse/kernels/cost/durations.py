@@ -189,7 +189,7 @@ def _finish_us(
     if held * tiling.strip_j > 64 and tiling.slabs * tiling.width > 256:  # that leaves an epilogue 48 registers
         # Unrolled, a kept tile and one state fit beside a 16-bit stream. A mask beside one spills a little.
         streamed = sum(value.dtype.itemsize for value in budget.streams)
-        if not budget.unrolled or loaded or streamed + len(epilogue.accumulators) > 3:
+        if not budget.unrolled or streamed + len(epilogue.accumulators) > 3:
             time = time * rates.spill
         elif streamed > 2:
             time = time * rates.squeeze
@@ -219,6 +219,7 @@ def _epilogue_work(
             work = work + rates.fetched * size * (1 + rates.single_load * unaligned) / value.extent.span**0.5
         else:
             work = work + rates.direct * size * (1 + rates.single_store * unaligned) / value.extent.span**0.5
+            work = work + rates.bytewise * (value.dtype.itemsize == value.extent.span == 1 and not tiling.swapped)
     return work
 
 

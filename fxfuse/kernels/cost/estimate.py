@@ -25,7 +25,7 @@ from fxfuse.kernels.target import VECTOR_BYTES, Gpu, Layout, is_empty, samples_o
 _MARGIN, _UNMEASURED_MARGIN = 0.01, 0.25  # on an H100, and on a GPU that is known only from its data sheet
 _STRADDLING_MARGIN = 0.08  # more, if some rows do not start on lines of L2
 _DIRECT_MARGIN = 0.12  # more, if the epilogue waits for the loads of a tile
-_SHALLOW_MARGIN = 0.2  # more, if 16-bit operands are packed whose K is less than one block
+_SHALLOW_MARGIN = 0.2  # more, if 16-bit operands are not aligned, and their K is less than one block
 _RELAYED_MARGIN = 0.03  # more, if each epilogue waits for the slowest of its row
 _WIDENED_MARGIN = 0.15  # more for 8-bit weights, whose wide copy costs Inductor little if they are small
 _BATCHED_MARGIN = 0.04  # more for a batched or routed region, since the rates are fitted on single products
@@ -106,7 +106,7 @@ def _our_us(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: 
     choice = choose(*with_sums(program, layouts, size), gpu)
     margin += _STRADDLING_MARGIN * choice.straddles + _DIRECT_MARGIN * choice.loads_directly + choice.doubt
     margin += _WIDENED_MARGIN * choice.schedule.matmul.widened + _BATCHED_MARGIN * program.routed
-    margin += _SHALLOW_MARGIN * choice.packs_short_rows + _RELAYED_MARGIN * choice.schedule.tiling.relayed
+    margin += _SHALLOW_MARGIN * choice.has_short_odd_rows + _RELAYED_MARGIN * choice.schedule.tiling.relayed
     if size.samples > 1:
         rows, columns = choice.schedule.tiling.warpgroup_shape
         margin += _BATCHED_MARGIN + _RAGGED_MARGIN * bool(size.m % rows or size.n % columns)

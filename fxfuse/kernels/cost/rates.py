@@ -89,6 +89,7 @@ class Rates:
     rowwise: float = 4.73  # more, if TMA cannot store the patch
     fetched: float = 1.1  # for each byte that is loaded directly
     direct: float = 0.552  # for each byte that is stored directly
+    bytewise: float = 40.0  # more for a mask, of which such a store fills a quarter of each sector
     single_load: float = 0.184  # the share by which a direct load costs more in unaligned rows
     single_store: float = 0.18  # the same, for a store
     second: float = 0.219  # for a second pass over a tile in registers

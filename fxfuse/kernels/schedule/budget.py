@@ -82,7 +82,7 @@ def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) 
     inputs = [value for value in first_pass if _may_stream(value, tiling, layouts)]
     streams = tuple(inputs[: _STREAMED_COLUMNS // tiling.strip_columns])
     patch = _WARPS * _PATCH_ROWS * tiling.strip_columns * 2  # one for each warp
-    unrolled = _unrolls(schedule, epilogue)
+    unrolled = _unrolls(schedule, epilogue, streams)
 
     def dividing(store_patches: int, depth: int) -> Budget:
         patches = store_patches + len(streams) * depth
@@ -107,9 +107,10 @@ def budget(schedule: Schedule, epilogue: Epilogue, layouts: tuple[Layout, ...]) 
     return redo and replace(best, redo=redo)
 
 
-def _unrolls(schedule: Schedule, epilogue: Epilogue) -> bool:
-    """That saves moving a slab. With masks, partial states or a second tile to store, it costs registers instead."""
-    if schedule.masks_rows or epilogue.partials or sum(map(is_element, epilogue.all_stores)) > 1:
+def _unrolls(schedule: Schedule, epilogue: Epilogue, streams: tuple[Value, ...]) -> bool:
+    """That saves moving a slab. With masks, direct loads, partial states or a second tile to store, it spills."""
+    loads = any(value.op == "input" and is_element(value) and value not in streams for value in epilogue.values)
+    if loads or schedule.masks_rows or epilogue.partials or sum(map(is_element, epilogue.all_stores)) > 1:
         return False
     each = instructions(filter(is_element, epilogue.values)) + sum(STATES[x.state].cost for x in epilogue.accumulators)
     return (each + 2) * schedule.tiling.i * schedule.tiling.j / 128 <= _UNROLLED_INSTRUCTIONS

@@ -17,9 +17,10 @@ from fxfuse.kernels.target import Gpu, Layout
 ROW_BYTES = 128  # of K, in one block
 _BAND_BYTES = 16 << 20  # of the left operand, which L2 has to keep while a band is crossed
 _BAND_ROWS = 2048
-_LOW_BAND, _FEW_TILES, _MANY_WAVES = 3, 8, 8  # see Schedule.band
+_LOW_BAND, _FEW_TILES, _MANY_WAVES, _LONG_BLOCKS = 3, 8, 8, 12  # see Schedule.band
 _MAX_JOBS = 3  # for a tile, whose owner adds them one by one
-_HANDOVER_BLOCKS = (5, 7)  # that take as long as handing over a job's sums; the second if they are quick ones
+_HANDOVER_BLOCKS = 5  # that take as long as handing over a job's sums
+_QUICK_HANDOVER_BLOCKS = {128: 7, 192: 6}  # the same, in 16-bit tiles of these widths
 MAX_EXPERTS = 1024  # as in PyTorch's own kernel
 
 
@@ -282,7 +283,8 @@ class Schedule:
         helpers, blocks = self.clusters - tiles, round_up(self.matmul.blocks, unit)
         each = min(max(1, helpers // tiles), _MAX_JOBS)
         turns = ceil_div(tiles * each, helpers)
-        handover = _HANDOVER_BLOCKS[self.tiling.width == 128 and self.matmul.dtype.itemsize == 2]
+        quick = _QUICK_HANDOVER_BLOCKS if self.matmul.dtype.itemsize == 2 else {}
+        handover = quick.get(self.tiling.width, _HANDOVER_BLOCKS)
         # An owner should not have to wait, so its helper's last job ends when its own part does, handovers included.
         length = (blocks - turns * handover) // (turns + each) // unit * unit
         return Jobs(tiles, each, length) if length >= handover else Jobs()
@@ -301,14 +303,15 @@ class Schedule:
     @property
     def band(self) -> int:
         """The height of a band, in tiles."""
-        (down, across), tiling, waves = self.whole_grid, self.tiling, self.waves
-        if across < down and self.matmul.samples == 1 and not self.matmul.experts:
+        (down, across), tiling, matmul, waves = self.whole_grid, self.tiling, self.matmul, self.waves
+        # A low band can give the same CTAs every masked tile at the edge, which only a long main loop hides.
+        if across < down and matmul.blocks >= _LONG_BLOCKS and matmul.samples == 1 and not matmul.experts:
             # The few tiles that share rows of the left operand should start together, on neighbouring multiprocessors.
             # That measures slower for one wave of clusters, and in ping-pong.
             if across <= _FEW_TILES and ((waves > 2 and not tiling.pingpong) or waves == tiling.cluster == 1):
                 return 1
             # Where L2 keeps all the right operand, a band that fits in a wave spreads the reads of the left one evenly.
-            kept = sum(right.bytes for right in self.matmul.rights) <= _BAND_BYTES // 2
+            kept = sum(right.bytes for right in matmul.rights) <= _BAND_BYTES // 2
             if kept and waves >= _MANY_WAVES and _FEW_TILES < across <= self.clusters // _LOW_BAND:
                 return _LOW_BAND
         doubled = self.matmul.split and self.tiling.swapped and not self.tiling.scaled  # a redo keeps the same order
