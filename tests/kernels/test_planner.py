@@ -142,6 +142,12 @@ def test_packing_short_rows_takes_up_the_gain_of_a_small_layer(depth, aligned):
     assert estimate(program, tuple(map(Layout.of, inputs)), case.sizes, H100, Baseline(aligned)).pays == aligned
 
 
+@pytest.mark.parametrize(("columns", "largest"), [(4096, True), (4088, False)])
+def test_the_largest_tile_relays_only_rows_that_need_no_mask(columns, largest):
+    source = plan_of("add_norm", BF16, (32768, 1024, columns)).launches[-1].kernel.source
+    assert ("SLABS = 2, WIDTH = 192" in source and "RELAYED = true" in source) == largest
+
+
 def test_a_mask_is_not_left_to_the_portable_loop_on_hopper():
     assert roles(plan_of("saved_relu", BF16, (8192, 59, 512))) == ["pack", "pack", "linear"]
 
