@@ -9,7 +9,7 @@ import torch
 from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import COLUMN, DEPTH, ROW, TILE, ProgramError
 from fxfuse.ir.program import parse
-from fxfuse.ir.value import cast
+from fxfuse.ir.value import cast, pointwise, reduce
 from fxfuse.kernels.codegen.ledger import Ledger
 from fxfuse.kernels.cost.choice import choose
 from fxfuse.kernels.cost.estimate import estimate
@@ -215,6 +215,16 @@ def test_a_second_pass_in_registers_recomputes_nothing():
 
     (launch,) = plan_of(capped_softmax, BF16, (4096, 768, 768), replace(PINGPONG, row_ctas=4)).launches
     assert launch.kernel.source.count("hyperbolic_tangent(") == 1
+
+
+def test_a_kept_tile_that_a_sweep_also_reads_is_stored_in_its_narrowest_form():
+    def centered(b):
+        x = b.linear()
+        y = pointwise("sub", pointwise("mul", x, b.input(ROW, F32)), reduce("max", b.op("mul", x, 2.0), ROW))
+        return [y, reduce("sum", y, COLUMN)]
+
+    tiling = replace(PINGPONG, row_ctas=4)
+    assert plan_of(centered, BF16, (4096, 768, 768), tiling).workspace_bytes < 4096 * 768 * 3
 
 
 @pytest.mark.parametrize(

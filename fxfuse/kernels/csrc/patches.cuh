@@ -10,6 +10,7 @@ namespace fxfuse {
 
 template <class G> constexpr int PATCH_BYTES = 16 * G::STRIP_J * 2;
 template <class G> constexpr int STREAM_PATCHES = G::STREAMS * G::STREAM_DEPTH;  // each has a barrier
+template <class G> constexpr bool PATCHES_OVERLAP = G::STORE_PATCHES + STREAM_PATCHES<G> > G::PATCHES;
 template <class G> constexpr int WARP_PATCH_BYTES = G::PATCHES * PATCH_BYTES<G>;
 
 // The offset of a row's 16-byte unit.
@@ -106,6 +107,7 @@ DEVICE void empty_patch(const Tile<G>& tile, Strip strip, u32 patch, const Tenso
       else to[column] = T{u16(bits)};
     }
   }
+  if constexpr (PATCHES_OVERLAP<G>) fence_before_tma();  // the next tile's streams load into this patch
 }
 
 template <class T, class G, class To, class Wide, int SIZE>
@@ -135,7 +137,7 @@ template <class G, class T, int NUMBER, int RANK, int PERIOD = 0> struct Stream 
 
   DEVICE Stream(const Tile<G>& tile, const TensorMap<RANK>& map) : tile(tile), map(map) {
     if (!leads_warp()) return;
-    if constexpr (FIRST < G::STORE_PATCHES) await_tma_stores<0>();
+    if constexpr (PATCHES_OVERLAP<G>) await_tma_stores<0>();
     UNROLL for (int ahead = 0; ahead < STRIPS; ++ahead) {
       const Strip strip = after({0, 0}, ahead);
       if (ahead < G::STREAM_DEPTH) request(strip);

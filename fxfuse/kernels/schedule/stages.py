@@ -123,7 +123,13 @@ def cut(
 @functools.lru_cache(maxsize=1024)
 def cut_whole_rows(program: Program, strip_columns: int, wide: tuple[int, ...]) -> Stages | None:
     """As `cut`, for a cluster that holds whole rows: the epilogue takes over the first sweep. None if it cannot."""
-    stages = cut(program, strip_columns, wide, kept=True)
+    stages = _with_finish(program, cut(program, strip_columns, wide, kept=True))
+    if stages and stages.epilogue and set(stages.epilogue.stores) <= set(program.results):
+        return stages
+    return _with_finish(program, cut(program, strip_columns, wide))  # a tile goes through memory, so its dtype counts
+
+
+def _with_finish(program: Program, stages: Stages) -> Stages | None:
     # What is kept of one strip takes the place of its product, which a swap may need for a later one.
     if stages.epilogue is None or not stages.sweeps or any(value.op == "swap" for value in program.values):
         return None
