@@ -133,11 +133,25 @@ def _fuse(gm: fx.GraphModule, judge: Judge, keep: Container[str] = ()) -> tuple[
     """Also names the operators, as they were before decomposition, of which no region took any part."""
     with preserve_node_meta():
         fused = tracing.decompose(gm, keep)
+    _drop_round_trips(fused.graph)
     origins = {node: provenance.original_operator(node) for node in fused.graph.nodes}
     report = Report()
     Pipeline(Job(judge.options, judge, report, kind="inference"), fused.graph).run("final", fused.graph)
     left = set(fused.graph.nodes)
     return fused, report, set(origins.values()) - {origin for node, origin in origins.items() if node not in left}
+
+
+def _drop_round_trips(graph: fx.Graph) -> None:
+    """One 16-bit operator rounds its float32 result, and the next widens it again. Inductor does neither."""
+    casts = graph.find_nodes(op="call_function", target=torch.ops.prims.convert_element_type.default)
+    implied = {node for node in casts if provenance.original_operator(node) != "aten._to_copy.default"}
+    for node in casts:
+        (narrow,) = node.all_input_nodes
+        if {node, narrow} <= implied and narrow.meta["val"].is_floating_point():
+            (wide,) = narrow.all_input_nodes
+            if wide.meta["val"].dtype == node.meta["val"].dtype == torch.float32:
+                node.replace_all_uses_with(wide)
+    graph.eliminate_dead_code()
 
 
 def _programs(gm: fx.GraphModule) -> list[Any]:

@@ -3,7 +3,6 @@
 import ast
 import copy
 import re
-from dataclasses import replace
 
 import pytest
 import torch
@@ -52,10 +51,13 @@ def test_a_founding_model_gets_the_launches_that_the_backend_makes(name, exporte
         return torch.func.functional_call(export.model, dict(zip(state, parameters, strict=True)), x)
 
     (region,) = trace_on_cuda(call, *export.inputs, *state.values(), force=True).report.regions
-    plans = export.planned[0][-1], plan(region.program, region.layouts, region.sizes, H100)
-    # The sources differ in casts between floats, which Inductor folds and which compile to nothing.
-    ours, theirs = ([replace(launch, kernel=launch.kernel.name) for launch in each.launches] for each in plans)
-    assert ours == theirs
+    assert export.planned[0][-1] == plan(region.program, region.layouts, region.sizes, H100)
+
+
+def test_a_rounding_that_the_model_asks_for_is_kept(exported):
+    forward, inputs = "return (x @ y).relu(), x.half().float()", "torch.randn(150, 72), torch.randn(72, 96)"
+    export = exported(forward=forward, parameters="x, y", inputs=inputs)
+    assert torch.equal(export.on_reference()(*export.inputs)[1], export.inputs[0].half().float())
 
 
 def test_a_batch_of_products_is_exported_with_the_strides_of_its_samples(exported):
