@@ -43,7 +43,7 @@ def test_the_founding_models_leave_only_views_outside_their_kernels(name, export
 
 
 @pytest.mark.parametrize("name", FOUNDING)
-def test_a_founding_model_gets_the_launches_that_the_backend_makes(name, exported):
+def test_a_founding_model_gets_the_region_of_the_backend_and_its_plan(name, exported):
     export = exported((EXAMPLES / f"{name}.py").read_text().replace("8192", "512"), torch.bfloat16)
     state = dict(export.model.named_parameters())
 
@@ -51,7 +51,17 @@ def test_a_founding_model_gets_the_launches_that_the_backend_makes(name, exporte
         return torch.func.functional_call(export.model, dict(zip(state, parameters, strict=True)), x)
 
     (region,) = trace_on_cuda(call, *export.inputs, *state.values(), force=True).report.regions
-    assert export.planned[0][-1] == plan(region.program, region.layouts, region.sizes, H100)
+    ((program, _, _, planned),) = export.planned
+    # Releases of Inductor differ in the casts between floats that they fold. Those compile to nothing.
+    ours, theirs = ([value.op for value in each.values if value.op != "cast"] for each in (program, region.program))
+    assert ours == theirs
+    assert planned == plan(program, region.layouts, region.sizes, H100)
+
+
+def test_no_rounding_is_left_between_two_operators(exported):
+    export = exported((EXAMPLES / "gelu_softmax.py").read_text().replace("8192", "512"), torch.bfloat16)
+    ((program, *_),) = export.planned
+    assert [value for value in program.values if value.op == "cast"] == list(program.results)
 
 
 def test_a_rounding_that_the_model_asks_for_is_kept(exported):
