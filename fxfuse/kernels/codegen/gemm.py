@@ -21,7 +21,8 @@ from fxfuse.kernels.target import LINE_BYTES, Layout
 
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what PTX's `createpolicy` would return
 _CACHE_BYTES = 50 << 20  # of an H100's L2
-_SMALL_BYTES, _PACED_ROWS = 4 << 20, 4  # the second in tiles
+_SMALL_BYTES, _HUGE_BYTES = 4 << 20, 3 * _CACHE_BYTES  # of an operand
+_PACED_ROWS = 4  # of tiles
 _EXTRAS = ("Verdict", "Relief", "Routes")  # the types of the optional arguments of `gemm`, in their order
 
 
@@ -148,13 +149,13 @@ def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:
     # The tiles of a single wave read each block of K at the same time, unless they are so few that memory paces them.
     # If L2 then kept one large operand, it would drop the other's lines before all had read them.
     in_step = schedule.waves == 1 and tiling.cluster == tiling.multicast and matmul.dtype.itemsize == 2
-    in_step &= down >= _PACED_ROWS and all(each.bytes < 3 * _CACHE_BYTES for each in (*matmul.lefts, *matmul.rights))
+    in_step &= down >= _PACED_ROWS and all(each.bytes < _HUGE_BYTES for each in (*matmul.lefts, *matmul.rights))
 
     def read_once(operands: Sequence[Layout], readers: int) -> bool:
         # An operand far larger than L2 is left alone: its lines would evict each other before they were fully read.
         # A small one displaces little, and the next layer may read it too.
         size = sum(each.bytes for each in operands)
-        return (readers == 1 or (in_step and size >= _SMALL_BYTES)) and unshared(operands) and size < 3 * _CACHE_BYTES
+        return (readers == 1 or (in_step and size >= _SMALL_BYTES)) and unshared(operands) and size < _HUGE_BYTES
 
     left, right = read_once(matmul.lefts, across * max(tiling.row_ctas, 1)), read_once(matmul.rights, down)
     # Unless rows of 16-bit elements are whole lines, neighbouring tiles share a line, which is then used twice.

@@ -159,9 +159,10 @@ def _variants(program: Program, matmul: Matmul, gpu: Gpu, tilings: Iterable[Tili
         if tiling.k_ctas == 1 and not (tiling.swapped or tiling.portable or tiling.helped or matmul.experts):
             if row_ctas <= MAX_CLUSTER and tiling.multicast == 1:
                 yield replace(tiling, row_ctas=row_ctas)
-            roomy = tiling.slabs * tiling.width <= 256 or matmul.shape[1] % tiling.strip_j == 0  # masks would spill
-            if roomy and 2 < row_ctas * tiling.multicast <= gpu.multiprocessors // 3:  # `rows.cuh` says why a third
-                yield replace(tiling, row_ctas=row_ctas, relayed=True)
+            relayed = replace(tiling, row_ctas=row_ctas, relayed=True)
+            spills = tiling.crowded and Schedule(relayed, matmul, gpu).masks_rows
+            if not spills and 2 < relayed.cluster <= gpu.multiprocessors // 3:  # `rows.cuh` says why a third
+                yield relayed
         early, late = _stages(program, tiling), _stages(program, swept := replace(tiling, sweep_rows=True))
         if early and late and early.epilogue != late.epilogue and _tiles_read(early) == _tiles_read(late):
             yield swept

@@ -186,7 +186,7 @@ def _finish_us(
     weighs = bool(tiles) and {"MaxSumExp", "Sum"} <= {each.state for each in epilogue.reductions}
     held = max(len(budget.streams) + 2 * bool(epilogue.kept), 2 * weighs)
     loaded = [value for value in tiles if value not in budget.streams]
-    if held * tiling.strip_j > 64 and tiling.slabs * tiling.width > 256:  # that leaves an epilogue 48 registers
+    if held * tiling.strip_j > 64 and tiling.crowded:
         # Unrolled, a kept tile and one state fit beside a 16-bit stream. A mask beside one spills a little.
         streamed = sum(value.dtype.itemsize for value in budget.streams)
         if not budget.unrolled or streamed + len(epilogue.accumulators) > 3:

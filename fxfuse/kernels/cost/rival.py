@@ -19,11 +19,8 @@ from fxfuse.kernels.target import LINE_BYTES, Gpu, Layout
 _HALF_RATE, _TF32_RATE, _FLOAT_RATE = 6.14e6, 3.14e6, 0.386e6
 _FLOAT_ROWS, _FLOAT_CLASH = 32, 0.5  # its lowest float32 tile, which hides only this much of memory behind arithmetic
 _SKINNY, _SKINNY_SLOWDOWN = 32, 1.1  # with so few rows, it reads the weight more slowly than a swapped tile does
-_LOW, _HUGE_BYTES, _HUGE_SLOWDOWN = (
-    128,
-    256 << 20,
-    1.03,
-)  # the same, for a tile of rows and a huge K-major weight
+_LOW, _HUGE_SLOWDOWN = 128, 1.03  # the same, for a tile of rows and a huge K-major weight
+_HUGE_BYTES = 256 << 20
 _UNALIGNED_SLOWDOWN = (1.2, 2.0)  # at least, for a skinny or spaced product and for any other: it takes an older kernel
 TRITON_LAUNCH = 4.0  # microseconds: it overlaps nothing
 _TRITON_INSTRUCTION = 0.036  # microseconds, for a million elements

@@ -25,7 +25,7 @@ COSTS = {op.name: op.cost for table in (POINTWISE, REDUCTIONS) for op in table.v
 _BARRIER_BYTES = 16  # a pair: each bay has one, and so has each warpgroup
 _WARPS, _PATCH_ROWS = 8, 16  # consumer warps, and the height of each one's strip
 _STREAMED_COLUMNS = 128  # the widths of all streams' strips together; further inputs are loaded directly
-_UNROLLED_INSTRUCTIONS = 6144  # 96 KiB; an epilogue that overflows the 128 KiB cache runs at half its speed
+_UNROLLED_INSTRUCTIONS = 6144  # 96 KiB; an epilogue that overflows the 128 KiB cache slows its kernel by a quarter
 _MIN_BAYS, _ENOUGH_BAYS, _MAX_BAYS = 2, 4, 12
 # Each warp's patches for its outputs, and for each stream, from the most generous to the least.
 _PATCH_COUNTS = ((4, 2), (2, 2), (1, 2), (1, 1))

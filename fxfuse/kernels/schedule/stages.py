@@ -126,7 +126,8 @@ def cut_whole_rows(program: Program, strip_columns: int, wide: tuple[int, ...]) 
     stages = _with_finish(program, cut(program, strip_columns, wide, kept=True))
     if stages and stages.epilogue and set(stages.epilogue.stores) <= set(program.results):
         return stages
-    return _with_finish(program, cut(program, strip_columns, wide))  # a tile goes through memory, so its dtype counts
+    # A tile goes through memory, so its dtype counts. With `sweep_rows` spelt out, the cache has this cut already.
+    return _with_finish(program, cut(program, strip_columns, wide, False))
 
 
 def _with_finish(program: Program, stages: Stages) -> Stages | None:

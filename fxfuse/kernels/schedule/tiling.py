@@ -157,9 +157,14 @@ class Tiling:
         return self.multicast if self.relayed else self.cluster
 
     @property
+    def crowded(self) -> bool:
+        """Whether the accumulators leave an epilogue only 48 registers."""
+        return self.slabs * self.width > 256
+
+    @property
     def letters_at_once(self) -> int:
         """That a thread of a relayed row has registers for."""
-        return 4 if self.slabs * self.width > 256 else 8
+        return 4 if self.crowded else 8
 
     @property
     def strip_j(self) -> int:
