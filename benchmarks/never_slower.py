@@ -76,15 +76,21 @@ def contenders(drawn: Draw, device: str = "cuda", **options: Any) -> tuple[dict[
 
 def _step(drawn: Draw, forward: Callable[..., Tensor], model: nn.Module, inputs: Sequence[Tensor]) -> Step:
     leaves, device = [inputs[0], *model.parameters()], inputs[0].device
-    upstream = functools.cache(lambda shape, dtype: torch.randn(shape, dtype=dtype, device=device))
 
     def run() -> list[Tensor]:
         with drawn.mode(device.type):
             output = forward(model, *inputs)
-        gradients = torch.autograd.grad(output, leaves, upstream(output.shape, output.dtype)) if drawn.train else ()
-        return [output.detach(), *gradients]
+        if not drawn.train:
+            return [output]
+        return [output.detach(), *torch.autograd.grad(output, leaves, _upstream(output.shape, output.dtype, device))]
 
     return run
+
+
+@functools.lru_cache(maxsize=1)
+def _upstream(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The output's gradient. Both contenders read the same tensor, as they do their inputs."""
+    return torch.randn(shape, dtype=dtype, device=device)
 
 
 def measure(seed: int, lock: Path) -> Outcome:

@@ -14,12 +14,19 @@ def lower_to_row_stride(op: Any) -> None:
     """Makes `op(matrix, pitch)` no kernel of its own: the one that computes the matrix writes it with that stride."""
     from torch._inductor import ir
     from torch._inductor.lowering import register_lowering
+    from torch._inductor.virtualized import V
 
     restride = ir.ExternKernel.require_exact_strides
 
     def lower(matrix: Any, pitch: int) -> Any:
         matrix.realize()  # or only a copy would get the stride, and a matmul that stays with cuBLAS its odd rows
-        return restride(matrix, [pitch, 1])
+        spaced = restride(matrix, [pitch, 1])
+        # If Triton knows that rows are aligned, it gives each thread 16 bytes of one. At an odd width its mask then has
+        # those stored element by element, which doubles the time of a softmax's backward.
+        with tolerated("Inductor writes rows of odd width the slow way"):
+            if spaced.get_size()[1] % 2:
+                V.graph.unaligned_buffers.add(spaced.get_name())
+        return spaced
 
     register_lowering(op, type_promotion_kind=None)(lower)
 

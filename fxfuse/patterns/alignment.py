@@ -24,14 +24,19 @@ _INDUCTOR_SPACES = 1024  # its `padding_stride_threshold`
 _WIDE = 64 * ROW_PADDING  # from this width on, whole cache lines for each row cost under 2% of memory
 
 
-def aligned(operand: Operand, may_pad: bool) -> Operand:
-    """The operand, from where it is cheapest to read. A matrix that cannot be aligned keeps Inductor's padded copy."""
+def aligned(operand: Operand, may_pad: bool, shared: bool) -> Operand:
+    """The operand, from where it is cheapest to read. A matrix that cannot be aligned keeps Inductor's padded copy.
+
+    So does one whose copy is `shared` with other readers, such as the backward, as that copy is made in any case.
+    """
     if (uncut := _uncut(operand)) is not operand:
-        better = aligned(uncut, may_pad)
+        better = aligned(uncut, may_pad, shared)
         return Operand(better.node, operand.shape, better.steps + operand.steps[len(uncut.steps) :])
     inner = _under_padding(operand)
     if inner is not None and all(_is_aligned(pitch, operand.dtype) for pitch in _pitches(inner)):
         return Operand.of(inner)
+    if inner is not None and shared:
+        return operand
     whole = inner or (None if operand.steps else operand.node)
     return (_respaced(whole) if may_pad and whole is not None else None) or operand
 
@@ -44,6 +49,8 @@ def spared_passes(operand: Operand, better: Operand) -> int:
     source = nodes.under_views(inner)
     if not nodes.is_pointwise(source):
         return 2
+    if is_contiguous(inner) and _is_spaced(inner) and shape_of(inner)[0] == shape_of(operand.node)[0]:
+        return 0  # it only writes zeros into the gaps
     return int(len(list(nodes.readers(source))) > 1)  # for its only reader, it would be computed with the padding
 
 
@@ -54,13 +61,13 @@ def suits_cublas(matmul: fx.Node, symbols: Symbols) -> bool:
 
 def spaced_by_inductor(matmul: fx.Node, symbols: Symbols) -> bool:
     """Whether each unaligned tensor is one that Inductor computes, and would give aligned rows by itself."""
+    return all(map(_is_spaced, _unaligned(matmul, symbols)))
 
-    def is_spaced(tensor: fx.Node) -> bool:
-        static = all(isinstance(size, int) for size in shape_of(tensor))
-        computed = nodes.is_pointwise(source := nodes.under_views(tensor)) and strides_are_free(source)
-        return static and computed and min(_pitches(tensor)) > _INDUCTOR_SPACES
 
-    return all(map(is_spaced, _unaligned(matmul, symbols)))
+def _is_spaced(tensor: fx.Node) -> bool:
+    static = all(isinstance(size, int) for size in shape_of(tensor))
+    computed = nodes.is_pointwise(source := nodes.under_views(tensor)) and strides_are_free(source)
+    return static and computed and min(_pitches(tensor), default=0) > _INDUCTOR_SPACES
 
 
 def _unaligned(matmul: fx.Node, symbols: Symbols) -> list[fx.Node]:

@@ -108,7 +108,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         absorbed=copied or (not cats and _is_absorbed(growth, stored)),
         demanded=tuple(i for i, value in enumerate(used) if _is_demanded(growth, value, inputs[i])),
         updates=tuple(result.output for result in results if _only_updates(result.node)),
-        padding=tuple(spared_passes(operands[value], operand) for value, operand in zip(used, inputs, strict=True)),
+        padding=tuple(_spared(growth, operands[value], operand) for value, operand in zip(used, inputs, strict=True)),
     )
     inputs += [Operand.of(scope.ends).reshape((1, *shape_of(scope.ends)))] if scope.ends else []
     return Region(
@@ -141,8 +141,12 @@ def _stored(growth: Growth) -> tuple[list[fx.Node], list[Cat]]:
 
 
 def _cheapest(growth: Growth, operand: Operand, may_pad: bool) -> Operand:
-    scope, better = growth.scope, aligned(operand, may_pad)
+    scope, better = growth.scope, aligned(operand, may_pad, shared=bool(outside_readers(growth, operand.node)))
     return better if all(scope.order.undisturbed(x.node, scope.seed) for x in (operand, better)) else operand
+
+
+def _spared(growth: Growth, operand: Operand, better: Operand) -> int:
+    return 0 if outside_readers(growth, operand.node) else spared_passes(operand, better)
 
 
 def _is_unaligned(value: Value, n: Size) -> bool:

@@ -59,6 +59,9 @@ def rewrite(
                 emitter = Emitter(graph, context.symbols, region.matmuls[0], made)
                 inputs = emitter.inputs(region, copies[context.order.epoch[first]])
                 replacements |= emitter.region(region, inputs, *call(region))
+    for spaced in (node for node in made if node.target is SPACED):
+        # The backward gets the same rows. To save them without their gaps, Inductor would write them twice.
+        graph.output_node().replace_input_with(nodes.source(spaced), spaced)
     replace(graph, replacements)
     erase_unused(graph, [node for region in regions for node in region.unused])
     for result in replacements.values():

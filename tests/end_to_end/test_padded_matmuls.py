@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch._inductor.fx_passes import pad_mm
 from torch._inductor.utils import run_and_get_code
 
+from fxfuse.backend import backend
 from fxfuse.ir.extent import TILE
 from fxfuse.passes.judge import Judge
 from fxfuse.patterns.alignment import SPACED
@@ -28,6 +29,14 @@ def always_pad(monkeypatch):
     with torch._inductor.config.patch(force_shape_pad=True, force_disable_caches=True):
         yield
     assert any(size % 2 for shape in padded for size in shape if isinstance(size, int))
+
+
+@pytest.fixture
+def baselines(monkeypatch):
+    """Those of the regions that are offered to the judge."""
+    seen, refusal = [], Judge.refusal
+    monkeypatch.setattr(Judge, "refusal", lambda judge, region: seen.append(region.baseline) or refusal(judge, region))
+    return seen
 
 
 def loss(x, w, b, labels):
@@ -98,3 +107,47 @@ def test_a_matmul_that_stays_with_inductor_reads_the_spaced_rows_too(target, mon
     compiled = target.compile_with_inductor(squared_error)
     _, (_, backward) = run_and_get_code(compare, squared_error, compiled, inputs, train=True)
     assert re.search(rf"extern_kernels.mm\(reinterpret_tensor\(\w+, \({VOCABULARY}, {TOKENS}\), \(1, 1008\)", backward)
+
+
+def autocast_layer(x, w):
+    return F.linear(x.to(BF16), w.to(BF16)).relu()
+
+
+def pads(graph):
+    return graph.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)
+
+
+def test_a_padded_copy_that_the_backward_keeps_is_read_and_not_counted_as_spared(target, baselines):
+    forward = target.check(autocast_layer, *linear(k=51)[:2], train=True).graphs[0].graph
+    (kept,) = (pad for pad in pads(forward) if pad.meta["val"].shape[1] == 56 and "output" in map(str, pad.users))
+    assert len(kept.users) > 1 and len(kept.args[0].users) == 1
+    assert baselines[0].padding[0] == 0
+
+
+@pytest.mark.parametrize(("columns", "passes"), [(1003, 1), (1027, 0)])
+def test_a_copy_that_inductor_makes_in_place_is_not_counted_as_spared(columns, passes, target, baselines):
+    def product_and_sum(x, w):
+        return ((y := x.sin()) @ w).relu(), y.sum(0)
+
+    target.check(product_and_sum, torch.randn(TOKENS, columns).to(BF16), torch.randn(columns, 64).to(BF16))
+    assert baselines[0].padding[0] == passes
+
+
+def test_an_operand_that_is_saved_is_written_once(target, monkeypatch):
+    monkeypatch.setattr(pad_mm, "should_pad", lambda match, left, *_, **__: left.shape[1] != 51)
+    x, w = target.place(torch.randn(TOKENS, 51), torch.randn(64, 51))
+    compiled = target.compile_with_inductor(autocast_layer)
+    _, (forward, _) = run_and_get_code(compare, autocast_layer, compiled, [x, w], train=True)
+    assert re.findall(rf"empty_strided_\w+\(\({TOKENS}, 51\), \((\d+), 1\), torch.bfloat16", forward) == ["56"]
+
+
+@pytest.mark.gpu
+def test_triton_is_not_told_that_rows_of_odd_width_are_aligned():
+    def layer(x, w):
+        return (x.softmax(-1) @ w).relu()
+
+    inputs = [torch.randn(shape, dtype=BF16, device="cuda") for shape in ((TOKENS, VOCABULARY), (VOCABULARY, 64))]
+    compiled = torch.compile(layer, backend=backend, options={"force": True})
+    _, (code,) = run_and_get_code(compare, layer, compiled, inputs)
+    (kernel,) = (part for part in code.split("async_compile.triton(") if re.search(r"tl.store.* 1008\*", part))
+    assert "(0,): [['tt.divisibility'" in kernel and "(1,): [['tt.divisibility'" not in kernel

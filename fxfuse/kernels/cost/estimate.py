@@ -16,7 +16,7 @@ from fxfuse.ir.value import Value
 from fxfuse.kernels.cost.choice import alignments_of, check_limits, choose
 from fxfuse.kernels.cost.durations import Dimensions, sweep_us
 from fxfuse.kernels.cost.rates import Rates, rates_of, speeds_of
-from fxfuse.kernels.cost.rival import TRITON_LAUNCH, copy_us, cublas_us, grouped_us, result_dtype, triton_us
+from fxfuse.kernels.cost.rival import TRITON_LAUNCH, copy_us, cublas_us, grouped_us, padding_us, result_dtype, triton_us
 from fxfuse.kernels.schedule.lowering import lower, with_sums
 from fxfuse.kernels.schedule.stages import cut
 from fxfuse.kernels.target import VECTOR_BYTES, Gpu, Layout, is_empty, samples_of
@@ -72,7 +72,7 @@ def estimate(
     if baseline.absorbed:  # it saves a launch, a write and a read
         tiles = size.megabytes(value for value in program.results if value.extent == TILE)
         triton = max(0.0, triton - TRITON_LAUNCH - 2 * rates.memory * tiles)
-    copies = sum(copy_us(*pair, rates) for pair in zip(layouts, baseline.padding, strict=False) if pair[1])
+    copies = sum(padding_us(*pair, rates) for pair in zip(layouts, baseline.padding, strict=False))
     copies += sum(copy_us(layouts[position], 3, rates) for position in baseline.widened)  # it writes twice the bytes
     theirs = cublas + triton + copies
 

@@ -23,6 +23,7 @@ _LOW, _HUGE_SLOWDOWN = 128, 1.03  # the same, for a tile of rows and a huge K-ma
 _HUGE_BYTES = 256 << 20
 _UNALIGNED_SLOWDOWN = (1.2, 2.0)  # at least, for a skinny or spaced product and for any other: it takes an older kernel
 TRITON_LAUNCH = 4.0  # microseconds: it overlaps nothing
+_SHORTEST_KERNEL = 2.3  # microseconds that it adds to a run of others
 _TRITON_INSTRUCTION = 0.036  # microseconds, for a million elements
 _SERIAL_ROWS = 132  # that take as long as one
 _LIBRARY_MATH = 2  # instructions for each of ours
@@ -111,6 +112,11 @@ def triton_us(program: Program, product_megabytes: float, sizes: Dimensions, rat
 def copy_us(layout: Layout, passes: int, rates: Rates) -> float:
     """A kernel of Inductor's that goes over a tensor's memory so many times."""
     return TRITON_LAUNCH + passes * rates.memory * layout.bytes / 1e6
+
+
+def padding_us(layout: Layout, passes: int, rates: Rates) -> float:
+    """Two passes are a copy. One is only a further store, in a kernel that runs in any case."""
+    return _SHORTEST_KERNEL * (passes > 1) + passes * rates.memory * layout.bytes / 1e6
 
 
 def is_bare(program: Program) -> bool:
