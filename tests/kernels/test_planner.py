@@ -160,6 +160,22 @@ def test_one_wave_lets_go_of_its_operands_unless_memory_paces_it(shape, first):
     assert [policy != 0x1000 << 48 for policy in launch.arguments[0].fields[:2]] == first
 
 
+@pytest.mark.parametrize(("depth", "first"), [(8192, True), (2048, False)])
+def test_two_waves_let_go_of_operands_that_overflow_the_cache(depth, first):
+    (launch,) = plan_of("gelu", BF16, (4096, depth, 2048), Tiling(1, 256)).launches
+    assert [policy != 0x1000 << 48 for policy in launch.arguments[0].fields[:2]] == [first, first]
+
+
+@pytest.mark.parametrize(("tiles", "ctas"), [(100, 100), (157, 132), (256, 128), (260, 130), (128 * 40, 132)])
+def test_a_few_multiprocessors_idle_if_that_evens_out_the_waves(tiles, ctas):
+    assert plan_of("gelu", BF16, (128 * tiles, 512, 256), Tiling(1, 256)).launches[0].ctas == ctas
+
+
+@pytest.mark.parametrize("tokens", [4096, 8192])
+def test_a_small_weights_gradient_does_not_divide_its_depth(tokens):
+    assert plan_of("bare", BF16, (768, tokens, 768), layout="crr").launches[-1].cluster == 1
+
+
 def test_every_helped_case_has_jobs():
     for case in (case for case in CASES if case.tiling and case.tiling.helped):
         program, inputs = case.build("meta")

@@ -22,8 +22,9 @@ from fxfuse.kernels.target import LINE_BYTES, Layout
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what PTX's `createpolicy` would return
 _CACHE_BYTES = 50 << 20  # of an H100's L2
 _SMALL_BYTES, _HUGE_BYTES = 4 << 20, 3 * _CACHE_BYTES  # of an operand
-_PACED_ROWS = 4  # of tiles
-_EXTRAS = ("Verdict", "Relief", "Routes")  # the types of the optional arguments of `gemm`, in their order
+_STEADY_ROWS = 4  # of tiles
+_WORD_BYTES = 16  # the least that `clear` zeroes
+_EXTRAS = ("Verdict", "Relief", "Routes", "Pace")  # the types of the optional arguments of `gemm`, in their order
 
 
 def gemm_launches(ledger: Ledger, schedule: Schedule, budget: Budget) -> list[Launch]:
@@ -40,6 +41,10 @@ def gemm_launches(ledger: Ledger, schedule: Schedule, budget: Budget) -> list[La
         b_packs.append(listing)
     elif schedule.matmul.live == "depth":
         extras["Routes"] = Struct("QQQ", (0, 0, ledger.inputs[-1].address))
+    clearing = []
+    if schedule.pace:
+        arrivals = workspace.reserve(_WORD_BYTES)
+        extras["Pace"], clearing = Struct("Q", (arrivals,)), [clear(arrivals, 1, gpu)]
     if not (failed and budget.redo):
         before, matmuls = b_packs, [_matmul(ledger, schedule, budget, a_matrices, b_matrices, extras)]
     else:
@@ -55,7 +60,7 @@ def gemm_launches(ledger: Ledger, schedule: Schedule, budget: Budget) -> list[La
         first = _matmul(ledger, schedule, budget, [a_copy], [matrix for _, matrix, _ in copies], extras)
         redo = _matmul(ledger, replace(schedule, redoes=True), budget.redo, a_matrices, b_matrices, extras)
         matmuls = [first, *b_packs, redo]
-    clearing = [clear(*ledger.mailboxes, gpu)] if ledger.mailboxes else []
+    clearing += [clear(*ledger.mailboxes, gpu)] if ledger.mailboxes else []
     return [*a_packs, *before, *clearing, *matmuls]
 
 
@@ -96,6 +101,7 @@ def _matmul(
         _constants(BATCHED=matmul.samples > 1, SIDE_BY_SIDE=schedule.side_by_side, ROUTED=matmul.experts > 0),
         _constants(SPARE_STRIPS=schedule.spare_strips, UNROLLED_SLABS=budget.unrolled),
         _constants(BAYS=budget.bays, PATCHES=budget.patches, STORE_PATCHES=budget.store_patches),
+        _constants(PACE=schedule.pace),
         _constants(LETTERS=tiling.letters_at_once, STREAMS=len(budget.streams), STREAM_DEPTH=budget.stream_depth),
         "};",
         "using G = Geometry<Tiling>;",
@@ -146,10 +152,13 @@ def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:
     def unshared(layouts: Sequence[Layout]) -> bool:
         return all(layout.copies == matmul.samples for layout in layouts)
 
-    # The tiles of a single wave read each block of K at the same time, unless they are so few that memory paces them.
-    # If L2 then kept one large operand, it would drop the other's lines before all had read them.
-    in_step = schedule.waves == 1 and tiling.cluster == tiling.multicast and matmul.dtype.itemsize == 2
-    in_step &= down >= _PACED_ROWS and all(each.bytes < _HUGE_BYTES for each in (*matmul.lefts, *matmul.rights))
+    # The tiles of a wave read each block of K at the same time, unless they are so few that memory limits them. If L2
+    # then kept one large operand, it would drop the other's lines before all had read them. A second wave is still in
+    # step, and finds little of operands that overflow L2.
+    sizes = [each.bytes for each in (*matmul.lefts, *matmul.rights)]
+    waves = 2 if sum(sizes) > _CACHE_BYTES and not (tiling.helped or matmul.experts) else 1
+    in_step = schedule.waves <= waves and tiling.cluster == tiling.multicast and matmul.dtype.itemsize == 2
+    in_step &= down >= _STEADY_ROWS and max(sizes) < _HUGE_BYTES
 
     def read_once(operands: Sequence[Layout], readers: int) -> bool:
         # An operand far larger than L2 is left alone: its lines would evict each other before they were fully read.

@@ -56,7 +56,7 @@ class Rates:
     crowd: float = 1.22  # times that, if relayed CTAs do not multicast
     divided: float = 0.0225  # the share by which a 16-bit block is slower if K is divided, and the tile is not swapped
     together: float = 0.29  # the share that small tiles gain in a weight gradient's one wave, which reads rows in step
-    apart: float = 0.2  # the share that they lose there, if K is divided
+    apart: float = 0.4  # the share that they lose there, if K is divided
     steady: float = 0.032  # the share that 128 x 256 tiles gain without multicast, in one or two long waves
     straddle: float = 0.959  # the share by which a row of a box costs L2 more, if it lies across two lines
     sector: float = 0.3  # more still, if half the rows start in the middle of a sector

@@ -47,7 +47,7 @@ DEVICE bool gather_sums(typename G::Accumulators& acc, const char* bays, u32 bar
 // The Sides of the terms are of tensor maps.
 template <class G, class Scratch, class Terms, class Epilogue>
 DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue, const Verdict& verdict = {},
-                 const Relief& relief = {}, const Routes& routes = {}) {
+                 const Relief& relief = {}, const Routes& routes = {}, const Pace& pace = {}) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<SharedMemory<G, Scratch>*>(memory);
   Ring<G> ring{shared_address(shared.bays), shared_address(shared.barriers)};
@@ -67,19 +67,22 @@ DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue, const V
   __syncthreads();
   if constexpr (G::MULTICAST > 1 || (G::ROW_CTAS > 1 && !G::RELAYED)) cluster_meet();
   // Where the kernel before this one only clears its mailboxes or flags, the operands need not wait for it.
-  if (!(G::RELAYED || G::HELPED) || G::REDOES || warpgroup < 2) follow_previous_kernel();
+  // A paced producer does, as it uses the count that is cleared.
+  if (!(G::RELAYED || G::HELPED) || G::REDOES || G::PACE > 0 || warpgroup < 2) follow_previous_kernel();
   if (G::REDOES && !__ldcg(verdict.failed)) return;
 
   if (warpgroup == 2) {
     release_registers<24>();
     if (warp == 8 && leads_warp()) {
+      Pacer<G> pacer{pace};
       const auto load = [&](const Work& work) INLINE {
         terms([&](auto a, auto b, int first, int end) INLINE {
-          load_term(ring, a, b, first, end, problem.policies, work, scheduler.rank);
+          load_term(ring, pacer, a, b, first, end, problem.policies, work, scheduler.rank);
         });
       };
       scheduler.each_tile(load);
       if constexpr (G::HELPED) scheduler.each_job(load);
+      pacer.stop();
       // A neighbour may still arrive on this CTA's barriers, which must outlive that.
       for (int s = 0; G::MULTICAST > 1 && s < G::BAYS; ++s, ring.advance()) ring.await_empty();
     }

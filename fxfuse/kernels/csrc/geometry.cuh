@@ -34,6 +34,7 @@ template <class A, class B> struct Bytes { char bits; };
 //     LIVE_DEPTH              whether a count in memory says how much of K is summed
 //     REDOES                  whether the kernel runs only if the scaled product before it failed its guard
 //     PRESCALED               whether A of a scaled product is read from a copy, as B is; see pack_scaled.cuh
+//     PACE                    if not 0, the CTAs wait for each other after so many blocks; see pacer.cuh
 //     BAYS                    blocks of K in flight
 //     STRIP_J                 16, 32 or 64; see tile.cuh
 //     SPARE_STRIPS            whether reductions drop whole strips past the right edge, which then needs no mask

@@ -52,7 +52,7 @@ template <class Body> DEVICE void each_square(u32 count, const int* failed, Body
   ROLLED for (u32 number = blockIdx.x; number < count; number += gridDim.x) body(number);
 }
 
-// Zeroes the mailboxes of rows.cuh.
+// Zeroes the mailboxes of rows.cuh, the flags of relief.cuh, or the count of pacer.cuh.
 DEVICE void clear(uint4* words, int count) {
   follow_previous_kernel();
   for (int at = blockIdx.x * PACK_THREADS + threadIdx.x; at < count; at += gridDim.x * PACK_THREADS) words[at] = {};

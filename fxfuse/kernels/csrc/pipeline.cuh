@@ -1,5 +1,6 @@
 // A ring of bays in shared memory. One thread fills them through TMA, and the consumer warps drain them.
 #pragma once
+#include "pacer.cuh"
 #include "ptx.cuh"
 #include "scheduler.cuh"
 
@@ -56,11 +57,12 @@ DEVICE void load_block(u32 to, const Map& map, u32 barrier, int sample, int posi
 
 // Loads what a tile needs of the term that has the blocks from `first` to `end`.
 template <class G, class A, class B>
-DEVICE void load_term(Ring<G>& ring, const A& a_maps, const B& b_maps, int first, int end, const Policies& policies,
-                      const Work& work, int rank) {
+DEVICE void load_term(Ring<G>& ring, Pacer<G>& pacer, const A& a_maps, const B& b_maps, int first, int end,
+                      const Policies& policies, const Work& work, int rank) {
   const int depth = (min(work.end_block, end) - first) * G::BLOCK_K;
   ROLLED for (int k = max(work.first_block - first, 0) * G::BLOCK_K; k < depth; k += G::BLOCK_K) {
     const u32 a = ring.tile(), b = a + G::A_BYTES, barrier = ring.full(ring.bay);
+    pacer.before_block();
     ring.await_empty();
     mbarrier_expect(barrier, G::BAY_BYTES);
     a_maps.template each<G::A_PRODUCTS>([&](int p, const auto& map) INLINE {

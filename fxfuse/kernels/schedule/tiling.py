@@ -18,6 +18,8 @@ ROW_BYTES = 128  # of K, in one block
 _BAND_BYTES = 16 << 20  # of the left operand, which L2 has to keep while a band is crossed
 _BAND_ROWS = 2048
 _LOW_BAND, _FEW_TILES, _MANY_WAVES, _LONG_BLOCKS = 3, 8, 8, 12  # see Schedule.band
+_NEARLY_ALL = 0.96  # of the multiprocessors, as 128 are of 132
+_PACE, _DRIFTING_BLOCKS = 256, 3072  # see Schedule.pace
 _MAX_JOBS = 3  # for a tile, whose owner adds them one by one
 _HANDOVER_BLOCKS = 5  # that take as long as handing over a job's sums
 _QUICK_HANDOVER_BLOCKS = {128: 7, 192: 6}  # the same, in 16-bit tiles of these widths
@@ -277,7 +279,11 @@ class Schedule:
         if self.tiling.k_ctas > 1:
             return self.tiles
         room = self.gpu.multiprocessors // self.tiling.cluster
-        return room if self.tiling.helped else min(self.tiles, room)
+        if self.tiling.helped:
+            return room
+        # Where a few less need no more waves, they measure about 0.7% faster.
+        even = ceil_div(self.tiles, ceil_div(self.tiles, room))
+        return even if even >= _NEARLY_ALL * room and not self.matmul.experts else min(self.tiles, room)
 
     @functools.cached_property
     def jobs(self) -> Jobs:
@@ -304,6 +310,12 @@ class Schedule:
     @property
     def waves(self) -> int:
         return ceil_div(self.tiles, self.resident_clusters)
+
+    @property
+    def pace(self) -> int:
+        """The blocks after which the CTAs wait for each other, or 0 if they never do; see `pacer.cuh`."""
+        long = self.waves > 1 and self.waves * self.blocks >= _DRIFTING_BLOCKS  # one wave stays in step by itself
+        return _PACE * (long and not (self.tiling.portable or self.redoes))
 
     @property
     def band(self) -> int:
