@@ -96,6 +96,7 @@ def swept_rows():
         yield _case(name, BF16, (301, 72, 1024), swept)
     yield _case("softmax", BF16, (33, 72, 65536), swept)
     yield _case("softmax", F16, (301, 72, 1001), swept)
+    yield _case("softmax", BF16, (700, 4000, 7000), swept)  # two waves, of which the first is recalled
     yield _case("modulated_norm", BF16, (201, 72, 256), swept, samples=7, batch="b-b")
 
 

@@ -166,6 +166,22 @@ def test_two_waves_let_go_of_operands_that_overflow_the_cache(depth, first):
     assert [policy != 0x1000 << 48 for policy in launch.arguments[0].fields[:2]] == [first, first]
 
 
+@pytest.mark.parametrize(
+    ("name", "shape", "recalled"),
+    [
+        ("softmax", (700, 4000, 7000), True),
+        ("softmax", (700, 400, 7000), False),
+        ("softmax", (700, 4000, 7001), False),
+        ("softmax", (7000, 4000, 7000), False),
+        ("gelu", (700, 4000, 7000), False),
+    ],
+    ids=str,
+)
+def test_the_first_of_two_long_waves_is_recalled_for_a_sweep(name, shape, recalled):
+    (source,) = (x.kernel.source for x in plan_of(name, BF16, shape, PINGPONG).launches if "linear" in x.kernel.name)
+    assert bool(re.search(r"&v\d+_out\);", source)) == recalled
+
+
 @pytest.mark.parametrize(("tiles", "ctas"), [(100, 100), (157, 132), (256, 128), (260, 130), (128 * 40, 132)])
 def test_a_few_multiprocessors_idle_if_that_evens_out_the_waves(tiles, ctas):
     assert plan_of("gelu", BF16, (128 * tiles, 512, 256), Tiling(1, 256)).launches[0].ctas == ctas

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fxfuse.ir.ops import STATES
+from fxfuse.ir.value import Value
 from fxfuse.kernels.codegen.epilogue import EpilogueWriter
 from fxfuse.kernels.codegen.ledger import Ledger
 from fxfuse.kernels.codegen.pack import clear, list_routes, prepare, prescale, scale
 from fxfuse.kernels.codegen.source import ELEMENT_TYPES, Source, kernel_name, size_check
 from fxfuse.kernels.plan import Address, Launch, Struct, TensorMap, View, divisor
-from fxfuse.kernels.schedule.budget import Budget
+from fxfuse.kernels.schedule.budget import Budget, uses_patches
 from fxfuse.kernels.schedule.sides import Side, operands_of, sides
 from fxfuse.kernels.schedule.tiling import ROW_BYTES, Schedule
 from fxfuse.kernels.target import LINE_BYTES, Layout
@@ -83,8 +84,10 @@ def _matmul(
             source.line(f"term({', '.join(arguments)});")
     epilogue = EpilogueWriter(ledger, source, schedule, budget)
     head = "gemm<G, Scratch>(problem, terms, [&](Tile<G>& tile, Scratch& scratch, auto multiply) INLINE"
-    passed = _EXTRAS[: max((_EXTRAS.index(kind) + 1 for kind in extras), default=0)]
-    last = [source.parameter(kind.lower(), kind, extras[kind]) if kind in extras else "{}" for kind in passed]
+    last = [source.parameter(kind.lower(), kind, extras[kind]) if kind in extras else "{}" for kind in _EXTRAS]
+    last += [f"&{ledger.name(value)}_out" for value in _recalled(ledger, schedule)[:1]]
+    while last and last[-1] == "{}":
+        last.pop()
     with source.braces(head, ", ".join(["}", *last]) + ");"):
         epilogue.write()
     states = dict.fromkeys(each.state for each in epilogue.epilogue.accumulators)
@@ -144,6 +147,22 @@ def _relief(ledger: Ledger, schedule: Schedule) -> Struct:
     return Struct("QQ", (sums, ledger.mailbox(0, 1, 2 * places)))
 
 
+def _has_two_long_waves(schedule: Schedule) -> bool:
+    """Whether there are just two, in step, between which the operands push all else out of L2."""
+    matmul = schedule.matmul
+    overflow = sum(each.bytes for each in (*matmul.lefts, *matmul.rights)) > _CACHE_BYTES
+    return schedule.waves == 2 and overflow and not (schedule.tiling.helped or matmul.experts)
+
+
+def _recalled(ledger: Ledger, schedule: Schedule) -> list[Value]:
+    """The tiles that TMA stores and the next sweep reads, if L2 could hold one but would lose its first half."""
+    stages = ledger.stages
+    if not (stages.epilogue and stages.sweeps and _has_two_long_waves(schedule) and schedule.matmul.samples == 1):
+        return []
+    read = (value for value in stages.epilogue.all_stores if value in stages.sweeps[0].loads)
+    return [x for x in read if uses_patches(x, schedule.tiling) and ledger.destination(x).layout.vectorizable]
+
+
 def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:
     """How soon L2 may evict A, B, the streams and the stores. What is used only once goes first."""
     (down, across), tiling, matmul = schedule.grid, schedule.tiling, schedule.matmul
@@ -153,12 +172,10 @@ def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:
         return all(layout.copies == matmul.samples for layout in layouts)
 
     # The tiles of a wave read each block of K at the same time, unless they are so few that memory limits them. If L2
-    # then kept one large operand, it would drop the other's lines before all had read them. A second wave is still in
-    # step, and finds little of operands that overflow L2.
-    sizes = [each.bytes for each in (*matmul.lefts, *matmul.rights)]
-    waves = 2 if sum(sizes) > _CACHE_BYTES and not (tiling.helped or matmul.experts) else 1
-    in_step = schedule.waves <= waves and tiling.cluster == tiling.multicast and matmul.dtype.itemsize == 2
-    in_step &= down >= _STEADY_ROWS and max(sizes) < _HUGE_BYTES
+    # then kept one large operand, it would drop the other's lines before all had read them.
+    in_step = schedule.waves == 1 or _has_two_long_waves(schedule)
+    in_step &= tiling.cluster == tiling.multicast and matmul.dtype.itemsize == 2
+    in_step &= down >= _STEADY_ROWS and all(each.bytes < _HUGE_BYTES for each in (*matmul.lefts, *matmul.rights))
 
     def read_once(operands: Sequence[Layout], readers: int) -> bool:
         # An operand far larger than L2 is left alone: its lines would evict each other before they were fully read.

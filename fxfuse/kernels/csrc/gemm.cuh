@@ -44,10 +44,11 @@ DEVICE bool gather_sums(typename G::Accumulators& acc, const char* bays, u32 bar
   return true;
 }
 
-// The Sides of the terms are of tensor maps.
+// The Sides of the terms are of tensor maps. `recalled` is an output whose first wave L2 will have dropped by the end.
 template <class G, class Scratch, class Terms, class Epilogue>
 DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue, const Verdict& verdict = {},
-                 const Relief& relief = {}, const Routes& routes = {}, const Pace& pace = {}) {
+                 const Relief& relief = {}, const Routes& routes = {}, const Pace& pace = {},
+                 const TensorMap<2>* recalled = nullptr) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<SharedMemory<G, Scratch>*>(memory);
   Ring<G> ring{shared_address(shared.bays), shared_address(shared.barriers)};
@@ -83,6 +84,7 @@ DEVICE void gemm(const Problem& problem, Terms terms, Epilogue epilogue, const V
       scheduler.each_tile(load);
       if constexpr (G::HELPED) scheduler.each_job(load);
       pacer.stop();
+      if (recalled && scheduler.has_turn_after(0)) recall<G>(*recalled, scheduler.work(scheduler.first_tile).corner);
       // A neighbour may still arrive on this CTA's barriers, which must outlive that.
       for (int s = 0; G::MULTICAST > 1 && s < G::BAYS; ++s, ring.advance()) ring.await_empty();
     }

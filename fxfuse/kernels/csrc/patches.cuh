@@ -124,6 +124,13 @@ DEVICE void store_patch(const Tile<G>& tile, Strip strip, const TensorMap<2>& ma
   else empty_patch(tile, strip, patch, tensor);
 }
 
+// Has L2 fetch a CTA's part of an earlier tile again, for the sweep that is about to read it.
+template <class G> DEVICE void recall(const TensorMap<2>& map, Corner corner) {
+  ROLLED for (int i = 0; i < G::CTA_I; i += 16) {
+    UNROLL for (int j = 0; j < G::J; j += G::STRIP_J) tma_prefetch_box(map, {corner.j + j, corner.i + i, 0});
+  }
+}
+
 // An input that is read ahead: its first strips arrive during the main loop, and each `next` asks for another. It goes
 // by TMA because the fence before a store would wait for any other kind of load to land.
 //
