@@ -141,12 +141,17 @@ def _stored(growth: Growth) -> tuple[list[fx.Node], list[Cat]]:
 
 
 def _cheapest(growth: Growth, operand: Operand, may_pad: bool) -> Operand:
-    scope, better = growth.scope, aligned(operand, may_pad, shared=bool(outside_readers(growth, operand.node)))
+    scope, better = growth.scope, aligned(operand, may_pad, _is_shared(growth, operand))
     return better if all(scope.order.undisturbed(x.node, scope.seed) for x in (operand, better)) else operand
 
 
 def _spared(growth: Growth, operand: Operand, better: Operand) -> int:
-    return 0 if outside_readers(growth, operand.node) else spared_passes(operand, better)
+    return 0 if _is_shared(growth, operand) else spared_passes(operand, better)
+
+
+def _is_shared(growth: Growth, operand: Operand) -> bool:
+    """Whether anything else reads it. An input of many layers has many readers, so this stops at the first."""
+    return any(reader not in growth.computing for reader in nodes.readers(operand.node, among=growth.computing))
 
 
 def _is_unaligned(value: Value, n: Size) -> bool:
