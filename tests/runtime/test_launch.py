@@ -155,7 +155,7 @@ def test_launches_overlap_only_where_a_capture_could_hold_that(cuda, version, ov
 def test_the_carve_out_is_left_free(cuda):
     case = Case("gelu", BF16, (4096, 64, 4096))
     try:
-        for reserved, ctas in [(None, 132), (32, 100), (1000, 8)]:
+        for reserved, ctas in [(None, 128), (32, 100), (1000, 8)]:  # 128 need no more waves than 132
             torch._C._set_sm_carveout_experimental(reserved)
             call(case)
             assert cuda.launches[-1].ctas == ctas
