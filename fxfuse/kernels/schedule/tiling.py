@@ -281,7 +281,7 @@ class Schedule:
         room = self.gpu.multiprocessors // self.tiling.cluster
         if self.tiling.helped:
             return room
-        # Where a few less need no more waves, they measure about 0.7% faster.
+        # Where slightly fewer need no more waves, they measure about 0.7% faster.
         even = ceil_div(self.tiles, ceil_div(self.tiles, room))
         return even if even >= _NEARLY_ALL * room and not self.matmul.experts else min(self.tiles, room)
 
