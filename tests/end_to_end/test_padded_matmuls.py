@@ -39,6 +39,10 @@ def baselines(monkeypatch):
     return seen
 
 
+def pads(graph):
+    return graph.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)
+
+
 def loss(x, w, b, labels):
     return F.cross_entropy(F.linear(x, w, b).float(), labels)
 
@@ -50,7 +54,7 @@ def head(m=TOKENS):
 def test_an_aligned_weight_is_read_in_place(target):
     tracer = target.check(loss, *head(m=151))
     assert tracer.report.regions[0].sizes == (151, VOCABULARY)
-    assert not tracer.graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)
+    assert not pads(tracer.graphs[0].graph)
 
 
 def test_a_padded_cast_is_read_past(on_hopper):
@@ -73,7 +77,7 @@ def test_a_training_head_still_fuses_its_loss(target):
 def test_both_gradients_read_one_aligned_gradient_of_the_logits(target):
     tracer = target.check(loss, *head(), train=True, disable=["exponentials"])
     backward = tracer.graphs[1].graph
-    assert not backward.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)
+    assert not pads(backward)
     assert len(backward.find_nodes(op="call_function", target=SPACED)) == 1
     assert {region.layouts[0].strides for region in tracer.report.regions[1:]} == {(1008, 1), (1, 1008)}
 
@@ -111,10 +115,6 @@ def test_a_matmul_that_stays_with_inductor_reads_the_spaced_rows_too(target, mon
 
 def autocast_layer(x, w):
     return F.linear(x.to(BF16), w.to(BF16)).relu()
-
-
-def pads(graph):
-    return graph.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)
 
 
 def test_a_padded_copy_that_the_backward_keeps_is_read_and_not_counted_as_spared(target, baselines):

@@ -34,6 +34,12 @@ def roles(plan):
     return [launch.kernel.name.split("_")[1] for launch in plan.launches]
 
 
+def evicted_first(plan):
+    """For each operand of a Plan's only kernel."""
+    (launch,) = plan.launches
+    return [policy != 0x1000 << 48 for policy in launch.arguments[0].fields[:2]]
+
+
 def pays(case, gpu=H100):
     program, inputs = case.build("meta")
     return estimate(program, tuple(map(Layout.of, inputs)), case.sizes, gpu).pays
@@ -155,15 +161,13 @@ def test_a_mask_is_not_left_to_the_portable_loop_on_hopper():
 @pytest.mark.parametrize(
     ("shape", "first"), [((8192, 2048, 512), [True, False]), ((128, 16384, 16384), [False, False])], ids=str
 )
-def test_one_wave_lets_go_of_its_operands_unless_memory_paces_it(shape, first):
-    (launch,) = plan_of("gelu", BF16, shape).launches
-    assert [policy != 0x1000 << 48 for policy in launch.arguments[0].fields[:2]] == first
+def test_one_wave_lets_go_of_its_operands_unless_memory_limits_it(shape, first):
+    assert evicted_first(plan_of("gelu", BF16, shape)) == first
 
 
 @pytest.mark.parametrize(("depth", "first"), [(8192, True), (2048, False)])
 def test_two_waves_let_go_of_operands_that_overflow_the_cache(depth, first):
-    (launch,) = plan_of("gelu", BF16, (4096, depth, 2048), Tiling(1, 256)).launches
-    assert [policy != 0x1000 << 48 for policy in launch.arguments[0].fields[:2]] == [first, first]
+    assert evicted_first(plan_of("gelu", BF16, (4096, depth, 2048), Tiling(1, 256))) == [first, first]
 
 
 @pytest.mark.parametrize(

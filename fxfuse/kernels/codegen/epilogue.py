@@ -277,11 +277,16 @@ class EpilogueWriter:
         paired = value.extent == TILE and view.layout.vectorizable and view.layout.shape[1] % 2 == 0
         return f"{2 if paired and not self.schedule.tiling.swapped else 1}, {value.extent.span}"
 
+    def store_map(self, value: Value) -> str | None:
+        """The name of the tensor map through which a value is stored, if TMA stores it."""
+        by_tma = uses_patches(value, self.schedule.tiling) and self.ledger.destination(value).layout.vectorizable
+        return f"{self.name(value)}_out" if by_tma else None
+
     def _store(self, value: Value) -> None:
         name, view = self.name(value), self.ledger.destination(value)
         patches = uses_patches(value, self.schedule.tiling)
-        if patches and view.layout.vectorizable:
-            to = self.source.tensor_map(f"{name}_out", self._patch_map(view))
+        if store_map := self.store_map(value):
+            to = self.source.tensor_map(store_map, self._patch_map(view))
             to += f", {self.source.tensor(f'{name}_rows', view)}" if self.schedule.matmul.experts else ""
         else:
             to = self.source.tensor(f"{name}_out", view)

@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fxfuse.ir.ops import STATES
-from fxfuse.ir.value import Value
 from fxfuse.kernels.codegen.epilogue import EpilogueWriter
 from fxfuse.kernels.codegen.ledger import Ledger
 from fxfuse.kernels.codegen.pack import clear, list_routes, prepare, prescale, scale
 from fxfuse.kernels.codegen.source import ELEMENT_TYPES, Source, kernel_name, size_check
 from fxfuse.kernels.plan import Address, Launch, Struct, TensorMap, View, divisor
-from fxfuse.kernels.schedule.budget import Budget, uses_patches
+from fxfuse.kernels.schedule.budget import Budget
 from fxfuse.kernels.schedule.sides import Side, operands_of, sides
 from fxfuse.kernels.schedule.tiling import ROW_BYTES, Schedule
 from fxfuse.kernels.target import LINE_BYTES, Layout
@@ -85,7 +84,8 @@ def _matmul(
     epilogue = EpilogueWriter(ledger, source, schedule, budget)
     head = "gemm<G, Scratch>(problem, terms, [&](Tile<G>& tile, Scratch& scratch, auto multiply) INLINE"
     last = [source.parameter(kind.lower(), kind, extras[kind]) if kind in extras else "{}" for kind in _EXTRAS]
-    last += [f"&{ledger.name(value)}_out" for value in _recalled(ledger, schedule)[:1]]
+    if recalled := _recalled(epilogue):
+        last.append(f"&{recalled}")
     while last and last[-1] == "{}":
         last.pop()
     with source.braces(head, ", ".join(["}", *last]) + ");"):
@@ -154,13 +154,13 @@ def _has_two_long_waves(schedule: Schedule) -> bool:
     return schedule.waves == 2 and overflow and not (schedule.tiling.helped or matmul.experts)
 
 
-def _recalled(ledger: Ledger, schedule: Schedule) -> list[Value]:
-    """The tiles that TMA stores and the next sweep reads, if L2 could hold one but would lose its first half."""
-    stages = ledger.stages
-    if not (stages.epilogue and stages.sweeps and _has_two_long_waves(schedule) and schedule.matmul.samples == 1):
-        return []
-    read = (value for value in stages.epilogue.all_stores if value in stages.sweeps[0].loads)
-    return [x for x in read if uses_patches(x, schedule.tiling) and ledger.destination(x).layout.vectorizable]
+def _recalled(writer: EpilogueWriter) -> str | None:
+    """The map of a tile that the next sweep reads, if L2 could hold the tile but would lose its first half."""
+    schedule, sweeps = writer.schedule, writer.ledger.stages.sweeps
+    if not (sweeps and _has_two_long_waves(schedule) and schedule.matmul.samples == 1):
+        return None
+    maps = (writer.store_map(value) for value in writer.epilogue.all_stores if value in sweeps[0].loads)
+    return next(filter(None, maps), None)
 
 
 def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:
