@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, replace
 
+import torch
+
 from fxfuse.ir import value as ir
 from fxfuse.ir.extent import COLUMN, TILE
 from fxfuse.ir.ops import REDUCTIONS
@@ -57,7 +59,7 @@ def _as_cublas(program: Program, dot: Value) -> Product | None:
         term = user.args[1]
         term = term.args[0] if term.op == "cast" and term.dtype == left.dtype else term  # as autocast passes a bias
         if term.op == "input" and term.axes == str(COLUMN) and user.args[1].dtype == left.dtype:
-            top, bias = user, term.position
+            top, bias = (top, None) if _is_added_later(program, user, left) else (user, term.position)
     if dot.args[1].dtype in ir.QUANTISED:
         return None
     if top.dtype != left.dtype:
@@ -66,3 +68,10 @@ def _as_cublas(program: Program, dot: Value) -> Product | None:
         top = user
     output = next((output for output in program.outputs if output.value is top), Output(top))
     return None if output.half else Product(output, tuple((a.position, b.position) for a, b in dot.terms), bias)
+
+
+def _is_added_later(program: Program, biased: Value, left: Value) -> bool:
+    """Whether Inductor would call `mm`, and add the bias itself. So must we: for a float32 `addmm` cuBLAS picks other
+    kernels, which may take half as long, or twice."""
+    reduced = any(value.op in REDUCTIONS and biased in value.args for value in program.values)
+    return left.dtype == torch.float32 and not reduced and biased not in program.results

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from fxfuse.debug.verify import fault_in
 from fxfuse.ir import reference
+from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.program import parse
 from fxfuse.ir.unfused import unfuse
 from fxfuse.kernels.cost.estimate import estimate
@@ -47,6 +48,39 @@ def test_a_reduction_down_the_columns_is_not_parted(name):
     assert unfuse(program, len(inputs)) is None
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "in_cublas"),
+    [("gelu", BF16, True), ("gelu", F32, False), ("saved_gelu", F32, True), ("cross_entropy", F32, True)],
+    ids=str,
+)
+def test_cublas_adds_the_bias_where_it_would_under_inductor(name, dtype, in_cublas):
+    program, inputs = Case(name, dtype, (70, 40, 208)).build("meta")
+    (product,) = unfuse(program, len(inputs)).products
+    assert (product.bias is not None) == in_cublas
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("widths", [(2135, 3584), (2136, 3584), (1000, 1001), (4096, 14336)], ids=str)
+def test_the_judge_foresees_what_a_call_chooses_without_its_baseline(dtype, widths):
+    baselines = [
+        Baseline(aligned=False),
+        Baseline(False, spaced=True),
+        Baseline(absorbed=True),
+        Baseline(demanded=(0,)),
+    ]
+    for rows in 8, 292, 3000:
+        case = Case("gelu", dtype, (rows, *widths))
+        program, inputs = case.build("meta")
+        call = dataclasses.replace(program, optional=True), [*map(Layout.of, inputs)], case.sizes, H100
+        assert {estimate(*call, each).unfused for each in baselines} == {estimate(*call).unfused}
+
+
+def test_an_odd_weight_is_not_packed_for_a_few_rows():
+    case = Case("gelu", F32, (8, 2135, 3584))
+    program, inputs = case.build("meta")
+    assert estimate(dataclasses.replace(program, optional=True), [*map(Layout.of, inputs)], case.sizes, H100).unfused
+
+
 def test_only_an_optional_program_is_parted_and_only_where_it_would_lose():
     def parted(rows, optional):
         case = Case("gelu", BF16, (rows, 4096, 14336))
@@ -75,6 +109,15 @@ def programs_for_dynamic_rows(function, k, n, least=None, **options):
 def test_a_dynamic_region_is_optional_unless_it_is_forced(force):
     (program,), _ = programs_for_dynamic_rows(lambda x, w: F.gelu(x @ w.T), 4096, 14336, force=force)
     assert program.optional != force
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_region_that_reads_past_the_padding_of_odd_rows_is_not_optional(padding):
+    def function(x, w):
+        return F.gelu(F.pad(x, (0, 1)) @ F.pad(w.T, (0, 0, 0, 1)) if padding else x @ w.T)
+
+    (program,), _ = programs_for_dynamic_rows(function, 767, 3072, least=4096)
+    assert program.optional != padding
 
 
 def test_a_dynamic_region_that_cannot_be_parted_is_declined_until_its_size_is_bounded():

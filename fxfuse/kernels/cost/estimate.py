@@ -48,6 +48,27 @@ class Estimate:
     slow_sweeps: bool = False  # whether only its sweeps keep it from paying
 
 
+@dataclass(frozen=True)
+class _Rival:
+    """The microseconds of Inductor's code, by the kind of kernel."""
+
+    cublas: float
+    triton: float
+    copies: float
+
+    @property
+    def total(self) -> float:
+        return self.cublas + self.triton + self.copies
+
+    @property
+    def tolerable(self) -> float:
+        return self.total + max(_NOISE * self.total, _NOISE_US)
+
+    def doubted(self, ours: float, margin: float) -> float:
+        """Our time, and the most by which the model may flatter it beside this one."""
+        return ours + max(margin * ours, _TRITON_MARGIN * (self.triton + self.copies))
+
+
 def estimate(
     program: Program, layouts: Sequence[Layout], sizes: Sequence[int], gpu: Gpu, baseline: Baseline = _PLAIN
 ) -> Estimate:
@@ -60,9 +81,28 @@ def estimate(
     updates = (Layout.strided(*program.outputs[number].layout(size)) for number in baseline.updates)
     demanded += sum(copy_us(layout, 2, rates) for layout in updates)
     kernels, sweeps, margin = _our_us(program, layouts, size, gpu)
-    ours = demanded + kernels
+    ours, rival = demanded + kernels, _rival(program, layouts, size, gpu, baseline)
+    if program.optional:
+        # A call makes this choice again, and has no Baseline. So it must not depend on one.
+        plain = _rival(program, layouts, size, gpu, Baseline(aligned=_suits_cublas(program, layouts, size)))
+        apart = _unfused_us(program, layouts, size, gpu, plain.cublas)
+        if plain.doubted(kernels, margin) > max(plain.tolerable, apart):
+            return Estimate(demanded + apart, rival.total, False, demanded + apart > rival.tolerable, unfused=True)
 
-    operands = _operands(program, layouts)
+    at_worst, theirs, operands = rival.doubted(ours, margin), rival.total, _operands(program, layouts)
+    host = _FLOAT_HOST_US * (theirs < _HOST_BOUND_US and any(left.dtype == torch.float32 for left, _ in operands))
+    # A gain in the matmul must not hide sweeps that lose to Inductor's: a smaller region would have the gain alone.
+    gains, keeps_up = at_worst + host < theirs, sweeps < 1.2 * rival.triton + 2 * rates.follow
+    return Estimate(ours, theirs, gains and keeps_up, at_worst > rival.tolerable, slow_sweeps=gains and not keeps_up)
+
+
+def loses_padding(program: Program, layouts: Sequence[Layout], sizes: Sequence[int], baseline: Baseline) -> bool:
+    """Whether Inductor would pad odd rows for cuBLAS. A region has no such copies, so it cannot be optional."""
+    return baseline.aligned and not _suits_cublas(program, layouts, sizes)
+
+
+def _rival(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: Gpu, baseline: Baseline) -> _Rival:
+    operands, rates = _operands(program, layouts), rates_of(gpu)
     if program.routed:
         cublas = sum(grouped_us(*pair, layouts[-1], gpu) for pair in operands)
     else:
@@ -74,16 +114,7 @@ def estimate(
         triton = max(0.0, triton - TRITON_LAUNCH - 2 * rates.memory * tiles)
     copies = sum(padding_us(*pair, rates) for pair in zip(layouts, baseline.padding, strict=False))
     copies += sum(copy_us(layouts[position], 3, rates) for position in baseline.widened)  # it writes twice the bytes
-    theirs = cublas + triton + copies
-
-    at_worst = ours + max(margin * ours, _TRITON_MARGIN * (triton + copies))
-    tolerable = theirs + max(_NOISE * theirs, _NOISE_US)
-    if at_worst > tolerable and (apart := demanded + _unfused_us(program, layouts, size, gpu, baseline)) < at_worst:
-        return Estimate(apart, theirs, pays=False, may_lose=apart > tolerable, unfused=True)
-    host = _FLOAT_HOST_US * (theirs < _HOST_BOUND_US and any(left.dtype == torch.float32 for left, _ in operands))
-    # A gain in the matmul must not hide sweeps that lose to Inductor's: a smaller region would have the gain alone.
-    gains, keeps_up = at_worst + host < theirs, sweeps < 1.2 * triton + 2 * rates.follow
-    return Estimate(ours, theirs, gains and keeps_up, at_worst > tolerable, slow_sweeps=gains and not keeps_up)
+    return _Rival(cublas, triton, copies)
 
 
 def _operands(program: Program, layouts: Sequence[Layout]) -> list[tuple[Layout, Layout]]:
@@ -113,20 +144,24 @@ def _our_us(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: 
     return time + choice.microseconds(), choice.sweeps_us(rates), margin
 
 
-def _unfused_us(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: Gpu, baseline: Baseline) -> float:
+def _unfused_us(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: Gpu, cublas: float) -> float:
     """With cuBLAS for the products and sweeps for the rest. Infinite where that is not a way to run the Program."""
-    parts, operands = unfuse(program, len(layouts)) if program.optional else None, _operands(program, layouts)
-    aligned = all(_in_vectors(each) or _in_vectors(each.transposed) for pair in operands for each in pair)
-    aligned &= size.n * operands[0][0].dtype.itemsize % VECTOR_BYTES == 0
-    if parts is None or (baseline.aligned and not aligned):  # Inductor's padded copies are gone
+    parts, rates = unfuse(program, len(layouts)), rates_of(gpu)
+    if parts is None:
         return math.inf
-    products = sum(cublas_us(left, right, program.precision, gpu, aligned) for left, right in operands)
     # Each further term of a sum reads what the others have stored.
-    products += rates_of(gpu).memory * sum(
-        (len(x.terms) - 1) * size.megabytes([x.output.value]) for x in parts.products
-    )
+    reread = sum((len(each.terms) - 1) * size.megabytes([each.output.value]) for each in parts.products)
     stored = [Layout.strided(*product.output.layout(size)) for product in parts.products]
-    return products + (_sweeps_us(parts.rest, [*layouts, *stored], size, rates_of(gpu)) if parts.rest else 0)
+    sweeps = _sweeps_us(parts.rest, [*layouts, *stored], size, rates) if parts.rest else 0
+    return cublas + rates.memory * reread + sweeps
+
+
+def _suits_cublas(program: Program, layouts: Sequence[Layout], sizes: Sequence[int]) -> bool:
+    return all(
+        (_in_vectors(each) or _in_vectors(each.transposed)) and sizes[1] * each.dtype.itemsize % VECTOR_BYTES == 0
+        for pair in _operands(program, layouts)
+        for each in pair
+    )
 
 
 def _in_vectors(layout: Layout) -> bool:
