@@ -54,6 +54,12 @@ def test_only_a_long_kernel_of_several_waves_is_paced(shape, wanted):
     assert paced(case.plan(*case.build("meta"))) == [wanted]
 
 
+@pytest.mark.parametrize("case", SHORT[:4], ids=str)
+def test_one_kernel_clears_the_count_and_the_mailboxes(case, hasty):
+    names = [launch.kernel.name for launch in case.plan(*case.build("meta")).launches]
+    assert names.count("fxfuse_clear") == 1
+
+
 def test_a_redo_is_not_paced_by_the_count_of_the_first_try(hasty):
     case = Case("gelu", F32, (1100, 2100, 2008), SCALED)
     assert paced(case.plan(*case.build("meta"))) == [True, False]

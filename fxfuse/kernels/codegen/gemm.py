@@ -41,10 +41,10 @@ def gemm_launches(ledger: Ledger, schedule: Schedule, budget: Budget) -> list[La
         b_packs.append(listing)
     elif schedule.matmul.live == "depth":
         extras["Routes"] = Struct("QQQ", (0, 0, ledger.inputs[-1].address))
-    clearing = []
+    zeroed = []
     if schedule.pace:
         arrivals = workspace.reserve(_WORD_BYTES)
-        extras["Pace"], clearing = Struct("Q", (arrivals,)), [clear(arrivals, 1, gpu)]
+        extras["Pace"], zeroed = Struct("Q", (arrivals,)), [(arrivals, 1)]
     if not (failed and budget.redo):
         before, matmuls = b_packs, [_matmul(ledger, schedule, budget, a_matrices, b_matrices, extras)]
     else:
@@ -60,7 +60,8 @@ def gemm_launches(ledger: Ledger, schedule: Schedule, budget: Budget) -> list[La
         first = _matmul(ledger, schedule, budget, [a_copy], [matrix for _, matrix, _ in copies], extras)
         redo = _matmul(ledger, replace(schedule, redoes=True), budget.redo, a_matrices, b_matrices, extras)
         matmuls = [first, *b_packs, redo]
-    clearing += [clear(*ledger.mailboxes, gpu)] if ledger.mailboxes else []
+    zeroed += [ledger.mailboxes] if ledger.mailboxes else []
+    clearing = [clear(zeroed, gpu)] if zeroed else []
     return [*a_packs, *before, *clearing, *matmuls]
 
 

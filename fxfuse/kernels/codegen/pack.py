@@ -109,8 +109,9 @@ def list_routes(ends: View, schedule: Schedule, workspace: Workspace) -> tuple[L
     return source.launch("fxfuse_routes", ceil_div(schedule.most_routes, _THREADS), _THREADS), routes
 
 
-def clear(address: Address, count: int, gpu: Gpu) -> Launch:
-    """Zeroes `count` words of 16 bytes."""
-    source = Source("pack.cuh")
-    source.line(f"clear({source.pointer('words', 'uint4', address)}, {source.integer('count', count)});")
-    return source.launch("fxfuse_clear", min(ceil_div(count, 4 * _THREADS), gpu.multiprocessors), _THREADS)
+def clear(spans: Sequence[tuple[Address, int]], gpu: Gpu) -> Launch:
+    """At each address, zeroes so many words of 16 bytes."""
+    source, longest = Source("pack.cuh"), max(count for _, count in spans)
+    for i, (address, count) in enumerate(spans):
+        source.line(f"clear({source.pointer(f'words{i}', 'uint4', address)}, {source.integer(f'count{i}', count)});")
+    return source.launch("fxfuse_clear", min(ceil_div(longest, 4 * _THREADS), gpu.multiprocessors), _THREADS)
