@@ -14,3 +14,4 @@ class Baseline:
     updates: tuple[int, ...] = ()  # the outputs that it would write straight into a buffer, and copies there after us
     widened: tuple[int, ...] = ()  # the operands that it would first copy to a wider dtype
     padding: tuple[int, ...] = ()  # for each input, the passes over its memory that Inductor makes only to pad it
+    elementwise: tuple[int, ...] = ()  # the outputs that only pointwise ops read

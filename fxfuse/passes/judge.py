@@ -15,7 +15,7 @@ from fxfuse.failure import Topic, warn_once
 from fxfuse.host import config, inductor
 from fxfuse.ir.extent import LEFT, ProgramError
 from fxfuse.ir.program import Program
-from fxfuse.kernels.cost.estimate import estimate, loses_padding
+from fxfuse.kernels.cost.estimate import estimate, may_be_optional
 from fxfuse.kernels.cost.rival import is_bare
 from fxfuse.kernels.target import Gpu, Layout
 from fxfuse.options import Options
@@ -96,7 +96,7 @@ class Judge:
         dynamic = any(not isinstance(size, int) for operand in region.inputs for size in operand.shape)
         if not dynamic or self.options.force or not self.uses_kernels:
             return region
-        optional = not loses_padding(region.program, layouts(region), region.example_sizes, region.baseline)
+        optional = may_be_optional(region.program, layouts(region), region.example_sizes, region.baseline)
         return dataclasses.replace(region, program=dataclasses.replace(region.program, optional=optional))
 
     def start_building(

@@ -8,6 +8,7 @@ tensor, the kernel writes it with gaps between the rows.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 
 import torch
 from torch import fx
@@ -24,13 +25,14 @@ _INDUCTOR_SPACES = 1024  # its `padding_stride_threshold`
 _WIDE = 64 * ROW_PADDING  # from this width on, whole cache lines for each row cost under 2% of memory
 
 
-def aligned(operand: Operand, may_pad: bool, shared: bool) -> Operand:
+def aligned(operand: Operand, may_pad: bool, shared: bool, stored: Mapping[fx.Node, Size | None]) -> Operand:
     """The operand, from where it is cheapest to read. A matrix that cannot be aligned keeps Inductor's padded copy.
 
     So does one whose copy is `shared` with other readers, such as the backward, as that copy is made in any case.
+    `stored` is the Context's.
     """
     if (uncut := _uncut(operand)) is not operand:
-        better = aligned(uncut, may_pad, shared)
+        better = aligned(uncut, may_pad, shared, stored)
         return Operand(better.node, operand.shape, better.steps + operand.steps[len(uncut.steps) :])
     inner = _under_padding(operand)
     if inner is not None and all(_is_aligned(pitch, operand.dtype) for pitch in _pitches(inner)):
@@ -38,7 +40,7 @@ def aligned(operand: Operand, may_pad: bool, shared: bool) -> Operand:
     if inner is not None and shared:
         return operand
     whole = inner or (None if operand.steps else operand.node)
-    return (_respaced(whole) if may_pad and whole is not None else None) or operand
+    return (_respaced(whole, stored) if may_pad and whole is not None else None) or operand
 
 
 def spared_passes(operand: Operand, better: Operand) -> int:
@@ -96,6 +98,14 @@ def strides_are_free(node: fx.Node) -> bool:
     return True
 
 
+def feeds_matmul(node: fx.Node) -> bool:
+    """Directly, or through Inductor's padded copy."""
+    return any(
+        nodes.name(reader) in nodes.MATMULS or (before_padding(reader) is not None and feeds_matmul(reader))
+        for reader in nodes.readers(node)
+    )
+
+
 def needs_its_gaps(node: fx.Node) -> bool:
     """Whether `_grouped_mm` reads a product or a slice, whose rows are aligned only by the gaps between them."""
     read = any(nodes.name(reader) == nodes.GROUPED_MM for reader in nodes.readers(node))
@@ -140,7 +150,7 @@ def _under_padding(operand: Operand) -> fx.Node | None:
     return inner if tuple(shape) == shape_of(inner) else None
 
 
-def _respaced(matrix: fx.Node) -> Operand | None:
+def _respaced(matrix: fx.Node, stored: Mapping[fx.Node, Size | None]) -> Operand | None:
     if len(shape_of(matrix)) != 2:
         return None
     order = [0, 1]
@@ -150,9 +160,13 @@ def _respaced(matrix: fx.Node) -> Operand | None:
     shape, dtype = shape_of(matrix), nodes.dtype_of(matrix)
     if not isinstance(width := shape[1], int) or 1 in shape or _is_aligned(width, dtype):
         return None
-    if not is_contiguous(matrix) or not nodes.is_pointwise(nodes.under_views(matrix)) or not strides_are_free(matrix):
+    source = nodes.under_views(matrix)
+    if not is_contiguous(matrix) or not nodes.is_pointwise(source) or not strides_are_free(matrix):
         return None
-    step = ROW_PADDING if width >= _WIDE else _ALIGNMENT // dtype.itemsize
+    # Any other pitch than the one that an earlier region writes would take a copy.
+    if stored.get(source, width) != width:
+        return None
+    step = ROW_PADDING if width >= _WIDE or source in stored else _ALIGNMENT // dtype.itemsize
     return Operand(matrix, shape, ((SPACED, -(-width // step) * step),)).permute(order)
 
 

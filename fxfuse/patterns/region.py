@@ -18,7 +18,14 @@ from fxfuse.ir.ops import REDUCTIONS
 from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value
 from fxfuse.patterns import nodes, rotary
-from fxfuse.patterns.alignment import aligned, spaced_by_inductor, spared_passes, strides_are_free, suits_cublas
+from fxfuse.patterns.alignment import (
+    aligned,
+    feeds_matmul,
+    spaced_by_inductor,
+    spared_passes,
+    strides_are_free,
+    suits_cublas,
+)
 from fxfuse.patterns.cats import Cat, find_cats, stops_after
 from fxfuse.patterns.frame import Frame
 from fxfuse.patterns.growth import Growth
@@ -80,11 +87,8 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         Result(node, values.index(scope.placed[node].value), scope.placed[node].frame, scope.unfinished.get(node))
         for node in stored
     ]
-    padded = [
-        may_pad and _is_unaligned(value, scope.n) and all(strides_are_free(r.node) for r in results if r.output == i)
-        for i, value in enumerate(values)
-    ]
-    outputs = list(map(Output, values, padded))
+    places = [[result.node for result in results if result.output == i] for i in range(len(values))]
+    outputs = [Output(x, may_pad and _wants_padding(x, at, scope.n)) for x, at in zip(values, places, strict=True)]
     for cat in cats:
         results.append(Result(cat.node, len(outputs), cat.frame))
         outputs += cat.outputs
@@ -108,6 +112,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         absorbed=copied or (not cats and _is_absorbed(growth, stored)),
         demanded=tuple(i for i, value in enumerate(used) if _is_demanded(growth, value, inputs[i])),
         updates=tuple(result.output for result in results if _only_updates(result.node)),
+        elementwise=tuple(result.output for result in results if _read_elementwise(result.node)),
         padding=tuple(_spared(growth, operands[value], operand) for value, operand in zip(used, inputs, strict=True)),
     )
     inputs += [Operand.of(scope.ends).reshape((1, *shape_of(scope.ends)))] if scope.ends else []
@@ -141,7 +146,7 @@ def _stored(growth: Growth) -> tuple[list[fx.Node], list[Cat]]:
 
 
 def _cheapest(growth: Growth, operand: Operand, may_pad: bool) -> Operand:
-    scope, better = growth.scope, aligned(operand, may_pad, _is_shared(growth, operand))
+    scope, better = growth.scope, aligned(operand, may_pad, _is_shared(growth, operand), growth.context.stored)
     return better if all(scope.order.undisturbed(x.node, scope.seed) for x in (operand, better)) else operand
 
 
@@ -154,10 +159,11 @@ def _is_shared(growth: Growth, operand: Operand) -> bool:
     return any(reader not in growth.computing for reader in nodes.readers(operand.node, among=growth.computing))
 
 
-def _is_unaligned(value: Value, n: Size) -> bool:
+def _wants_padding(value: Value, places: list[fx.Node], n: Size) -> bool:
     # A symbolic N is left alone: reshaping the padded tensor would guard on whether N happens to be aligned.
     size = value.dtype.itemsize
-    return value.extent == TILE and size <= 2 and isinstance(n, int) and n * size % _ALIGNMENT != 0
+    odd = value.extent == TILE and isinstance(n, int) and n * size % _ALIGNMENT != 0
+    return odd and (size <= 2 or any(map(feeds_matmul, places))) and all(map(strides_are_free, places))
 
 
 def _is_absorbed(growth: Growth, stored: list[fx.Node]) -> bool:
@@ -182,6 +188,10 @@ def _is_demanded(growth: Growth, value: Value, operand: Operand) -> bool:
 def _only_updates(node: fx.Node) -> bool:
     """Whether a tensor is only copied into another, as a batch norm's running statistics are."""
     return {nodes.name(reader) for reader in nodes.readers(node)} == {"aten.copy_"}
+
+
+def _read_elementwise(node: fx.Node) -> bool:
+    return all(torch.Tag.pointwise in getattr(reader.target, "tags", ()) for reader in nodes.readers(node))
 
 
 def _saves_traffic(growth: Growth, program: Program, stored: list[fx.Node]) -> bool:

@@ -113,6 +113,18 @@ def test_a_matmul_that_stays_with_inductor_reads_the_spaced_rows_too(target, mon
     assert re.search(rf"extern_kernels.mm\(reinterpret_tensor\(\w+, \({VOCABULARY}, {TOKENS}\), \(1, 1008\)", backward)
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+@pytest.mark.parametrize("padded", [False, True])
+def test_no_copy_lies_between_two_regions(dtype, padded, target, monkeypatch):
+    def mlp(x, up, down):
+        return F.linear(F.gelu(F.linear(x, up)), down).tanh()
+
+    monkeypatch.setattr(pad_mm, "should_pad", lambda match, left, *_, **__: padded or left.shape[1] == K)
+    inputs = target.place(*linear(dtype, m=TOKENS, n=VOCABULARY)[:2], (torch.randn(64, VOCABULARY) / 32).to(dtype))
+    _, (code,) = run_and_get_code(compare, mlp, target.compile_with_inductor(mlp), inputs)
+    assert code.count("= dot ") >= 2 and not re.search(rf"empty_strided_\w+\(\({TOKENS}, ", code)
+
+
 def autocast_layer(x, w):
     return F.linear(x.to(BF16), w.to(BF16)).relu()
 

@@ -142,13 +142,23 @@ def test_a_tensor_that_must_be_stored_serves_its_other_readers():
     assert stored_tiles(region) == [BF16] and region.ops == ("relu",)
 
 
-def test_only_an_unseen_tile_is_padded():
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+def test_only_an_unseen_tile_is_padded_and_the_next_region_reads_it_as_it_is(dtype):
     def model(x, w):
         hidden = (x @ w.T).relu()
         return (hidden @ w).tanh()
 
-    regions = regions_of(model, *linear(BF16, M, 13, 27)[:2])
-    assert [region.program.outputs[0].padded for region in regions] == [True, False]
+    first, second = regions_of(model, *linear(dtype, M, 13, 27)[:2])
+    assert [region.program.outputs[0].padded for region in (first, second)] == [True, False]
+    assert second.layouts[0].strides == first.program.outputs[0].layout(first.sizes)[1] == (64, 1)
+
+
+def test_a_tile_that_is_stored_without_gaps_is_not_copied_to_get_some():
+    def model(x, w, v):
+        return ((x @ w.T).relu().view(-1, 13) @ v).tanh()
+
+    first, second = regions_of(model, *linear(BF16, M, K, 104)[:2], torch.randn(13, 8).to(BF16))
+    assert not first.program.outputs[0].padded and second.layouts[0].strides == (13, 1)
 
 
 @pytest.mark.parametrize(

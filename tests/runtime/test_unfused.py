@@ -98,8 +98,8 @@ def test_cublas_gets_no_odd_rows_though_gaps_align_them(depth, parted):
     assert estimate(dataclasses.replace(program, optional=True), layouts, (4572, 2560), H100).unfused == parted
 
 
-def programs_for_dynamic_rows(function, k, n, least=None, **options):
-    x, w = torch.empty(8192, k, dtype=BF16, device="meta"), torch.empty(n, k, dtype=BF16, device="meta")
+def programs_for_dynamic_rows(function, k, n, least=None, dtype=BF16, **options):
+    x, w = torch.empty(8192, k, dtype=dtype, device="meta"), torch.empty(n, k, dtype=dtype, device="meta")
     tracer = trace_on_cuda(function, x, w, dynamic_rows=least or 2, **options)
     calls = [node for gm in tracer.graphs for node in gm.graph.find_nodes(op="call_function", target=op.fused)]
     return [parse(node.args[2]) for node in calls], tracer.report
@@ -118,6 +118,12 @@ def test_a_region_that_reads_past_the_padding_of_odd_rows_is_not_optional(paddin
 
     (program,), _ = programs_for_dynamic_rows(function, 767, 3072, least=4096)
     assert program.optional != padding
+
+
+@pytest.mark.parametrize(("tail", "optional"), [(torch.lgamma, False), (lambda y: y.cumsum(1), True)])
+def test_a_region_is_not_optional_if_it_returns_a_sum_whose_bias_inductor_would_add_later(tail, optional):
+    (program,), _ = programs_for_dynamic_rows(lambda x, w: tail(F.linear(x, w, w[:, 0])), 1024, 4096, 4096, F32)
+    assert program.results[0].op == "add" and program.optional == optional
 
 
 def test_a_dynamic_region_that_cannot_be_parted_is_declined_until_its_size_is_bounded():

@@ -96,9 +96,14 @@ def estimate(
     return Estimate(ours, theirs, gains and keeps_up, at_worst > rival.tolerable, slow_sweeps=gains and not keeps_up)
 
 
-def loses_padding(program: Program, layouts: Sequence[Layout], sizes: Sequence[int], baseline: Baseline) -> bool:
-    """Whether Inductor would pad odd rows for cuBLAS. A region has no such copies, so it cannot be optional."""
-    return baseline.aligned and not _suits_cublas(program, layouts, sizes)
+def may_be_optional(program: Program, layouts: Sequence[Layout], sizes: Sequence[int], baseline: Baseline) -> bool:
+    """Whether we could make the call of cuBLAS that Inductor would. Any other may be much slower."""
+    if baseline.aligned and not _suits_cublas(program, layouts, sizes):
+        return False  # Inductor's padded copies are gone
+    # Inductor would add a float32 bias in the kernel that reads the sum, where we would need `addmm` to return it.
+    parts, late = unfuse(program, len(layouts)), [program.outputs[number] for number in baseline.elementwise]
+    biased = (each.output for each in parts.products if each.bias is not None) if parts else ()
+    return not any(output in late and output.value.dtype == torch.float32 for output in biased)
 
 
 def _rival(program: Program, layouts: Sequence[Layout], size: Dimensions, gpu: Gpu, baseline: Baseline) -> _Rival:
