@@ -13,7 +13,7 @@ from fxfuse.ir import reference
 from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.program import parse
 from fxfuse.ir.unfused import unfuse
-from fxfuse.kernels.cost.estimate import estimate
+from fxfuse.kernels.cost.estimate import estimate, may_be_optional
 from fxfuse.kernels.target import H100, Layout
 from fxfuse.runtime import op
 from tests.kernels.cases import BF16, F32
@@ -124,6 +124,13 @@ def test_a_region_that_reads_past_the_padding_of_odd_rows_is_not_optional(paddin
 def test_a_region_is_not_optional_if_it_returns_a_sum_whose_bias_inductor_would_add_later(tail, optional):
     (program,), _ = programs_for_dynamic_rows(lambda x, w: tail(F.linear(x, w, w[:, 0])), 1024, 4096, 4096, F32)
     assert program.results[0].op == "add" and program.optional == optional
+
+
+@pytest.mark.parametrize(("name", "optional"), [("saved_gelu", False), ("gelu", True)])
+def test_a_region_is_not_optional_if_addmm_would_write_padded_rows(name, optional):
+    case = Case(name, BF16, (70, 40, 1001))
+    program, inputs = case.build("meta")
+    assert may_be_optional(program, [*map(Layout.of, inputs)], case.sizes, Baseline(aligned=False)) == optional
 
 
 def test_a_dynamic_region_that_cannot_be_parted_is_declined_until_its_size_is_bounded():

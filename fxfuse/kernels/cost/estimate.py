@@ -100,9 +100,11 @@ def may_be_optional(program: Program, layouts: Sequence[Layout], sizes: Sequence
     """Whether we could make the call of cuBLAS that Inductor would. Any other may be much slower."""
     if baseline.aligned and not _suits_cublas(program, layouts, sizes):
         return False  # Inductor's padded copies are gone
-    # Inductor would add a float32 bias in the kernel that reads the sum, where we would need `addmm` to return it.
     parts, late = unfuse(program, len(layouts)), [program.outputs[number] for number in baseline.elementwise]
-    biased = (each.output for each in parts.products if each.bias is not None) if parts else ()
+    biased = [each.output for each in parts.products if each.bias is not None] if parts else []
+    if any(output.padded for output in biased):
+        return False  # `addmm` would first copy the bias to each row
+    # Inductor would add a float32 bias in the kernel that reads the sum, where we would need `addmm` to return it.
     return not any(output in late and output.value.dtype == torch.float32 for output in biased)
 
 
