@@ -163,9 +163,10 @@ def _respaced(matrix: fx.Node, stored: Mapping[fx.Node, Size | None]) -> Operand
     source = nodes.under_views(matrix)
     if not is_contiguous(matrix) or not nodes.is_pointwise(source) or not strides_are_free(matrix):
         return None
-    # Any other pitch than the one that an earlier region writes would take a copy.
     if stored.get(source, width) != width:
-        return None
+        return None  # any other pitch than the one that an earlier region writes would take a copy
+    if source not in stored and width < ROW_PADDING and len(list(nodes.readers(source))) > 1:
+        return None  # with the gaps, its other readers may take twice as long, and so narrow a matrix is cheap to pack
     step = ROW_PADDING if width >= _WIDE or source in stored else _ALIGNMENT // dtype.itemsize
     return Operand(matrix, shape, ((SPACED, -(-width // step) * step),)).permute(order)
 

@@ -15,7 +15,7 @@ from fxfuse.ir import value as ir
 from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import DEPTH, TILE
 from fxfuse.ir.ops import REDUCTIONS
-from fxfuse.ir.program import Output, Program
+from fxfuse.ir.program import ROW_PADDING, Output, Program
 from fxfuse.ir.value import Value
 from fxfuse.patterns import nodes, rotary
 from fxfuse.patterns.alignment import (
@@ -161,9 +161,11 @@ def _is_shared(growth: Growth, operand: Operand) -> bool:
 
 def _wants_padding(value: Value, places: list[fx.Node], n: Size) -> bool:
     # A symbolic N is left alone: reshaping the padded tensor would guard on whether N happens to be aligned.
-    size = value.dtype.itemsize
-    odd = value.extent == TILE and isinstance(n, int) and n * size % _ALIGNMENT != 0
-    return odd and (size <= 2 or any(map(feeds_matmul, places))) and all(map(strides_are_free, places))
+    if value.extent != TILE or not isinstance(n, int) or n * value.dtype.itemsize % _ALIGNMENT == 0:
+        return False
+    # Narrow rows would be mostly gaps, which slow Inductor's kernels and multiply the memory of what is saved.
+    stores_faster = value.dtype.itemsize <= 2 and n > ROW_PADDING
+    return (stores_faster or any(map(feeds_matmul, places))) and all(map(strides_are_free, places))
 
 
 def _is_absorbed(growth: Growth, stored: list[fx.Node]) -> bool:

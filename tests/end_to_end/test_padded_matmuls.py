@@ -146,11 +146,11 @@ def test_a_copy_that_inductor_makes_in_place_is_not_counted_as_spared(columns, p
 
 
 def test_an_operand_that_is_saved_is_written_once(target, monkeypatch):
-    monkeypatch.setattr(pad_mm, "should_pad", lambda match, left, *_, **__: left.shape[1] != 51)
-    x, w = target.place(torch.randn(TOKENS, 51), torch.randn(64, 51))
+    monkeypatch.setattr(pad_mm, "should_pad", lambda match, left, *_, **__: left.shape[1] != 83)
+    x, w = target.place(torch.randn(TOKENS, 83), torch.randn(64, 83))
     compiled = target.compile_with_inductor(autocast_layer)
     _, (forward, _) = run_and_get_code(compare, autocast_layer, compiled, [x, w], train=True)
-    assert re.findall(rf"empty_strided_\w+\(\({TOKENS}, 51\), \((\d+), 1\), torch.bfloat16", forward) == ["56"]
+    assert re.findall(rf"empty_strided_\w+\(\({TOKENS}, 83\), \((\d+), 1\), torch.bfloat16", forward) == ["88"]
 
 
 @pytest.mark.gpu

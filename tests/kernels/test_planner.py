@@ -8,7 +8,7 @@ import torch
 
 from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import COLUMN, DEPTH, ROW, TILE, ProgramError
-from fxfuse.ir.program import parse
+from fxfuse.ir.program import Output, parse
 from fxfuse.ir.value import cast, pointwise, reduce
 from fxfuse.kernels.codegen.ledger import Ledger
 from fxfuse.kernels.cost.choice import choose
@@ -146,6 +146,13 @@ def test_packing_short_rows_takes_up_the_gain_of_a_small_layer(depth, aligned):
     case = Case(scaled_residual, BF16, (8993, depth, 384))
     program, inputs = case.build("meta")
     assert estimate(program, tuple(map(Layout.of, inputs)), case.sizes, H100, Baseline(aligned)).pays == aligned
+
+
+@pytest.mark.parametrize(("depth", "taken"), [(39, False), (71, True)])
+def test_odd_rows_are_not_expected_to_halve_the_speed_of_cublas_in_a_thin_product(depth, taken):
+    case = Case(lambda b: [Output(b.op("gelu", b.linear()), padded=True)], BF16, (20000, depth, 159))
+    program, inputs = case.build("meta")
+    assert estimate(program, tuple(map(Layout.of, inputs)), case.sizes, H100, Baseline(aligned=False)).pays == taken
 
 
 @pytest.mark.parametrize(("columns", "largest"), [(4096, True), (4088, False)])

@@ -153,6 +153,19 @@ def test_only_an_unseen_tile_is_padded_and_the_next_region_reads_it_as_it_is(dty
     assert second.layouts[0].strides == first.program.outputs[0].layout(first.sizes)[1] == (64, 1)
 
 
+@pytest.mark.parametrize(("columns", "padded"), [(10, False), (75, True)])
+def test_narrow_rows_get_no_gaps_unless_only_a_matmul_needs_them(columns, padded):
+    (region,) = regions_of(lambda x, w: (x @ w.T).relu().cumsum(0), *linear(BF16, M, K, columns)[:2])
+    assert region.program.outputs[0].padded == padded
+
+    def operand_has_gaps(function):
+        (region,) = regions_of(function, *linear(BF16, M, columns, N)[:2])
+        return region.layouts[0].strides[0] > columns
+
+    assert operand_has_gaps(lambda x, w: (x.sin() @ w.T).relu())
+    assert operand_has_gaps(lambda x, w: (((y := x.sin()) @ w.T).relu(), y.sum(0))) == padded
+
+
 def test_a_tile_that_is_stored_without_gaps_is_not_copied_to_get_some():
     def model(x, w, v):
         return ((x @ w.T).relu().view(-1, 13) @ v).tanh()

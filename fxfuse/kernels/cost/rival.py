@@ -21,7 +21,8 @@ _FLOAT_ROWS, _FLOAT_CLASH = 32, 0.5  # its lowest float32 tile, which hides only
 _SKINNY, _SKINNY_SLOWDOWN = 32, 1.1  # with so few rows, it reads the weight more slowly than a swapped tile does
 _LOW, _HUGE_SLOWDOWN = 128, 1.03  # the same, for a tile of rows and a huge K-major weight
 _HUGE_BYTES = 256 << 20
-_UNALIGNED_SLOWDOWN = (1.2, 2.0)  # at least, for a skinny or spaced product and for any other: it takes an older kernel
+_UNALIGNED_SLOWDOWN = (1.2, 2.0)  # at least, for a thin or spaced product and for any other: it takes an older kernel
+_THIN = 64  # a product is thin if one of its dimensions is under this
 TRITON_LAUNCH = 4.0  # microseconds: it overlaps nothing
 _SHORTEST_KERNEL = 2.3  # microseconds that it adds to a run of others
 _TRITON_INSTRUCTION = 0.036  # microseconds, for a million elements
@@ -56,7 +57,7 @@ def cublas_us(left: Layout, right: Layout, precision: str, gpu: Gpu, aligned: bo
         # A weight's gradient, which can be faster as it is.
         ideal = (_in_lines(samples, k, m, dtype).transposed, _in_lines(samples, k, n, dtype))
     time = min(choose(bare, ideal, gpu).microseconds(), 1.15 * (rates.launch + floor))
-    slowest_kernel = min(m, n, k) > _SKINNY and not spaced
+    slowest_kernel = min(m, n, k) >= _THIN and not spaced
     huge = m <= _LOW and right.bytes >= _HUGE_BYTES and right.strides[0] == 1 and samples == 1 and dtype.itemsize == 2
     reading = _SKINNY_SLOWDOWN if m <= _SKINNY else _HUGE_SLOWDOWN if huge else 1
     slowdown = reading if aligned else _UNALIGNED_SLOWDOWN[slowest_kernel]
