@@ -155,6 +155,12 @@ def test_odd_rows_are_not_expected_to_halve_the_speed_of_cublas_in_a_thin_produc
     assert estimate(program, tuple(map(Layout.of, inputs)), case.sizes, H100, Baseline(aligned=False)).pays == taken
 
 
+@pytest.mark.parametrize(("rows", "multicast"), [(856, 1), (896, 1), (984, 1), (1024, 2)])
+def test_small_tiles_do_not_multicast_if_a_pair_would_overhang_the_last_row(rows, multicast):
+    source = plan_of("saved_relu", BF16, (rows, 3584, 2048)).launches[-1].kernel.source
+    assert f"WIDTH = 128, PRODUCTS = 1, MULTICAST = {multicast};" in source
+
+
 @pytest.mark.parametrize(("columns", "largest"), [(4096, True), (4088, False)])
 def test_the_largest_tile_relays_only_rows_that_need_no_mask(columns, largest):
     source = plan_of("add_norm", BF16, (32768, 1024, columns)).launches[-1].kernel.source

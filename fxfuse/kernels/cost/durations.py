@@ -94,6 +94,8 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
     if tiling.multicast == 1 and not tiling.swapped and tiling.warpgroups * tiling.slabs > 1:
         # Wave by wave, CTAs that read the same operands fall out of step, and find less of them in L2.
         busy = busy + rates.drift * min((waves - 1) / _DRIFTING_WAVES, 1) * waves * loop * 256 / tiling.width
+    slowed = rates.overhang * tiling.warpgroups * tiling.slabs * schedule.blocks
+    busy = busy + (slowed - _least(slowed, loop)) * ceil_div(schedule.overhanging_tiles, schedule.clusters)
     memory = _memory_us(schedule, read + written + states / 1e6, rates)
 
     # A last wave of few tiles leaves memory idle, and the waves before it cannot use that time.

@@ -62,6 +62,7 @@ class Rates:
     sector: float = 0.3  # more still, if half the rows start in the middle of a sector
     load: float = 0.00926  # for a KB into one multiprocessor
     latency: float = 0.901  # of a block's loads
+    overhang: float = 0.25  # at least, for each slab, where CTAs that multicast read past the last row
     drift: float = 0.0414  # the share by which CTAs that do not multicast slow a long kernel's main loop
 
     # The epilogue

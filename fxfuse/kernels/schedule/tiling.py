@@ -245,6 +245,13 @@ class Schedule:
         return self.matmul.shape[1] % self.tiling.warpgroup_shape[1] > 0
 
     @property
+    def overhanging_tiles(self) -> int:
+        """Those whose CTAs multicast, and are not both filled by the last rows."""
+        tiling, matmul = self.tiling, self.matmul
+        overhang = tiling.multicast > 1 and matmul.shape[0] % tiling.cluster_shape[0] > 0
+        return self.grid[1] * matmul.samples * (overhang and not (tiling.swapped or matmul.experts))
+
+    @property
     def spare_strips(self) -> bool:
         """Whether it does so between strips of whole rows. Their CTAs need not wait for one that masks the edge."""
         return self.tiling.row_ctas > 0 and self.ragged and not self.masks_rows
