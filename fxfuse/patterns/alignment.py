@@ -8,7 +8,7 @@ tensor, the kernel writes it with gaps between the rows.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import fx
@@ -22,6 +22,7 @@ from fxfuse.patterns.spaced import SPACED
 
 _ALIGNMENT = 16  # bytes
 _INDUCTOR_SPACES = 1024  # its `padding_stride_threshold`
+_INDUCTOR_HOLDS = 1024  # the longest row that one of its reductions keeps in registers
 _WIDE = 64 * ROW_PADDING  # from this width on, whole cache lines for each row cost under 2% of memory
 
 
@@ -98,10 +99,19 @@ def strides_are_free(node: fx.Node) -> bool:
     return True
 
 
-def feeds_matmul(node: fx.Node) -> bool:
+def wants_gaps(result: fx.Node, width: int, dtype: torch.dtype, readers: Iterable[fx.Node]) -> bool:
+    """Whether a region had better store a tile with padded rows, given its `readers` outside the region."""
+    if _is_aligned(width, dtype):
+        return False
+    # Gaps speed our 16-bit stores, but would outweigh a narrow row, and may stop Inductor from holding a short one.
+    read = any(reader.op != "output" for reader in readers)
+    return _feeds_matmul(result) or (dtype.itemsize <= 2 and width > (_INDUCTOR_HOLDS if read else ROW_PADDING))
+
+
+def _feeds_matmul(node: fx.Node) -> bool:
     """Directly, or through Inductor's padded copy."""
     return any(
-        nodes.name(reader) in nodes.MATMULS or (before_padding(reader) is not None and feeds_matmul(reader))
+        nodes.name(reader) in nodes.MATMULS or (before_padding(reader) is not None and _feeds_matmul(reader))
         for reader in nodes.readers(node)
     )
 

@@ -15,16 +15,16 @@ from fxfuse.ir import value as ir
 from fxfuse.ir.baseline import Baseline
 from fxfuse.ir.extent import DEPTH, TILE
 from fxfuse.ir.ops import REDUCTIONS
-from fxfuse.ir.program import ROW_PADDING, Output, Program
+from fxfuse.ir.program import Output, Program
 from fxfuse.ir.value import Value
 from fxfuse.patterns import nodes, rotary
 from fxfuse.patterns.alignment import (
     aligned,
-    feeds_matmul,
     spaced_by_inductor,
     spared_passes,
     strides_are_free,
     suits_cublas,
+    wants_gaps,
 )
 from fxfuse.patterns.cats import Cat, find_cats, stops_after
 from fxfuse.patterns.frame import Frame
@@ -34,8 +34,6 @@ from fxfuse.patterns.outputs import choose_outputs, outside_readers
 from fxfuse.patterns.scope import Across
 from fxfuse.patterns.sizes import Size, Symbols, shape_of
 from fxfuse.reasons import Why
-
-_ALIGNMENT = 16  # the bytes that a row should be a multiple of
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,7 @@ def close(growth: Growth, precision: str, may_pad: bool) -> Region:
         for node in stored
     ]
     places = [[result.node for result in results if result.output == i] for i in range(len(values))]
-    outputs = [Output(x, may_pad and _wants_padding(x, at, scope.n)) for x, at in zip(values, places, strict=True)]
+    outputs = [Output(x, may_pad and _wants_padding(growth, x, at)) for x, at in zip(values, places, strict=True)]
     for cat in cats:
         results.append(Result(cat.node, len(outputs), cat.frame))
         outputs += cat.outputs
@@ -159,13 +157,12 @@ def _is_shared(growth: Growth, operand: Operand) -> bool:
     return any(reader not in growth.computing for reader in nodes.readers(operand.node, among=growth.computing))
 
 
-def _wants_padding(value: Value, places: list[fx.Node], n: Size) -> bool:
+def _wants_padding(growth: Growth, value: Value, places: list[fx.Node]) -> bool:
     # A symbolic N is left alone: reshaping the padded tensor would guard on whether N happens to be aligned.
-    if value.extent != TILE or not isinstance(n, int) or n * value.dtype.itemsize % _ALIGNMENT == 0:
+    if value.extent != TILE or not isinstance(n := growth.scope.n, int):
         return False
-    # Narrow rows would be mostly gaps, which slow Inductor's kernels and multiply the memory of what is saved.
-    stores_faster = value.dtype.itemsize <= 2 and n > ROW_PADDING
-    return (stores_faster or any(map(feeds_matmul, places))) and all(map(strides_are_free, places))
+    wanted = any(wants_gaps(node, n, value.dtype, outside_readers(growth, node)) for node in places)
+    return wanted and all(map(strides_are_free, places))
 
 
 def _is_absorbed(growth: Growth, stored: list[fx.Node]) -> bool:

@@ -153,11 +153,14 @@ def test_only_an_unseen_tile_is_padded_and_the_next_region_reads_it_as_it_is(dty
     assert second.layouts[0].strides == first.program.outputs[0].layout(first.sizes)[1] == (64, 1)
 
 
-@pytest.mark.parametrize(("columns", "padded"), [(10, False), (75, True)])
-def test_narrow_rows_get_no_gaps_unless_only_a_matmul_needs_them(columns, padded):
+@pytest.mark.parametrize(("columns", "padded"), [(10, False), (582, False), (1027, True)])
+def test_only_long_rows_are_padded_for_inductors_kernels(columns, padded):
     (region,) = regions_of(lambda x, w: (x @ w.T).relu().cumsum(0), *linear(BF16, M, K, columns)[:2])
     assert region.program.outputs[0].padded == padded
 
+
+@pytest.mark.parametrize(("columns", "padded"), [(10, False), (75, True)])
+def test_a_narrow_operand_gets_gaps_only_if_nothing_else_reads_it(columns, padded):
     def operand_has_gaps(function):
         (region,) = regions_of(function, *linear(BF16, M, columns, N)[:2])
         return region.layouts[0].strides[0] > columns
