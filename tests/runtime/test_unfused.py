@@ -75,8 +75,12 @@ def test_the_judge_foresees_what_a_call_chooses_without_its_baseline(dtype, widt
         assert {estimate(*call, each).unfused for each in baselines} == {estimate(*call).unfused}
 
 
-def test_an_odd_weight_is_not_packed_for_a_few_rows():
-    case = Case("gelu", F32, (8, 2135, 3584))
+@pytest.mark.parametrize(
+    "case",
+    [Case("gelu", F32, (8, 2135, 3584)), Case("bare", BF16, (168, 1152, 3584), layout="rrr")],
+    ids=["packing an odd weight", "a loss within noise"],
+)
+def test_cublas_takes_a_call_that_would_not_gain(case):
     program, inputs = case.build("meta")
     assert estimate(dataclasses.replace(program, optional=True), [*map(Layout.of, inputs)], case.sizes, H100).unfused
 

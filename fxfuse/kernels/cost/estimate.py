@@ -86,7 +86,7 @@ def estimate(
         # A call makes this choice again, and has no Baseline. So it must not depend on one.
         plain = _rival(program, layouts, size, gpu, Baseline(aligned=_suits_cublas(program, layouts, size)))
         apart = _unfused_us(program, layouts, size, gpu, plain.cublas)
-        if plain.doubted(kernels, margin) > max(plain.tolerable, apart):
+        if plain.doubted(kernels, margin) > max(plain.total, apart):  # no loss is tolerated, as those of regions add up
             return Estimate(demanded + apart, rival.total, False, demanded + apart > rival.tolerable, unfused=True)
 
     at_worst, theirs, operands = rival.doubted(ours, margin), rival.total, _operands(program, layouts)
