@@ -82,7 +82,7 @@ def _save_slices_of_product(matmul: fx.Node) -> int:
     while len(node.users) == 1:
         (node,) = node.users
         if nodes.name(node) == "aten.slice" and not nodes.is_view(node):
-            parts = [] if _is_half_padding(matmul, node) else [node]
+            parts = [node]
         elif not nodes.is_view(node) and not _masks_experts(node, matmul):
             parts = list(node.users) if _makes_halves(node) else parts
             break
@@ -101,17 +101,6 @@ def _save_slices_of_product(matmul: fx.Node) -> int:
         partitioner.save_for_backward(mark)
         part.replace_all_uses_with(mark, functools.partial(operator.is_not, mark))
     return len(parts)
-
-
-def _is_half_padding(matmul: fx.Node, part: fx.Node) -> bool:
-    """Whether it is a float32 `addmm` of which a slice keeps only one or two rows or columns, out of four.
-
-    The partitioner would rather save what follows the slice, and Inductor then adds the bias in its own kernel. With
-    the slice saved, it would keep an `addmm` that needs a further kernel for the padded bias.
-    """
-    biased = nodes.name(matmul) == "aten.addmm" and nodes.dtype_of(matmul) == torch.float32
-    axes = zip(shape_of(part), shape_of(matmul), strict=True) if biased and nodes.source(part) is matmul else ()
-    return any(kept in (1, 2) and whole == 4 for kept, whole in axes)
 
 
 def _masks_experts(node: fx.Node, matmul: fx.Node) -> bool:

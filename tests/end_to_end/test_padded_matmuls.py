@@ -9,7 +9,6 @@ from torch._inductor.fx_passes import pad_mm
 from torch._inductor.utils import run_and_get_code
 
 from fxfuse.backend import backend
-from fxfuse.host import partitioner
 from fxfuse.ir.extent import TILE
 from fxfuse.passes.judge import Judge
 from fxfuse.patterns.alignment import SPACED
@@ -124,21 +123,6 @@ def test_no_copy_lies_between_two_regions(dtype, padded, target, monkeypatch):
     inputs = target.place(*linear(dtype, m=TOKENS, n=VOCABULARY)[:2], (torch.randn(64, VOCABULARY) / 32).to(dtype))
     _, (code,) = run_and_get_code(compare, mlp, target.compile_with_inductor(mlp), inputs)
     assert code.count("= dot ") >= 2 and not re.search(rf"empty_strided_\w+\(\({TOKENS}, ", code)
-
-
-@pytest.mark.parametrize(("rows", "saved"), [(2, False), (7, True)])
-def test_a_float32_product_that_is_half_padding_is_saved_as_inductor_would(rows, saved, target, monkeypatch):
-    def layer(x, w, b):
-        return F.gelu(F.linear(x, w, b))
-
-    def spy(mark):
-        sliced.append(mark.args[0].args[0].target)
-        save(mark)
-
-    sliced, save = [], partitioner.save_for_backward
-    monkeypatch.setattr(partitioner, "save_for_backward", spy)
-    compare(layer, target.compile_with_inductor(layer), target.place(*linear(m=rows, k=51)), train=True)
-    assert (torch.ops.aten.addmm.default in sliced) == saved
 
 
 def autocast_layer(x, w):
