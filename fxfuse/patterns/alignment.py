@@ -30,7 +30,7 @@ def aligned(operand: Operand, may_pad: bool, shared: bool, stored: Mapping[fx.No
     """The operand, from where it is cheapest to read. A matrix that cannot be aligned keeps Inductor's padded copy.
 
     So does one whose copy is `shared` with other readers, such as the backward, as that copy is made in any case.
-    `stored` is the Context's.
+    `stored` is the Order's.
     """
     if (uncut := _uncut(operand)) is not operand:
         better = aligned(uncut, may_pad, shared, stored)

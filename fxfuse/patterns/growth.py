@@ -16,7 +16,7 @@ from fxfuse.patterns.order import REACH, Order
 from fxfuse.patterns.pointwise import lift_pointwise, lift_view, read_outside
 from fxfuse.patterns.rotary import Half
 from fxfuse.patterns.scope import Placed, Scope
-from fxfuse.patterns.sizes import Size, Symbols, product, shape_of
+from fxfuse.patterns.sizes import Symbols, product, shape_of
 from fxfuse.patterns.sums import Sum
 from fxfuse.reasons import Why
 
@@ -33,8 +33,6 @@ class Context:
     matmuls: dict[fx.Node, Matmul]
     tied: Container[fx.Node]  # the values that must be computed only once: see ties.py
     widenings: set[fx.Node] = field(default_factory=set)  # these stay outside every region: see casts.py
-    # The nodes that the regions taken so far store, each with the width of its rows if those are padded
-    stored: dict[fx.Node, Size | None] = field(default_factory=dict)
 
 
 class Growth:

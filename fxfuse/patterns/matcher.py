@@ -70,7 +70,7 @@ def match(graph: fx.Graph, judge: Judge) -> tuple[list[Match], Context]:
         if all(term.node not in matches for term in matmul.terms):
             result = _choose(context, matmul, judge)
             if result.region is not None and result.refusal is None:
-                _claim(context, result.region)
+                _claim(context.order, result.region)
                 matches.update({other: Match(other, result.region) for other in result.region.matmuls})
                 matches[result.matmul] = result
             elif len(matmul.terms) == 1:
@@ -78,11 +78,10 @@ def match(graph: fx.Graph, judge: Judge) -> tuple[list[Match], Context]:
     return [matches[node] for node in found], context
 
 
-def _claim(context: Context, region: Region) -> None:
-    context.order.claim(region.members)
-    context.order.recomputed |= {*region.members} - {each.node for each in region.results}
+def _claim(order: Order, region: Region) -> None:
+    order.claim(region.members)
     for each in region.results:
-        context.stored[each.node] = region.sizes[1] if region.program.outputs[each.output].padded else None
+        order.stored[each.node] = region.sizes[1] if region.program.outputs[each.output].padded else None
 
 
 def _in_turn(context: Context) -> Iterator[Sum]:

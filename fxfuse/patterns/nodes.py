@@ -149,6 +149,11 @@ def is_pointwise(node: fx.Node) -> bool:
     return name(node) in TABLE or name(node) == CAST
 
 
+def has_pointwise_tag(node: fx.Node) -> bool:
+    """Whether PyTorch calls it pointwise, be it in our table or not."""
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def is_stepped(node: fx.Node) -> bool:
     """Whether it rounds so coarsely that our result and Inductor's may be a whole step apart, as a scale of 2ⁿ may."""
     return name(node) in ("aten.floor", "aten.ceil", "aten.round") or (
@@ -181,7 +186,7 @@ def readers(node: fx.Node, among: Container[fx.Node] = ()) -> Iterator[fx.Node]:
 
 def fuses_producers(node: fx.Node) -> bool:
     """Whether Inductor would compute a pointwise operand inside this node's kernel, with no buffer between them."""
-    return is_pointwise(node) or name(node) in _FUSING or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise(node) or name(node) in _FUSING or has_pointwise_tag(node)
 
 
 _FUSING = {

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator
 from torch import fx
 
 from fxfuse.patterns import nodes
+from fxfuse.patterns.sizes import Size
 
 REACH = 1024  # how many nodes past its matmul a region looks, which keeps matching linear in the graph's size
 
@@ -20,7 +21,8 @@ class Order:
         self.nodes: list[fx.Node] = list(graph.nodes)
         self.position = {node: i for i, node in enumerate(self.nodes)}
         self.claimed: set[fx.Node] = set()
-        self.recomputed: set[fx.Node] = set()  # the claimed nodes that their region does not store
+        # The claimed nodes that their region stores, each with the width of its rows if those are padded
+        self.stored: dict[fx.Node, Size | None] = {}
         self.epoch: dict[fx.Node, int] = {}  # how many mutations come before the node, or with it
         self._after: dict[fx.Node, list[fx.Node]] = {}  # what a node must follow, besides its arguments
         epoch, last_effect = 0, None

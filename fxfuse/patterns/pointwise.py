@@ -118,7 +118,7 @@ class _Producers:
                 return None
             if nodes.is_view(node):
                 return self.read(nodes.source(node), _frame_of_source(node, frame), depth - 1, thrifty)
-            if node in scope.order.claimed and node not in scope.order.recomputed:
+            if node in scope.order.stored:
                 return None
             if not nodes.is_pointwise(node) or node in scope.later:
                 return None  # a later matmul's own region is the better place for its consumers

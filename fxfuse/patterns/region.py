@@ -144,7 +144,7 @@ def _stored(growth: Growth) -> tuple[list[fx.Node], list[Cat]]:
 
 
 def _cheapest(growth: Growth, operand: Operand, may_pad: bool) -> Operand:
-    scope, better = growth.scope, aligned(operand, may_pad, _is_shared(growth, operand), growth.context.stored)
+    scope, better = growth.scope, aligned(operand, may_pad, _is_shared(growth, operand), growth.scope.order.stored)
     return better if all(scope.order.undisturbed(x.node, scope.seed) for x in (operand, better)) else operand
 
 
@@ -190,7 +190,7 @@ def _only_updates(node: fx.Node) -> bool:
 
 
 def _read_elementwise(node: fx.Node) -> bool:
-    return all(torch.Tag.pointwise in getattr(reader.target, "tags", ()) for reader in nodes.readers(node))
+    return all(map(nodes.has_pointwise_tag, nodes.readers(node)))
 
 
 def _saves_traffic(growth: Growth, program: Program, stored: list[fx.Node]) -> bool:

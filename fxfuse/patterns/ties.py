@@ -89,8 +89,7 @@ def _guards_logarithm(test: fx.Node) -> bool:
 
 def _is_local(node: fx.Node) -> bool:
     """Whether each element of the result needs just one element of each operand."""
-    pointwise = nodes.is_pointwise(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return pointwise or nodes.is_part(node)
+    return nodes.is_pointwise(node) or nodes.has_pointwise_tag(node) or nodes.is_part(node)
 
 
 def _holds_floats(node: fx.Node) -> bool:

@@ -40,9 +40,9 @@ def evicted_first(plan):
     return [policy != 0x1000 << 48 for policy in launch.arguments[0].fields[:2]]
 
 
-def pays(case, gpu=H100):
+def pays(case, gpu=H100, **baseline):
     program, inputs = case.build("meta")
-    return estimate(program, tuple(map(Layout.of, inputs)), case.sizes, gpu).pays
+    return estimate(program, tuple(map(Layout.of, inputs)), case.sizes, gpu, Baseline(**baseline)).pays
 
 
 def test_every_case_has_a_plan_whose_kernels_are_named_for_a_profile():
@@ -144,15 +144,13 @@ def test_packing_short_rows_takes_up_the_gain_of_a_small_layer(depth, aligned):
         return [b.op("add", b.op("mul", b.linear(), b.input(COLUMN)), b.input(TILE))]
 
     case = Case(scaled_residual, BF16, (8993, depth, 384))
-    program, inputs = case.build("meta")
-    assert estimate(program, tuple(map(Layout.of, inputs)), case.sizes, H100, Baseline(aligned)).pays == aligned
+    assert pays(case, aligned=aligned) == aligned
 
 
 @pytest.mark.parametrize(("depth", "taken"), [(39, False), (71, True)])
 def test_odd_rows_are_not_expected_to_halve_the_speed_of_cublas_in_a_thin_product(depth, taken):
     case = Case(lambda b: [Output(b.op("gelu", b.linear()), padded=True)], BF16, (20000, depth, 159))
-    program, inputs = case.build("meta")
-    assert estimate(program, tuple(map(Layout.of, inputs)), case.sizes, H100, Baseline(aligned=False)).pays == taken
+    assert pays(case, aligned=False) == taken
 
 
 @pytest.mark.parametrize(("rows", "multicast"), [(856, 1), (896, 1), (984, 1), (1024, 2)])
@@ -344,9 +342,8 @@ def test_what_pays():
 
 def test_a_tile_that_inductor_would_not_store_earns_no_credit():
     case = Case("saved_gelu", BF16, (16384, 768, 3072))
-    program, inputs = case.build("meta")
     assert pays(case)
-    assert not estimate(program, tuple(map(Layout.of, inputs)), case.sizes, H100, Baseline(absorbed=True)).pays
+    assert not pays(case, absorbed=True)
 
 
 def test_an_unmeasured_gpu_takes_only_wide_margins():
