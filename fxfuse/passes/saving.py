@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 
+import sympy
 import torch
 from torch import fx
 
@@ -12,13 +13,14 @@ from fxfuse.host import dispatch, partitioner
 from fxfuse.passes.job import Job
 from fxfuse.patterns import nodes
 from fxfuse.patterns.rewrite import replace
-from fxfuse.patterns.sizes import is_contiguous, shape_of
+from fxfuse.patterns.sizes import is_contiguous, product, shape_of
 from fxfuse.patterns.slices import side_by_side
 
 aten = torch.ops.aten
 
 # An identity that the partitioner neither recomputes nor takes for a view. Inductor's own graphs never hold it.
 _MARK = aten.alias_copy.default
+_PADDED_TO = 8  # Inductor pads a size to a multiple of this, or of 4 in float32
 
 
 def run(joint: fx.Graph, job: Job) -> int:
@@ -82,7 +84,7 @@ def _save_slices_of_product(matmul: fx.Node) -> int:
     while len(node.users) == 1:
         (node,) = node.users
         if nodes.name(node) == "aten.slice" and not nodes.is_view(node):
-            parts = [node]
+            parts = [] if _is_half_padding(matmul, node) else [node]
         elif not nodes.is_view(node) and not _masks_experts(node, matmul):
             parts = list(node.users) if _makes_halves(node) else parts
             break
@@ -101,6 +103,17 @@ def _save_slices_of_product(matmul: fx.Node) -> int:
         partitioner.save_for_backward(mark)
         part.replace_all_uses_with(mark, functools.partial(operator.is_not, mark))
     return len(parts)
+
+
+def _is_half_padding(matmul: fx.Node, part: fx.Node) -> bool:
+    """Whether the slice drops no more than Inductor's padding, and yet half of the product or more.
+
+    The partitioner then saves what follows the slice, and Inductor adds a float32 bias in its own kernel. With the
+    slice saved it would keep an `addmm`, which takes a further kernel.
+    """
+    whole, kept = shape_of(matmul), shape_of(part)
+    padding = len(whole) == len(kept) and all(a - b in range(_PADDED_TO) for a, b in zip(whole, kept, strict=True))
+    return padding and bool(sympy.sympify(product(whole) - 2 * product(kept)).is_nonnegative)
 
 
 def _masks_experts(node: fx.Node, matmul: fx.Node) -> bool:

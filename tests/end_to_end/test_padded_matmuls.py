@@ -9,8 +9,10 @@ from torch._inductor.fx_passes import pad_mm
 from torch._inductor.utils import run_and_get_code
 
 from fxfuse.backend import backend
+from fxfuse.host import partitioner
 from fxfuse.ir.extent import TILE
 from fxfuse.passes.judge import Judge
+from fxfuse.patterns import nodes
 from fxfuse.patterns.alignment import SPACED
 from tests.support.data import K, linear
 from tests.support.target import compare
@@ -123,6 +125,27 @@ def test_no_copy_lies_between_two_regions(dtype, padded, target, monkeypatch):
     inputs = target.place(*linear(dtype, m=TOKENS, n=VOCABULARY)[:2], (torch.randn(64, VOCABULARY) / 32).to(dtype))
     _, (code,) = run_and_get_code(compare, mlp, target.compile_with_inductor(mlp), inputs)
     assert code.count("= dot ") >= 2 and not re.search(rf"empty_strided_\w+\(\({TOKENS}, ", code)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "kept", "saved"),
+    [(2, 64, 64, False), (2, 10, 10, False), (5, 5, 5, False), (7, 64, 64, True), (7, 64, 16, True)],
+)
+def test_a_product_that_is_half_padding_is_saved_as_inductor_would(m, n, kept, saved, target, monkeypatch):
+    def layer(x, w, b):
+        return F.gelu(F.linear(x, w, b)[:, :kept])
+
+    def spy(mark):
+        node = nodes.source(mark)
+        while nodes.name(node) == "aten.slice":
+            node = nodes.source(node)
+        marked.append(nodes.name(node))
+        save(mark)
+
+    marked, save = [], partitioner.save_for_backward
+    monkeypatch.setattr(partitioner, "save_for_backward", spy)
+    compare(layer, target.compile_with_inductor(layer), target.place(*linear(m=m, k=51, n=n)), train=True)
+    assert ("aten.addmm" in marked) == saved
 
 
 def autocast_layer(x, w):
