@@ -19,11 +19,12 @@ _SMALL = [(128, 16384, 16384), (64, 4096, 4096), (8, 2048, 2048), (2, 14336, 409
 _NARROW = [(65536, 1024, 128), (32768, 512, 512), (8192, 4096, 1024), (8192, 2048, 2048), (300, 384, 384)]
 _BRIEF = [(32, 640, 6144), (96, 1024, 5120), (192, 6144, 3584), (768, 384, 3072), (1536, 768, 2816), (6144, 192, 6144)]
 _LONG_ROWS = [(16384, 1024, 1024), (8192, 3072, 1152), (4096, 8192, 2048), (16384, 4096, 4096), (12608, 768, 1536)]
+_ONE_WAVE = [(168, 3584, 3720), (256, 4096, 3072), (384, 8192, 2048), (817, 2560, 1024), (3584, 5120, 512)]
 _HEAVY = ("logsumexp", "softmax", "add_norm", "saved_gelu", "dropout_add", "contrastive", "argmax")
 _BACKWARD = ("gelu_backward", "swiglu_backward")
 
 _ROUND = [
-    *(Case(name, _BF16, shape) for name in ("bare", "gelu") for shape in _LARGE + _MEDIUM + _SMALL),
+    *(Case(name, _BF16, shape) for name in ("bare", "gelu") for shape in _LARGE + _MEDIUM + _SMALL + _ONE_WAVE),
     *(Case(name, _BF16, shape) for name in (*_HEAVY, "swiglu", "saved_swiglu") for shape in _LARGE + _MEDIUM[:1]),
     *(Case(name, _BF16, shape) for name in _HEAVY[:3] for shape in _NARROW),
     *(Case(name, _BF16, shape, layout="rrr") for name in _BACKWARD for shape in _LARGE + _MEDIUM[:2]),

@@ -1,7 +1,7 @@
 """The schedules, and the Programs that run on each. Sizes leave ragged edges on every axis."""
 
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, product
 
 import torch
 
@@ -83,6 +83,13 @@ def every_schedule():
     yield _case("algebra_weighted_by_a_sum", BF16, (3000, 520, 520))
     for layout in ("orr", "ccr"):
         yield _case("algebra_residual", F32, (333, 777, 777), layout=layout)
+
+
+def every_edge():
+    """Operands that end just past a tile, with one CTA's share of a multicast, or before a pair's second CTA."""
+    for tiling in (COOPERATIVE, Tiling(1, 256, pingpong=True, multicast=2), Tiling(1, 128, swapped=True, multicast=2)):
+        for shape, layout in product([(257, 840, 264), (320, 840, 384), (384, 840, 456)], ("rcr", "crr")):
+            yield _case("contrastive", BF16, shape, tiling, layout=layout)
 
 
 def swept_rows():
@@ -327,4 +334,4 @@ def live():
 
 CASES = [*every_program(), *every_schedule(), *whole_rows(), *every_layout(), *portable(), *batched()]
 CASES += [*sums(), *halved(), *relayed_rows(), *helped(), *scaled(), *narrow_operands(), *eight_bits(), *routed()]
-CASES += [*live(), *swept_rows()]
+CASES += [*live(), *swept_rows(), *every_edge()]

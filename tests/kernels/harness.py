@@ -35,12 +35,15 @@ class _Poison(TorchFunctionMode):
 
 
 def run_poisoned(executable, inputs, rows=None):
-    """Runs with the outputs and the workspace full of ones, which is NaN in every float, and then full of zeros.
+    """Runs with the outputs, the workspace and shared memory full of ones, which is NaN in every float, then of zeros.
 
     One poison would not do: it is the right answer wherever a NaN or a True is due. Only so many `rows` count.
     """
     runs = []
     for byte in (0xFF, 0x00):
+        if inputs[0].is_cuda:  # cuBLAS leaves its operands in the shared memory of every multiprocessor
+            square = torch.full((2048, 4096), byte, dtype=torch.uint8, device="cuda").view(torch.bfloat16)
+            torch.mm(square, square)
         with _Poison(byte) as poison:
             runs.append(executable(inputs))
         assert all(output.data_ptr() in poison.addresses for output in runs[-1]), "an output escaped the poison"

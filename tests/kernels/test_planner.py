@@ -13,7 +13,7 @@ from fxfuse.ir.value import cast, pointwise, reduce
 from fxfuse.kernels.codegen.ledger import Ledger
 from fxfuse.kernels.cost.choice import choose
 from fxfuse.kernels.cost.estimate import estimate
-from fxfuse.kernels.plan import Address
+from fxfuse.kernels.plan import Address, TensorMap
 from fxfuse.kernels.schedule.lowering import with_sums
 from fxfuse.kernels.schedule.tiling import Tiling
 from fxfuse.kernels.target import H100, SMALLEST_SHARED_MEMORY, Gpu, Layout, is_empty
@@ -153,10 +153,24 @@ def test_odd_rows_are_not_expected_to_halve_the_speed_of_cublas_in_a_thin_produc
     assert pays(case, aligned=False) == taken
 
 
-@pytest.mark.parametrize(("rows", "multicast"), [(856, 1), (896, 1), (984, 1), (1024, 2)])
-def test_small_tiles_do_not_multicast_if_a_pair_would_overhang_the_last_row(rows, multicast):
-    source = plan_of("saved_relu", BF16, (rows, 3584, 2048)).launches[-1].kernel.source
-    assert f"WIDTH = 128, PRODUCTS = 1, MULTICAST = {multicast};" in source
+@pytest.mark.parametrize("shape", [(168, 3584, 3720), (256, 4096, 3072), (817, 2560, 1024), (565, 4096, 768)])
+def test_one_wave_that_shares_its_weights_takes_the_plainest_tiling(shape):
+    (launch,) = plan_of("bare", BF16, shape).launches
+    assert launch.cluster == 1 and "SWAPPED = false" in launch.kernel.source
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "boxes"),
+    [
+        (BF16, (540, 512, 1024), [128, 28, 128]),
+        (BF16, (512, 512, 1000), [128, 128, 128, 104]),
+        (F32, (540, 512, 1000), [128, 128]),
+    ],
+)
+def test_an_operands_last_box_ends_with_it_unless_zeros_are_needed(dtype, shape, boxes):
+    case = Case("logsumexp", dtype, shape, Tiling(1, 128))
+    arguments = case.plan(*case.build("meta")).launches[-2].arguments
+    assert [each.box_rows for each in arguments if isinstance(each, TensorMap)] == boxes
 
 
 @pytest.mark.parametrize(("columns", "largest"), [(4096, True), (4088, False)])

@@ -23,6 +23,7 @@ _EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what PTX's `createpo
 _CACHE_BYTES = 50 << 20  # of an H100's L2
 _SMALL_BYTES, _HUGE_BYTES = 4 << 20, 3 * _CACHE_BYTES  # of an operand
 _STEADY_ROWS = 4  # of tiles
+_MAX_TRIMMED = 2  # operands on each side, so that their second tensor maps still fit 4 KB of arguments
 _WORD_BYTES = 16  # the least that `clear` zeroes
 _EXTRAS = ("Verdict", "Relief", "Routes", "Pace")  # the types of the optional arguments of `gemm`, in their order
 
@@ -196,22 +197,28 @@ def _policies(schedule: Schedule, streams: list[Layout]) -> tuple[int, ...]:
 
 def _operand_parameters(source: Source, letter: str, side: Side, matrices: list[View], schedule: Schedule) -> list[str]:
     """Adds a parameter for each of a side's matrices, and returns the expression of each term's Side."""
-    tiling, names = schedule.tiling, [f"{letter}{number}" for number in range(len(matrices))]
+    tiling, operands = schedule.tiling, []
     # A CTA needs `length` positions of this side. The CTAs that multicast B each load a share of its rows for all.
     length, sharers = (tiling.i * tiling.warpgroups, 1) if letter == "a" else (tiling.j, tiling.multicast)
-    for name, view in zip(names, matrices, strict=True):
-        layout = view.layout
+    axis = int((letter == "a") == tiling.swapped)  # of the product, along which this side runs
+    for number, view in enumerate(matrices):
+        name, layout = f"{letter}{number}", view.layout
         if tiling.portable:
             cuda_type = f"Matrix<{ELEMENT_TYPES[layout.dtype]}, {str(side.aligned).lower()}>"
             argument = Struct("Qqqii", (view.address, *layout.strides, *layout.shape))
             source.of_sample(name, cuda_type, argument, layout.sample_stride)
         else:
             # A box has one row for each position if K-major, and else one for each k.
-            rows = length if side.k_major else ROW_BYTES // layout.dtype.itemsize
+            rows = (length if side.k_major else ROW_BYTES // layout.dtype.itemsize) // sharers
             row_bytes = schedule.matmul.a_row_bytes if letter == "a" else ROW_BYTES
-            source.tensor_map(name, TensorMap(view, rows // sharers, schedule.matmul.tf32, row_bytes))
-    count = len(names) // len(schedule.matmul.lefts)
-    return [f"side({first}, {last})" for first, last in zip(names[::count], names[count - 1 :: count], strict=True)]
+            last = source.tensor_map(name, whole := TensorMap(view, rows, schedule.matmul.tf32, row_bytes))
+            if schedule.trims(axis) and number < _MAX_TRIMMED:
+                if side.k_major:
+                    last = source.tensor_map(f"{name}_last", replace(whole, box_rows=layout.shape[0] % rows or rows))
+                name = f"trim({name}, {last}, problem.{'mn'[axis]})"
+        operands.append(name)
+    count = len(operands) // len(schedule.matmul.lefts)
+    return [f"side({operands[first]}, {operands[first + count - 1]})" for first in range(0, len(operands), count)]
 
 
 def _constants(**values: int) -> str:

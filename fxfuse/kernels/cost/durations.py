@@ -23,7 +23,7 @@ from fxfuse.kernels.target import LINE_BYTES, VECTOR_BYTES
 Alignments = Mapping[Value, int]  # the bytes that a tile's rows are aligned to, where that is less than a line of L2
 
 _FULL_TILE = 128 * 256
-_DRIFTING_WAVES, _LONG_BLOCKS = 48, 128
+_DRIFTING_WAVES, _SHORT_BLOCKS, _LONG_BLOCKS = 48, 32, 128
 _AT_ONCE = 256  # samples that are each reduced to a scalar
 _ROWS_IN_FLIGHT = 264  # long ones, in a sweep: two CTAs on each multiprocessor
 _INSTRUCTION_CACHE_KIB = 24  # what the main loop and the stores leave of 32
@@ -94,8 +94,6 @@ def gemm_us(schedule: Schedule, epilogue: Epilogue, budget: Budget, alignments: 
     if tiling.multicast == 1 and not tiling.swapped and tiling.warpgroups * tiling.slabs > 1:
         # Wave by wave, CTAs that read the same operands fall out of step, and find less of them in L2.
         busy = busy + rates.drift * min((waves - 1) / _DRIFTING_WAVES, 1) * waves * loop * 256 / tiling.width
-    slowed = rates.overhang * tiling.warpgroups * tiling.slabs * schedule.blocks
-    busy = busy + (slowed - _least(slowed, loop)) * ceil_div(schedule.overhanging_tiles, schedule.clusters)
     memory = _memory_us(schedule, read + written + states / 1e6, rates)
 
     # A last wave of few tiles leaves memory idle, and the waves before it cannot use that time.
@@ -158,8 +156,9 @@ def _block_us(schedule: Schedule, a: Side, b: Side, budget: Budget, area: float,
         slow_rows = slabs * 64 * (not a.aligned) + b_rows * (not b.aligned)
         slow = rates.unaligned * slow_rows * ROW_BYTES / 1e3 + rates.latency * bool(slow_rows)
         multiply = multiply * rates.portable + slow
+    plain = 1 + _contention(schedule, rates) * (a.k_major or b.k_major)  # a weight's gradient has its own rates, below
     a_cost, b_cost = (
-        1 + rates.straddle * _straddling(side.row_alignment) + rates.sector * (side.row_alignment == VECTOR_BYTES)
+        plain + rates.straddle * _straddling(side.row_alignment) + rates.sector * (side.row_alignment == VECTOR_BYTES)
         for side in (a, b)
     )
     requested = (slabs * 64 * a_cost + b_rows * b_cost / tiling.multicast) * ROW_BYTES / 1e3
@@ -173,6 +172,19 @@ def _block_us(schedule: Schedule, a: Side, b: Side, budget: Budget, area: float,
         return time
     divided = tiling.k_ctas > 1 and tiling.width >= 128 and not (tiling.swapped or schedule.matmul.split)
     return time * (1 + (rates.apart * divided - rates.together * (tiling.cluster == 1)) * (1 - area))
+
+
+def _contention(schedule: Schedule, rates: Rates) -> float:
+    """The share by which a row costs L2 more, in a single wave of 16-bit tiles that share their weights.
+
+    The plainest tiling does best there, however small its tiles. Multicast gains only in a tall, shallow product.
+    """
+    tiling, matmul = schedule.tiling, schedule.matmul
+    measured = matmul.rights[0].dtype.itemsize == 2 and matmul.samples == 1 and not matmul.experts
+    if not measured or schedule.waves > 1 or schedule.grid[0] == 1:
+        return 0.0
+    tall = matmul.shape[0] >= matmul.shape[1] and schedule.blocks <= _SHORT_BLOCKS
+    return rates.clustered * (tiling.k_ctas > 1 or (tiling.multicast > 1 and not tall)) + rates.swapped * tiling.swapped
 
 
 def _finish_us(

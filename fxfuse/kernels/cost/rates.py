@@ -54,6 +54,8 @@ class Rates:
     unaligned: float = 0.0741  # for a KB that the portable loop loads element by element
     cache: float = 0.073  # for a MB from L2, all multiprocessors together
     crowd: float = 1.22  # times that, if relayed CTAs do not multicast
+    clustered: float = 0.658  # the share by which `cache` grows in a single wave, if CTAs divide K or multicast
+    swapped: float = 0.142  # the same, if the tile is swapped
     divided: float = 0.0225  # the share by which a 16-bit block is slower if K is divided, and the tile is not swapped
     together: float = 0.29  # the share that small tiles gain in a weight gradient's one wave, which reads rows in step
     apart: float = 0.4  # the share that they lose there, if K is divided
@@ -62,7 +64,6 @@ class Rates:
     sector: float = 0.3  # more still, if half the rows start in the middle of a sector
     load: float = 0.00926  # for a KB into one multiprocessor
     latency: float = 0.901  # of a block's loads
-    overhang: float = 0.25  # at least, for each slab, where CTAs that multicast read past the last row
     drift: float = 0.0414  # the share by which CTAs that do not multicast slow a long kernel's main loop
 
     # The epilogue

@@ -244,12 +244,15 @@ class Schedule:
         """Whether the right edge cuts through a warpgroup's part of a tile."""
         return self.matmul.shape[1] % self.tiling.warpgroup_shape[1] > 0
 
-    @property
-    def overhanging_tiles(self) -> int:
-        """Those whose CTAs multicast, and are not both filled by the last rows."""
-        tiling, matmul = self.tiling, self.matmul
-        overhang = tiling.multicast > 1 and matmul.shape[0] % tiling.cluster_shape[0] > 0
-        return self.grid[1] * matmul.samples * (overhang and not (tiling.swapped or matmul.experts))
+    def trims(self, axis: int) -> bool:
+        """Whether the loads stop where the product's rows (0) or columns (1) end within a tile; see `pipeline.cuh`.
+
+        The guard of a scaled product needs zeros past the edge, and so do the rows that no expert has.
+        """
+        matmul = self.matmul
+        if matmul.split or matmul.experts:
+            return False
+        return axis == 0 or matmul.shape[1] % self.tiling.cluster_shape[1] > 0  # the source does not depend on M
 
     @property
     def spare_strips(self) -> bool:
