@@ -71,7 +71,7 @@ def test_a_float32_cat_is_stored_as_its_cast():
 @pytest.mark.gpu
 def test_through_inductor_with_dynamic_rows(target=ON_GPU):
     function, (x, *weights) = mlp(chunked), target.place(*operands(BF16, 264))
-    compiled = target.compile_with_inductor(function)
+    compiled = target.compile_with_inductor(function, {"shape_padding": False})  # which Inductor decides by timing
     for rows in (x, x[:2]):  # the second call makes them dynamic
         _, sources = run_and_get_code(compare, function, compiled, [rows, *weights], train=True)
         assert any(re.search(r"v\d+ first, v\d+ second", code) for code in sources)
